@@ -1,0 +1,50 @@
+"""Building the environment that a task describes."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+
+from robench import plugins
+from robench.envs.wrappers import wrap
+from robench.errors import InputError, describe
+from robench.specs.task import Task
+
+Env = gym.Env[Any, Any]
+EnvFactory = Callable[[], Env]
+
+
+def make(task: Task, factory: EnvFactory | None = None) -> Env:
+    """A new environment for `task`; `factory` stands in for the id of a task that was given as a function."""
+    if factory is None and plugins.is_reference(task.env):
+        factory = plugins.resolve(task.env)
+    try:
+        env = factory(**task.args) if factory else _registered(task)
+    except gym.error.UnregisteredEnv as error:
+        raise InputError(f"unknown task {task.env!r}: {error} Give a Gymnasium id or package.module:factory") from None
+    except Exception as error:
+        raise InputError(f"cannot make the task {task.env!r} ({describe(error)}); check its id and arguments") from error
+    if not isinstance(env, gym.Env):
+        raise InputError(f"{task.env} gave a {type(env).__name__}; it must return one gymnasium.Env, not a vector env")
+    if not isinstance(env.observation_space, gym.spaces.Box):
+        raise InputError(
+            f"{task.env} has {type(env.observation_space).__name__} observations, and robench perturbs Box ones; "
+            "give a factory that wraps it in gymnasium.wrappers.FlattenObservation"
+        )
+    return wrap(env, task.wrappers)
+
+
+def is_atari(env_id: str) -> bool:
+    """Whether `env_id` names a game of the Arcade Learning Environment."""
+    return env_id.startswith("ALE/") or "NoFrameskip" in env_id
+
+
+def _registered(task: Task) -> Env:
+    if is_atari(task.env):
+        import ale_py
+
+        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*is out of date")  # an old version is chosen on purpose
+        return gym.make(task.env, disable_env_checker=True, **task.args)

@@ -1,0 +1,38 @@
+"""The errors that robench explains to its user, each with its exit code."""
+
+from collections.abc import Iterable
+
+
+class RobenchError(Exception):
+    """An error whose message names the cause and the fix, and needs no traceback."""
+
+    exit_code = 3
+
+
+class InputError(RobenchError):
+    """A file, name or setting that cannot be used as given."""
+
+    exit_code = 2
+
+
+class NotComparableError(InputError):
+    """Two runs that did not measure the same thing."""
+
+
+class UnsupportedNetworkError(InputError):
+    """A network that the bound engine cannot bound."""
+
+
+class RunError(RobenchError):
+    """Work that began on valid input and could not finish."""
+
+
+def describe(error: BaseException) -> str:
+    """One line for any exception, with its type unless it is one of ours."""
+    text = " ".join(str(error).split())
+    return text if isinstance(error, RobenchError) else f"{type(error).__name__}: {text}".rstrip(": ")
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
+    """The error for a name that is not among `known`."""
+    return InputError(f"unknown {kind} {name!r}; choose from: {', '.join(sorted(known))}")

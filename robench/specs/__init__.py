@@ -1,0 +1,1 @@
+"""The TOML files that people write and robench checks: suites, agent cards and recipes."""

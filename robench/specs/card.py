@@ -1,0 +1,65 @@
+"""An agent's card, `agent.toml`: everything about the agent but its weights."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from robench import files
+from robench.specs.base import FORMAT_VERSION, Count, Eps, Fraction, Spec
+from robench.specs.task import Scale, Task
+
+CARD = "agent.toml"
+Squash = Literal["tanh", "clip"]
+
+
+class Architecture(Spec):
+    """The shape of a policy. Each layer is a line such as "linear 11 128"; see `robench.networks`."""
+
+    kind: Literal["continuous", "discrete"]
+    observation_shape: tuple[Count, ...]
+    actions: Count
+    layers: tuple[str, ...]
+    squash: Squash | None = None
+    stochastic: bool = False
+    critic_encoder: tuple[str, ...] = ()
+    critic_layers: tuple[str, ...] = ()
+    critic_heads: int = 0
+
+
+class Training(Spec):
+    """How the weights came about. `steps` and `wall_seconds` leave out the agent they started from."""
+
+    seed: int
+    steps: int
+    best_step: int
+    wall_seconds: float
+    clean_return: float
+    clean_episodes: int
+    pretrained: str | None = None
+
+
+class ReleasedSarsa(Spec):
+    """The Robust SARSA critic that came with an imported agent, in `sarsa.safetensors`."""
+
+    action_ratio: Fraction
+    source: str
+
+
+class Card(Spec):
+    """`scale` and `eps` describe the agent's threat on a task that the suite does not list."""
+
+    format_version: int = FORMAT_VERSION
+    name: str
+    method: str
+    task: Task
+    policy: Architecture | None = None
+    scale: Scale | None = None
+    eps: Eps | None = None
+    training: Training | None = None
+    sarsa: ReleasedSarsa | None = None
+    source: dict[str, Any] = {}
+
+
+def zoo_folders() -> dict[str, Path]:
+    """The folders of the agents that ship with robench, by `<env>/<name>`."""
+    cards = sorted(files.data_folder("agents").glob(f"*/*/{CARD}"))
+    return {f"{card.parent.parent.name}/{card.parent.name}": card.parent for card in cards}

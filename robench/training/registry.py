@@ -1,0 +1,55 @@
+"""From a recipe file to a trained agent."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from robench import compute, files, zoo
+from robench.errors import InputError, unknown
+from robench.specs.base import overlay, read_toml, validate
+from robench.specs.recipe import Recipe
+from robench.training.ddpg import DDPG
+from robench.training.loop import RECIPE, Session
+
+TRAINERS = {"sa-ddpg": DDPG}
+
+
+def builtin_recipes() -> dict[str, Path]:
+    """The recipes that ship with robench: each zoo agent's, and the published settings."""
+    paths = sorted(files.data_folder("agents").glob(f"*/*/{RECIPE}"))
+    return {f"{path.parent.parent.name}/{path.parent.name}": path for path in paths}
+
+
+def load_recipe(name: files.StrPath, changes: Mapping[str, Any]) -> tuple[Recipe, Path]:
+    """A recipe and its file, from a path or a zoo name, with `changes` by dotted key laid over it."""
+    path = Path(name) / RECIPE if Path(name).is_dir() else Path(name)
+    if not path.is_file() and (path := builtin_recipes().get(str(name), path)) and not path.is_file():
+        raise InputError(f"unknown recipe {str(name)!r}; give a TOML file, or a name from `robench list recipes`")
+    content = read_toml(path)
+    for key, value in changes.items():
+        content = overlay(content, reduce(lambda inner, part: {part: inner}, reversed(key.split(".")), value))
+    if str(content.get("trainer")) not in TRAINERS:
+        raise InputError(f"{path}: {unknown('trainer', content.get('trainer'), TRAINERS)}")
+    source = f"{path} with --set" if changes else path
+    return validate(TRAINERS[content["trainer"]].recipe_type, content, source), path
+
+
+def train(name: files.StrPath, out: Path, changes: Mapping[str, Any], device: str) -> zoo.Agent:
+    """Train into `out`, or go on from the checkpoint there."""
+    recipe, path = load_recipe(name, changes)
+    target, pretrained = compute.find_device(device), None
+    if recipe.pretrained:
+        folder = zoo.locate(recipe.pretrained, Path() if "pretrained" in changes else path.parent)
+        if folder is None:
+            raise InputError(f"{path}: pretrained = {recipe.pretrained!r} is no agent; give its folder or zoo name")
+        pretrained = zoo.load(folder)
+    with compute.one_thread():
+        try:
+            trainer = TRAINERS[recipe.trainer](recipe, target, pretrained)  # type: ignore[arg-type]
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+        with closing(trainer), files.exclusive(out):
+            Session(trainer, recipe, out, pretrained.fingerprint() if pretrained else "").run()
+    return zoo.load(out)

@@ -1,0 +1,150 @@
+"""Agents as folders of a card and weights, and the zoo of them that ships with robench."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from robench import envs, files, networks, weights
+from robench.errors import InputError, describe
+from robench.policies import ContinuousPolicy, Critic, DiscretePolicy, Policy
+from robench.specs.base import read_toml, validate, write_toml
+from robench.specs.card import CARD, Architecture, Card, zoo_folders
+
+WEIGHTS = "weights.safetensors"
+RELEASED_SARSA = "sarsa.safetensors"
+
+
+@dataclass(frozen=True)
+class Agent:
+    """A policy with its card.
+
+    `origin` is what the user called it, for messages. `folder` is where it is stored, if anywhere, and
+    `env_factory` makes its task when that was given as a function. `code` fingerprints a user's own code.
+    """
+
+    card: Card
+    policy: Policy
+    origin: str
+    folder: Path | None = None
+    env_factory: envs.EnvFactory | None = None
+    released_sarsa: weights.Tensors = field(default_factory=dict)
+    code: str = ""
+
+    def __post_init__(self) -> None:
+        self.policy.eval().requires_grad_(False)
+
+    def make_env(self) -> envs.Env:
+        return envs.make(self.card.task, self.env_factory)
+
+    def fingerprint(self) -> str:
+        """Changes with anything that changes the agent's behaviour, and not with its name."""
+        shape = self.card.policy.plain() if self.card.policy else None
+        return files.digest(weights.fingerprint(self.policy.state_dict()), shape, self.code)
+
+    def check_fits_task(self) -> None:
+        """Refuse an agent whose inputs or actions are not its task's."""
+        policy, task = self.policy, self.card.task.env
+        with self.make_env() as env:
+            shape, space = env.observation_space.shape, env.action_space
+        if shape != policy.observation_shape:
+            hint = "give the task version, arguments and wrappers it was trained with"
+            if task.startswith("Ant-") and policy.observation_shape in ((27,), (111,)):
+                forces = " --env-arg use_contact_forces=true" * (policy.observation_shape == (111,))
+                hint = f"it was trained on Ant-v4 or earlier, so give --env Ant-v4{forces}"
+            raise InputError(
+                f"{self.origin}: the agent takes observations of shape {policy.observation_shape}, "
+                f"but {task} gives {shape}; {hint}"
+            )
+        if isinstance(policy, ContinuousPolicy):
+            fits = (
+                isinstance(space, gym.spaces.Box)
+                and space.shape == (policy.actions,)
+                and bool(np.all((space.low - 1e-5 <= policy.low.numpy()) & (policy.high.numpy() <= space.high + 1e-5)))
+            )
+            actions = f"{policy.actions} continuous actions from {policy.low.min():g} to {policy.high.max():g}"
+        else:
+            fits = isinstance(space, gym.spaces.Discrete) and (space.n, space.start) == (policy.actions, 0)
+            actions = f"{policy.actions} discrete actions"
+        if not fits:
+            raise InputError(
+                f"{self.origin}: the agent has {actions}, but {task} takes {space}; give the task it was trained on"
+            )
+
+
+def architecture(policy: Policy) -> Architecture:
+    """The card's description of a policy made of `robench.networks` layers."""
+    continuous = policy if isinstance(policy, ContinuousPolicy) else None
+    critic = continuous.critic if continuous else None
+    return Architecture(
+        kind="continuous" if continuous else "discrete",
+        observation_shape=policy.observation_shape,
+        actions=policy.actions,
+        layers=networks.describe_layers(policy.net),
+        squash=continuous.squashing if continuous else None,
+        stochastic=policy.stochastic,
+        critic_encoder=networks.describe_layers(critic.encoder) if critic else (),
+        critic_layers=networks.describe_layers(critic.heads[0]) if critic else (),
+        critic_heads=len(critic.heads) if critic else 0,
+    )
+
+
+def _empty_policy(shape: Architecture) -> Policy:
+    net = networks.build(shape.layers)
+    if shape.kind == "discrete":
+        return DiscretePolicy(net, shape.observation_shape, shape.actions, shape.stochastic)
+    if shape.squash is None:
+        raise ValueError("a continuous policy needs policy.squash")
+    heads = [networks.build(shape.critic_layers) for _ in range(shape.critic_heads)]
+    critic = Critic(networks.build(shape.critic_encoder), heads) if heads else None
+    low, high, std = (torch.zeros(shape.actions) for _ in range(3))
+    return ContinuousPolicy(
+        net, shape.observation_shape, low, high, shape.squash, critic, std if shape.stochastic else None
+    )
+
+
+def save(agent: Agent, folder: Path) -> None:
+    """Store `agent`. The card goes last, so a folder with a card is complete."""
+    weights.save(folder / WEIGHTS, agent.policy.state_dict())
+    if agent.released_sarsa:
+        weights.save(folder / RELEASED_SARSA, agent.released_sarsa)
+    write_toml(folder / CARD, agent.card)
+
+
+def load(folder: Path) -> Agent:
+    """The agent stored in `folder`."""
+    card = validate(Card, read_toml(folder / CARD), folder / CARD)
+    if card.policy is None:
+        raise InputError(f"{folder / CARD}: the table [policy] is missing; restore the card")
+    try:
+        with torch.device("meta"):
+            policy = _empty_policy(card.policy)
+    except (ValueError, RuntimeError) as error:
+        raise InputError(f"{folder / CARD}: {error}; restore the card") from None
+    stored = weights.load(folder / WEIGHTS)
+    for name in sorted(stored.keys() | (expected := policy.state_dict()).keys()):
+        found, wanted = (list(side[name].shape) if name in side else "absent" for side in (stored, expected))
+        if found != wanted:
+            raise InputError(
+                f"{folder / WEIGHTS}: not this agent's weights: the shape of {name} is {found} here and "
+                f"{wanted} in {CARD}; restore the file that was saved with the card"
+            )
+    weights.check_finite(stored, folder / WEIGHTS)
+    policy.load_state_dict({name: tensor.float() for name, tensor in stored.items()}, assign=True)
+    try:
+        if (found := list(policy(torch.zeros(1, *policy.observation_shape)).shape)) != [1, policy.actions]:
+            raise ValueError(f"they give outputs of shape {found}")
+    except (ValueError, RuntimeError) as error:
+        raise InputError(f"{folder / CARD}: the layers do not fit its shapes ({describe(error)}); restore it") from None
+    released = weights.load(folder / RELEASED_SARSA) if card.sarsa else {}
+    return Agent(card, policy, str(folder), folder.resolve(), released_sarsa=released)
+
+
+def locate(name: str, start: Path = Path()) -> Path | None:
+    """The folder of a stored agent, from a path (to it, its card or its weights) or a zoo name."""
+    path = start / name
+    if path.name in (CARD, WEIGHTS):
+        path = path.parent
+    return path if (path / CARD).is_file() else zoo_folders().get(name)
