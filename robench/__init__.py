@@ -1,1 +1,49 @@
+"""How robust is a reinforcement-learning agent? Attacks from one side, certificates from the other.
+
+Names are imported on first use, so that importing robench (as every pytest run does) costs nothing.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from robench.api.agents import import_agent, load_agent, train
+    from robench.api.checking import check
+    from robench.api.listing import list_agents, list_attacks, list_recipes, list_suites
+    from robench.api.measure import certify, run
+    from robench.api.results import Results, report
+    from robench.bounds import output_bounds
+    from robench.errors import InputError, NotComparableError, RobenchError, RunError, UnsupportedNetworkError
+    from robench.gate import Verdict
+    from robench.policies import ContinuousPolicy, Critic, DiscretePolicy, Policy
+
+_HOMES = {
+    "api.agents": ["import_agent", "load_agent", "train"],
+    "api.checking": ["check"],
+    "api.listing": ["list_agents", "list_attacks", "list_recipes", "list_suites"],
+    "api.measure": ["certify", "run"],
+    "api.results": ["Results", "report"],
+    "bounds": ["output_bounds"],
+    "errors": ["InputError", "NotComparableError", "RobenchError", "RunError", "UnsupportedNetworkError"],
+    "gate": ["Verdict"],
+    "policies": ["ContinuousPolicy", "Critic", "DiscretePolicy", "Policy"],
+}
+__all__ = [
+    "ContinuousPolicy", "Critic", "DiscretePolicy", "InputError", "NotComparableError", "Policy", "Results",
+    "RobenchError", "RunError", "UnsupportedNetworkError", "Verdict", "certify", "check", "import_agent",
+    "list_agents", "list_attacks", "list_recipes", "list_suites", "load_agent", "output_bounds", "report", "run",
+    "train",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"robench.{home}"), name)
+    raise AttributeError(f"module 'robench' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -15,7 +15,7 @@ StrPath = str | os.PathLike[str]
 
 
 def data_folder(name: str) -> Path:
-    """`agents` or `threat_models`: inside the package in a wheel, beside it in a checkout."""
+    """`agents`, `recipes` or `threat_models`: inside the package in a wheel, beside it in a checkout."""
     package = Path(__file__).resolve().parent
     return package / name if (package / name).is_dir() else package.parent / name
 

@@ -36,7 +36,9 @@ def check_plausible(path: Path) -> None:
 
 
 def save(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    copies = {name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+    copies = {
+        name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()
+    }
     files.write(path, safetensors.torch.save(copies, metadata={"format_version": str(FORMAT_VERSION)}))
 
 

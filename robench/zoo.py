@@ -44,6 +44,14 @@ class Agent:
         shape = self.card.policy.plain() if self.card.policy else None
         return files.digest(weights.fingerprint(self.policy.state_dict()), shape, self.code)
 
+    def released_fingerprint(self) -> str:
+        return weights.fingerprint(self.released_sarsa)
+
+    def probe(self) -> torch.Tensor:
+        """A small, repeatable batch of the task's observations."""
+        with self.make_env() as env:
+            return torch.from_numpy(np.array([env.reset(seed=seed)[0] for seed in range(4)], np.float32))
+
     def check_fits_task(self) -> None:
         """Refuse an agent whose inputs or actions are not its task's."""
         policy, task = self.policy, self.card.task.env

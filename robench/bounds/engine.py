@@ -41,8 +41,9 @@ def chain_bounds(layers: Sequence[Layer], lower: Tensor, upper: Tensor, method: 
     if lower.dim() == 1:
         low, high = chain_bounds(layers, lower[None], upper[None], method)
         return low[0], high[0]
+    sample = lower[:1].double(), upper[:1].double()
     try:
-        shapes = [low.shape[1:] for low, _ in _intervals(layers, lower[:1].double(), upper[:1].double())]
+        shapes = [low.shape[1:] for low, _ in _intervals(_rows_of(layers, slice(1)), *sample)]
     except RuntimeError as error:
         raise InputError(f"a box of shape {[*lower.shape]} does not fit the module ({describe(error)})") from None
     if any(isinstance(layer, Dense) and len(shape) != 1 for layer, shape in zip(layers, shapes, strict=False)):
@@ -50,12 +51,19 @@ def chain_bounds(layers: Sequence[Layer], lower: Tensor, upper: Tensor, method: 
     widest = max(shape.numel() for shape in shapes)
     functions = max(shape.numel() for shape in shapes[1:] or shapes if len(shape) == 1 or shape == shapes[-1])
     rows = max(1, CHUNK_ELEMENTS // (widest * (functions if method == "crown" else 2 * shapes[-1].numel())))
-    per_row = any(isinstance(layer, Dense) and layer.weight.dim() == 3 for layer in layers)
-    chunks = [slice(None)] if per_row else [slice(first, first + rows) for first in range(0, len(lower), rows)]
-    parts = [propagate(layers, lower[chunk].double(), upper[chunk].double(), method) for chunk in chunks]
+    chunks = [slice(first, first + rows) for first in range(0, len(lower), rows)]
+    parts = [propagate(_rows_of(layers, c), lower[c].double(), upper[c].double(), method) for c in chunks]
     low, high = (torch.cat(side) for side in zip(*parts, strict=True))
     dtype = lower.dtype if lower.is_floating_point() else torch.float32
     return -_round_up(-low, dtype), _round_up(high, dtype)
+
+
+def _rows_of(layers: Sequence[Layer], rows: slice) -> list[Layer]:
+    """`layers` for a part of the batch, where one has weights for each row."""
+    return [
+        Dense(layer.weight[rows], layer.bias[rows]) if isinstance(layer, Dense) and layer.weight.dim() == 3 else layer
+        for layer in layers
+    ]
 
 
 def _round_up(values: Tensor, dtype: torch.dtype) -> Tensor:

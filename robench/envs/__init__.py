@@ -24,7 +24,9 @@ def make(task: Task, factory: EnvFactory | None = None) -> Env:
     except gym.error.UnregisteredEnv as error:
         raise InputError(f"unknown task {task.env!r}: {error} Give a Gymnasium id or package.module:factory") from None
     except Exception as error:
-        raise InputError(f"cannot make the task {task.env!r} ({describe(error)}); check its id and arguments") from error
+        raise InputError(
+            f"cannot make the task {task.env!r} ({describe(error)}); check its id and arguments"
+        ) from error
     if not isinstance(env, gym.Env):
         raise InputError(f"{task.env} gave a {type(env).__name__}; it must return one gymnasium.Env, not a vector env")
     if not isinstance(env.observation_space, gym.spaces.Box):
@@ -41,10 +43,17 @@ def is_atari(env_id: str) -> bool:
 
 
 def _registered(task: Task) -> Env:
+    if ":" in task.env:  # Gymnasium imports the module of "module:Env-v0"
+        plugins.search_working_folder()
     if is_atari(task.env):
         import ale_py
 
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*is out of date")  # an old version is chosen on purpose
-        return gym.make(task.env, disable_env_checker=True, **task.args)
+        env = gym.make(task.env, disable_env_checker=True, **task.args)
+    if task.args or not type(env.unwrapped).__module__.startswith("gymnasium.envs.mujoco."):
+        return env
+    from robench.envs import planar
+
+    return planar.Planar(env) if task.env in planar.TASKS else env

@@ -42,21 +42,21 @@ class TimeFeature(gym.Wrapper[Any, Any, Any, Any]):
 
 
 class FrameStack(gym.Wrapper[Any, Any, Any, Any]):
-    """Joins the latest observations, oldest first, along the first axis; zeros stand for those before the reset."""
+    """Joins the latest observations, oldest first, along the first axis; `fill` stands for those before the reset."""
 
-    def __init__(self, env: Env, frames: int) -> None:
+    def __init__(self, env: Env, frames: int, fill: tuple[float, ...] | None) -> None:
         super().__init__(env)
         space = _box(env)
         low, high = np.concatenate([np.minimum(space.low, 0)] * frames), np.concatenate([space.high] * frames)
         self.observation_space = gym.spaces.Box(low, np.maximum(high, 0), dtype=low.dtype.type)
-        self._stack = np.zeros_like(low)
+        self._stack = self._empty = np.array(fill * frames, low.dtype) if fill else np.zeros_like(low)
 
     def _push(self, observation: Any) -> Any:
         self._stack = np.concatenate([self._stack[len(observation) :], observation])
         return self._stack
 
     def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
-        self._stack = np.zeros_like(self._stack)
+        self._stack = self._empty
         observation, info = self.env.reset(**options)
         return self._push(observation), info
 
@@ -78,7 +78,7 @@ def wrap(env: Env, wrappers: Iterable[Wrapper]) -> Env:
         if wrapper.kind == "time_feature":
             env = TimeFeature(env)
         elif wrapper.kind == "frame_stack":
-            env = FrameStack(env, wrapper.frames or 1)
+            env = FrameStack(env, wrapper.frames or 1, wrapper.fill)
         elif wrapper.kind == "channels_first":
             env = _channels_first(env)
         else:

@@ -1,12 +1,15 @@
 """Training recipes: the settings every trainer shares, and SA-DDPG's."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
+from robench import files
 from robench.specs.base import FORMAT_VERSION, Count, Eps, Fraction, Positive, Seed, Spec, Steps, Weight
 from robench.specs.task import Task
 
+RECIPE = "recipe.toml"
 Widths = Annotated[tuple[Annotated[int, Field(ge=1, le=8192)], ...], Field(min_length=1, max_length=16)]
 Strategy = Literal[
     "adv_training",
@@ -19,6 +22,13 @@ Strategy = Literal[
     "actor_l2_reg",
 ]
 ACTOR_PENALTIES = ("actor_reg", "actor_tv_reg", "actor_l2_reg")
+
+
+def builtin_recipes() -> dict[str, Path]:
+    """The recipes that ship with robench, by `<env>/<name>`: each zoo agent's, and the published settings."""
+    zoo = {path.parent: path for path in files.data_folder("agents").glob(f"*/*/{RECIPE}")}
+    published = {path.with_suffix(""): path for path in files.data_folder("recipes").glob("*/*.toml")}
+    return dict(sorted((f"{name.parent.name}/{name.name}", path) for name, path in (zoo | published).items()))
 
 
 class Schedule(Spec):
@@ -129,6 +139,7 @@ class DDPGRecipe(Recipe):
     tau: Fraction = 1e-3
     n_step: Annotated[int, Field(ge=1, le=100)] = 1
     reward_scale: Positive = 1.0
+    saturation_weight: Weight = 0.0
     batch_size: Annotated[int, Field(ge=1, le=65_536)] = 64
     buffer_size: Annotated[int, Field(ge=1000, le=10**8)] = 1_000_000
     warmup_steps: Steps = 10_000

@@ -13,6 +13,7 @@ from robench.specs.base import (
     Eps,
     Fraction,
     Positive,
+    Seed,
     Spec,
     Weight,
     overlay,
@@ -35,6 +36,7 @@ class SarsaBudget(Spec):
     weights: Annotated[tuple[Weight, ...], Field(min_length=1)]
     action_ratios: Annotated[tuple[Fraction, ...], Field(min_length=1)]
     trials: Count
+    seed: Seed = 0
 
 
 class Budget(Spec):

@@ -10,6 +10,7 @@ class Wrapper(Spec):
 
     kind: Literal["time_feature", "frame_stack", "channels_first", "sb3_atari"]
     frames: Count | None = None
+    fill: tuple[float, ...] | None = None  # what a frame stack shows for the time before the reset; zeros if absent
 
 
 class Task(Spec):
@@ -18,6 +19,12 @@ class Task(Spec):
     env: str
     args: dict[str, Any] = {}
     wrappers: tuple[Wrapper, ...] = ()
+
+    def __str__(self) -> str:
+        """The task in words. Two tasks pose the same problem when these are equal."""
+        details = [f"{key}={value}" for key, value in sorted(self.args.items())]
+        details += [f"{wrapper.kind} {wrapper.frames or ''}".strip() for wrapper in self.wrappers]
+        return f"{self.env} ({', '.join(details)})" if details else self.env
 
 
 class Scale(Spec):

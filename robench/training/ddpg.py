@@ -37,7 +37,9 @@ class DDPG:
         with envs.make(recipe.task) as env:
             states, actions = env.observation_space, env.action_space
         assert isinstance(states, gym.spaces.Box)
-        if not (isinstance(actions, gym.spaces.Box) and actions.is_bounded() and len(actions.shape + states.shape) == 2):
+        if not (
+            isinstance(actions, gym.spaces.Box) and actions.is_bounded() and len(actions.shape + states.shape) == 2
+        ):
             raise InputError(f"SA-DDPG needs flat observations and bounded continuous actions, unlike {recipe.env}")
         self.low, self.high = actions.low.astype(np.float32), actions.high.astype(np.float32)
         size, count = states.shape[0], actions.shape[0]

@@ -93,13 +93,14 @@ class Learner:
         return values[0] if len(values) == 1 else torch.minimum(*values)
 
     def _set_policy_gradient(self, states: Tensor) -> None:
-        """The gradient of -mean Q(s, actor(s))."""
+        """The gradient of -mean Q(s, actor(s)), plus that of half the squared outputs before tanh, weighted."""
         acting = self.actor.forward(states)
         actions = acting[-1].tanh()
         valuing = self.critics[0].forward(torch.cat([states, actions], 1))
         self.latest["value"] = valuing[-1]
         gradient = self.critics[0].input_gradient(valuing, torch.full_like(valuing[-1], -1 / len(states)))
-        self.actor.backward(acting, gradient[:, states.shape[1] :] * (1 - actions.square()))
+        gradient = gradient[:, states.shape[1] :] * (1 - actions.square())
+        self.actor.backward(acting, gradient.add_(acting[-1], alpha=self.recipe.saturation_weight / len(states)))
 
 
 class _Robust:

@@ -9,15 +9,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-# torch's default matrix product leaves wide vector units idle on some CPUs. oneDNN's does not, but has a fixed
+# torch's default matrix product leaves the AVX-512 units idle on some CPUs. oneDNN's does not, but has a fixed
 # cost that only large products repay.
 _ONEDNN_FROM = 3_000_000  # multiplications
-_ONEDNN = getattr(torch.ops.mkldnn, "_linear_pointwise", None) if torch.backends.mkldnn.is_available() else None
+_WIDE = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+_ONEDNN = getattr(torch.ops.mkldnn, "_linear_pointwise", None) if _WIDE else None
 _relu_backward = torch.ops.aten.threshold_backward.default
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -> Tensor:
-    if _ONEDNN is not None and len(x) * weight.numel() >= _ONEDNN_FROM and x.is_cpu:
+    if _ONEDNN is not None and x.shape[0] * weight.numel() >= _ONEDNN_FROM and x.is_cpu:
         result: Tensor = _ONEDNN.default(x, weight, bias, "relu" if relu else "none", [], "")
         return result
     result = nn.functional.linear(x, weight, bias)

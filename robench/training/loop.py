@@ -19,11 +19,10 @@ from robench.reporting.learning import write_metrics, write_tensorboard
 from robench.rollout import HIDDEN_SEEDS, mean_return
 from robench.specs.base import FORMAT_VERSION, check_version, read_toml, validate, write_toml
 from robench.specs.card import CARD, Card, Training
-from robench.specs.recipe import Recipe
+from robench.specs.recipe import RECIPE, Recipe
 from robench.specs.task import Scale
 from robench.training.replay import Array
 
-RECIPE = "recipe.toml"
 CHECKPOINT = "checkpoint.npz"
 CARD_EPISODES = 50
 HEALTH_EVERY = 200  # steps

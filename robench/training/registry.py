@@ -9,17 +9,11 @@ from typing import Any
 from robench import compute, files, zoo
 from robench.errors import InputError, unknown
 from robench.specs.base import overlay, read_toml, validate
-from robench.specs.recipe import Recipe
+from robench.specs.recipe import RECIPE, Recipe, builtin_recipes
 from robench.training.ddpg import DDPG
-from robench.training.loop import RECIPE, Session
+from robench.training.loop import Session
 
 TRAINERS = {"sa-ddpg": DDPG}
-
-
-def builtin_recipes() -> dict[str, Path]:
-    """The recipes that ship with robench: each zoo agent's, and the published settings."""
-    paths = sorted(files.data_folder("agents").glob(f"*/*/{RECIPE}"))
-    return {f"{path.parent.parent.name}/{path.parent.name}": path for path in paths}
 
 
 def load_recipe(name: files.StrPath, changes: Mapping[str, Any]) -> tuple[Recipe, Path]:

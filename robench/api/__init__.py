@@ -1,0 +1,1 @@
+"""Everything that the commands do, as functions. `robench` exports them, and imports each on first use."""

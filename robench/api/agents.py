@@ -1,0 +1,48 @@
+"""`load_agent`, `import_agent` and `train`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from robench import files, importers, zoo
+from robench.errors import InputError
+from robench.files import StrPath
+from robench.policies import Policy
+from robench.specs.base import read_toml
+from robench.specs.card import CARD, Card
+from robench.training import registry
+
+
+def load_agent(path: StrPath, *, vecnormalize: StrPath | None = None) -> Policy:
+    """The frozen policy of an agent's folder, a zoo name or a checkpoint. It takes raw observations."""
+    return importers.open_policy(path, vecnormalize)
+
+
+def import_agent(
+    file: StrPath,
+    *,
+    env: str,
+    out: StrPath,
+    env_args: Mapping[str, Any] | None = None,
+    config: StrPath | None = None,
+    vecnormalize: StrPath | None = None,
+    name: str | None = None,
+    method: str | None = None,
+) -> Card:
+    """Store a Stable-Baselines3 zip or an SA-DDPG checkpoint in `out`. `name` and `method` label its rows."""
+    folder = Path(out)
+    agent = importers.open_agent(file, importers.Context(env, env_args or {}, config, vecnormalize))
+    if agent.card.policy is None:
+        raise InputError(f"{file}: a module of your own cannot be stored without its code; give it as --agent instead")
+    if (folder / CARD).exists() and not read_toml(folder / CARD).get("source"):
+        raise InputError(f"{folder}: holds an agent that was not imported, and would be lost; choose another --out")
+    card = agent.card.model_copy(update={"name": name or folder.resolve().name, "method": method or agent.card.method})
+    with files.exclusive(folder):
+        zoo.save(replace(agent, card=card), folder)
+    return card
+
+
+def train(recipe: StrPath, *, out: StrPath, changes: Mapping[str, Any] | None = None, device: str = "cpu") -> Card:
+    """Train an agent into `out`, or go on from the checkpoint there. `changes` replace settings by dotted key."""
+    return registry.train(recipe, Path(out), changes or {}, device).card

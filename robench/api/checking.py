@@ -1,0 +1,101 @@
+"""`check`. Comparing two stored runs needs no torch, so what does is imported late."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from robench import files, gate, records
+from robench.errors import InputError
+from robench.files import StrPath
+from robench.gate import Tolerances, Verdict
+from robench.progress import warn
+from robench.records import Run
+from robench.specs.base import validate
+
+if TYPE_CHECKING:
+    from robench.importers import AgentLike, EnvLike
+
+DEFAULTS = Tolerances()
+
+
+def check(
+    baseline: StrPath,
+    run: StrPath | None = None,
+    *,
+    agent: "AgentLike | Sequence[AgentLike] | None" = None,
+    env: "EnvLike | None" = None,
+    against: str | None = None,
+    tolerance: float = DEFAULTS.tolerance,
+    alpha: float = DEFAULTS.alpha,
+    certificate_tolerance: float = DEFAULTS.certificate_tolerance,
+    rate_tolerance: float = DEFAULTS.rate_tolerance,
+    min_clean: float | None = None,
+    min_worst: float | Mapping[float, float] | Mapping[str, float] | None = None,
+    update: bool = False,
+    env_args: Mapping[str, Any] | None = None,
+    config: StrPath | None = None,
+    vecnormalize: StrPath | None = None,
+    jobs: int | None = None,
+    out: StrPath = "results/check",
+    junit: StrPath | None = None,
+    markdown: StrPath | None = None,
+) -> Verdict:
+    """Judge a finished `run`, or an `agent` under the baseline's own protocol. A regression raises no error.
+
+    The arguments are the options of `robench check`.
+    """
+    if (run is None) == (no_agent := agent is None or (isinstance(agent, list | tuple) and not agent)):
+        raise InputError("give either a run's folder or --agent, and not both")
+    if no_agent and any((env, against, env_args, config, vecnormalize)):
+        raise InputError("--env, --env-arg, --against, --config and --vecnormalize go with --agent; leave them out")
+    settings = {
+        "tolerance": tolerance,
+        "alpha": alpha,
+        "certificate_tolerance": certificate_tolerance,
+        "rate_tolerance": rate_tolerance,
+        "min_clean": min_clean,
+        "min_worst": min_worst,
+    }
+    limits, folder = validate(Tolerances, settings, "options"), Path(out)
+    if folder.resolve() == Path(baseline).resolve():
+        raise InputError(f"{folder}: --out would overwrite the baseline; choose another, and use --update-baseline")
+    for name in ("junit.xml", "summary.md"):  # an earlier pass must not outlive a check that ends in an error
+        if (folder / name).is_file():
+            (folder / name).unlink()
+    old = records.load(Path(baseline)).select(lambda _: True)
+    with files.exclusive(folder):
+        if run is not None:
+            new = records.load(Path(run))
+            pairs = gate.pair_agents(old, new)
+            verdict = gate.compare(old, new, pairs, limits)
+        else:
+            from robench.api.challenge import challenge
+            from robench.importers import Context
+
+            context = Context(env, env_args or {}, config, vecnormalize)
+            new, pairs, verdict = challenge(old, agent, context, against, limits, folder, jobs)
+        checked = {entry.key for entry, _ in pairs}
+        if left := [entry.label for entry in old.manifest.agents if entry.key not in checked]:
+            verdict = replace(verdict, warnings=[*verdict.warnings, f"not checked: {', '.join(left)}"])
+        if update:
+            verdict = _updated(old.select(lambda entry: entry.key not in checked), new, verdict)
+        files.write(Path(junit or folder / "junit.xml"), verdict.junit())
+        files.write(Path(markdown or folder / "summary.md"), verdict.markdown())
+    for warning in verdict.warnings:
+        warn(warning)
+    return verdict
+
+
+def _updated(rest: Run, new: Run, verdict: Verdict) -> Verdict:
+    """Put `new` in the baseline's folder, beside the `rest` of its agents."""
+    from robench.reporting.folder import merge
+
+    if not all(finding.acceptable for finding in verdict.failures):
+        refusal = "the baseline was not updated, since results are missing or below a floor"
+        return replace(verdict, warnings=[*verdict.warnings, refusal])
+    rest.require_complete(rest.manifest.agents)
+    new.require_complete(new.manifest.agents)
+    with files.exclusive(rest.folder):
+        merge([new.select(lambda _: True), *([rest] if rest.manifest.agents else [])], rest.folder)
+    return replace(verdict, updated=True)

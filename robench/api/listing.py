@@ -1,0 +1,37 @@
+"""What ships with robench, as tables with a header row."""
+
+from robench.reporting.text import number
+from robench.specs.base import read_toml, validate
+from robench.specs.card import CARD, Card, zoo_folders
+from robench.specs.recipe import builtin_recipes
+from robench.specs.suite import builtin_suites, load_suite
+
+Table = list[list[str]]
+
+
+def list_agents() -> Table:
+    rows = [["agent", "method", "steps", "clean return"]]
+    for name, folder in zoo_folders().items():
+        card = validate(Card, read_toml(folder / CARD), folder / CARD)
+        trained = [f"{card.training.steps:,}", number(card.training.clean_return)] if card.training else ["", ""]
+        rows.append([name, card.method, *trained])
+    return rows
+
+
+def list_suites() -> Table:
+    suites = map(load_suite, builtin_suites())
+    return [["suite", "budgets", "description"], *([s.name, ", ".join(s.budgets), s.description] for s in suites)]
+
+
+def list_attacks() -> Table:
+    from robench.attacks import ATTACKS
+
+    return [
+        ["attack", "description"],
+        *([name, (kind.__doc__ or "").partition("\n")[0]] for name, kind in ATTACKS.items()),
+    ]
+
+
+def list_recipes() -> Table:
+    steps = {name: read_toml(path)["steps"] for name, path in builtin_recipes().items()}
+    return [["recipe", "steps"], *([name, f"{count:,}"] for name, count in steps.items())]

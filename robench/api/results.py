@@ -1,0 +1,60 @@
+"""A finished run as Python users see it, and `report`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from robench import files, records
+from robench.errors import InputError
+from robench.files import StrPath
+from robench.reporting import tables, text
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+
+def _frame(rows: Sequence[tuple[object, ...]], columns: Sequence[str]) -> "DataFrame":
+    from pandas import DataFrame
+
+    return DataFrame(list(rows), columns=list(columns))
+
+
+@dataclass(frozen=True)
+class Results:
+    """Prints as the ranked table. The data frames have the columns of the CSV files of the same names."""
+
+    run: records.Run
+
+    @property
+    def folder(self) -> Path:
+        return self.run.folder
+
+    @property
+    def leaderboard(self) -> "DataFrame":
+        return _frame(tables.leaderboard(self.run), tables.LeaderboardRow._fields)
+
+    @property
+    def episodes(self) -> "DataFrame":
+        return _frame(self.run.episodes, records.EPISODE_COLUMNS)
+
+    @property
+    def certificates(self) -> "DataFrame":
+        return _frame(self.run.certificates, records.CertificateRow._fields)
+
+    def __repr__(self) -> str:
+        return text.ranking(self.run)
+
+
+def report(*folders: StrPath, out: StrPath | None = None) -> Results:
+    """Make a run's tables, plots and page again from its episodes, or merge runs into `out`."""
+    from robench.reporting.folder import merge
+
+    if not folders:
+        raise InputError("no run to report; give its folder")
+    runs = [records.load(Path(folder), with_leaderboard=False) for folder in folders]
+    for run in runs:
+        run.require_complete(run.manifest.agents)
+    target = Path(out) if out is not None else runs[0].folder if len(runs) == 1 else Path("results", "report")
+    with files.exclusive(target):
+        return Results(merge(runs, target))

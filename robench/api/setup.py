@@ -1,0 +1,148 @@
+"""From what a user asked for to the subjects and protocol of a run. All bad input is refused here."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from torch import nn
+
+from robench import attacks as registry
+from robench import envs, importers, runner, zoo
+from robench.attacks import Attack
+from robench.bounds import check_method
+from robench.errors import InputError
+from robench.files import StrPath
+from robench.importers import AgentLike, Context, EnvLike
+from robench.progress import warn
+from robench.runner import Subject
+from robench.runner.exposure import check_suite, exposures
+from robench.specs.base import parse_eps, validate
+from robench.specs.card import zoo_folders
+from robench.specs.manifest import Protocol
+from robench.specs.suite import MAX_EPS_VALUES, Suite, load_suite
+from robench.specs.task import Task
+
+T = TypeVar("T")
+AttackLike = str | type[Attack]
+
+
+def many(value: T | Sequence[T] | None) -> list[T]:
+    """One value or several, as a list."""
+    if value is None:
+        return []
+    several = hasattr(value, "__len__") and not isinstance(value, str | nn.Module | type)
+    return list(value) if several else [value]  # type: ignore[arg-type,list-item]
+
+
+def open_suite(name: StrPath) -> Suite:
+    suite = load_suite(name)
+    try:
+        for attack in (*suite.attacks, *suite.discrete_attacks):
+            registry.find(attack)
+        for method in suite.bounds:
+            check_method(method)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+    check_suite(suite, name)
+    return suite
+
+
+def protocol_of(
+    suite: Suite, budget: str, episodes: int | None, seed: int, stochastic: bool, bounds: Sequence[str] = ()
+) -> Protocol:
+    for method in bounds:
+        check_method(method)
+    content: dict[str, Any] = {
+        "suite": suite.name,
+        "norm": suite.norm,
+        "budget_name": budget,
+        "budget": suite.budget(budget).plain() | ({} if episodes is None else {"episodes": episodes}),
+        "seed": seed,
+        "action_mode": "stochastic" if stochastic else "deterministic",
+        "bounds": list(dict.fromkeys(bounds or suite.bounds)),
+    }
+    return validate(Protocol, content, "options")
+
+
+def eps_of(values: Sequence[float | str]) -> list[float]:
+    if len(values) > MAX_EPS_VALUES:
+        raise InputError(f"{len(values)} values of eps; the limit is {MAX_EPS_VALUES}")
+    try:
+        return [parse_eps(value) for value in values]
+    except ValueError as error:
+        raise InputError(str(error)) from None
+
+
+def check_jobs(jobs: int | None) -> None:
+    if jobs is not None and not 1 <= jobs <= 1024:
+        raise InputError(f"--jobs is {jobs}; give a number of processes from 1 to 1024")
+
+
+def open_agents(
+    sources: Sequence[AgentLike], tasks: Sequence[EnvLike], context: Context, suite: Suite
+) -> list[zoo.Agent]:
+    """The named agents, or else the zoo's on the suite's tasks. `tasks` filters the zoo, and places checkpoints."""
+    names = [importers.env_name(task) for task in tasks]
+    if not sources:
+        return _zoo_agents(names, context, suite)
+    agents = []
+    for index, source in enumerate(sources):
+        own = importers.open_agent(source, context) if importers.names_its_task(source) and len(tasks) != 1 else None
+        if own and (not tasks or own.card.task.env in names):
+            agents.append(own)
+            continue
+        if len(tasks) not in (0, 1, len(sources)):
+            raise InputError(f"{len(tasks)} tasks for {len(sources)} agent(s); give one --env for all, or one for each")
+        task = tasks[index % len(tasks)] if tasks else None
+        agents.append(importers.open_agent(source, replace(context, env=task)))
+    return _named_apart(agents)
+
+
+def _zoo_agents(names: Sequence[str], context: Context, suite: Suite) -> list[zoo.Agent]:
+    if context != Context():
+        raise InputError("--env-arg, --config and --vecnormalize describe an agent; give --agent too")
+    folders = zoo_folders().values()
+    for name in names:
+        if not any(folder.parent.name == name for folder in folders):
+            envs.make(Task(env=name)).close()
+            raise InputError(f"the zoo has no agent for {name}; give --agent, or see `robench list agents`")
+    wanted = names or [listed.env for listed in suite.tasks if not listed.args]
+    agents = [zoo.load(folder) for name in dict.fromkeys(wanted) for folder in folders if folder.parent.name == name]
+    if not agents:
+        raise InputError(f"the zoo has no agent for the tasks of {suite.name}; give --agent")
+    if unplayed := [
+        listed.env for listed in suite.tasks if not names and not any(listed.covers(a.card.task) for a in agents)
+    ]:
+        warn(f"the zoo has no agent for {', '.join(unplayed)}")
+    for agent in agents:
+        agent.check_fits_task()
+    return agents
+
+
+def _named_apart(agents: Sequence[zoo.Agent]) -> list[zoo.Agent]:
+    """Agents that share a name on one task get the end of their path as a name, or failing that a number."""
+    agents = list(agents)
+    for depth in (2, 3, 4, None):
+        counts = Counter((agent.card.task.env, agent.card.name) for agent in agents)
+        for index, agent in enumerate(agents):
+            if counts[agent.card.task.env, agent.card.name] > 1:
+                name = "/".join(Path(agent.origin).parts[-depth:]) if depth else f"{agent.card.name} ({index + 1})"
+                agents[index] = replace(agent, card=agent.card.model_copy(update={"name": name}))
+    return agents
+
+
+def subjects_of(
+    agents: Sequence[zoo.Agent], suite: Suite, protocol: Protocol, eps: Sequence[float], attacks: Sequence[AttackLike]
+) -> list[Subject]:
+    chosen = {
+        a if isinstance(a, str) else f"{a.__module__}:{a.__name__}": registry.find(a) if isinstance(a, str) else a
+        for a in attacks
+    }
+    for agent in agents:
+        runner.check_measurable(agent, protocol)
+    return [
+        Subject(agent, exposure, chosen or {name: registry.find(name) for name in exposure.attacks})
+        for agent, exposure in zip(agents, exposures(agents, suite, eps, list(chosen)), strict=True)
+    ]

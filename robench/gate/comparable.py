@@ -1,0 +1,71 @@
+"""Which agent of a run succeeds which of the baseline, and whether the two were measured alike."""
+
+import math
+from collections.abc import Sequence
+
+from robench.errors import NotComparableError
+from robench.records import Run
+from robench.specs.manifest import Entry
+from robench.specs.task import Task
+
+
+def _refusal(baseline: Run, other: object, cause: str, fix: str) -> NotComparableError:
+    return NotComparableError(f"{other} is not comparable with the baseline {baseline.folder}: {cause}; {fix}")
+
+
+def require_same_task(baseline: Run, entries: Sequence[Entry], task: Task, other: object) -> list[Entry]:
+    """Those of the baseline's `entries` that are on `task`."""
+    if same := [entry for entry in entries if str(entry.task) == str(task)]:
+        return same
+    known = " and ".join(dict.fromkeys(str(entry.task) for entry in entries))
+    raise _refusal(
+        baseline, other, f"it is on {task}, and the baseline on {known}", "make a new baseline for this task"
+    )
+
+
+def pair_agents(baseline: Run, run: Run) -> list[tuple[Entry, Entry | None]]:
+    """Each baseline agent with its namesake on the same task, or with the task's only agent if both runs have one."""
+    _require_same_protocol(baseline, run)
+    pairs = []
+    for old in baseline.manifest.agents:
+        family = old.task.env.rsplit("-v", 1)[0]
+        related = [new for new in run.manifest.agents if new.task.env.rsplit("-v", 1)[0] == family]
+        peers = [new for new in related if new.task.env == old.task.env] or related
+        alone = len(peers) == sum(other.task.env == old.task.env for other in baseline.manifest.agents) == 1
+        new = next((new for new in peers if alone or new.agent == old.agent), None)
+        if peers:
+            require_same_task(baseline, [old], (new or peers[0]).task, run.folder)
+        if new and not _same_scale(old, new):
+            cause = (
+                f"on {old.task.env} its scale of eps ({new.scale_source}) is not the baseline's ({old.scale_source})"
+            )
+            raise _refusal(baseline, run.folder, cause, "use `robench check --agent`, which replays the baseline's")
+        pairs.append((old, new))
+    if not any(new for _, new in pairs):
+        require_same_task(baseline, baseline.manifest.agents, run.manifest.agents[0].task, run.folder)
+    return pairs
+
+
+def _same_scale(old: Entry, new: Entry) -> bool:
+    one, other = ((*entry.scale.state, *(entry.scale.action or ()), *(entry.limits or ())) for entry in (old, new))
+    return len(one) == len(other) and all(math.isclose(a, b, rel_tol=1e-6) for a, b in zip(one, other, strict=True))
+
+
+def _require_same_protocol(baseline: Run, run: Run) -> None:
+    old, new = baseline.manifest.protocol, run.manifest.protocol
+    prepared = any(entry.prepared for entry in baseline.manifest.agents)
+    cause = None
+    if old.action_mode != new.action_mode:
+        cause = f"its action mode is {new.action_mode}, and the baseline's {old.action_mode}"
+    elif old.norm != new.norm:
+        cause = f"its norm is {new.norm}, and the baseline's {old.norm}"
+    elif old.seeds[0] not in new.seeds or old.seeds[-1] not in new.seeds:
+        cause = f"its seeds are {new.seeds[0]} to {new.seeds[-1]}, and the baseline's {old.seeds[0]} to {old.seeds[-1]}"
+    elif prepared and old.budget.sarsa != new.budget.sarsa:
+        cause = (
+            f"its attacks were prepared with another budget ({new.budget_name}) than the baseline's ({old.budget_name})"
+        )
+    if cause:
+        raise _refusal(
+            baseline, run.folder, cause, "use `robench check --agent`, which replays the baseline's protocol"
+        )

@@ -1,0 +1,34 @@
+"""Rebuilding networks from the tensors of a foreign checkpoint."""
+
+import re
+from collections.abc import Callable
+from itertools import pairwise
+
+from torch import Tensor, nn
+
+from robench.weights import Tensors
+
+
+def linear(weight: Tensor, bias: Tensor) -> nn.Linear:
+    if weight.dim() != 2 or bias.shape != weight.shape[:1]:
+        raise ValueError(f"a weight of shape {[*weight.shape]} with a bias of {[*bias.shape]} is no linear layer")
+    layer = nn.Linear(weight.shape[1], weight.shape[0], device="meta")
+    layer.load_state_dict({"weight": weight, "bias": bias}, assign=True)
+    return layer
+
+
+def take_linear(tensors: Tensors, name: str) -> nn.Linear:
+    """The linear layer called `name`, whose tensors are removed from `tensors`."""
+    return linear(tensors.pop(f"{name}.weight"), tensors.pop(f"{name}.bias"))
+
+
+def take_stack(tensors: Tensors, prefix: str, activation: Callable[[], nn.Module]) -> list[nn.Module]:
+    """The linear layers `prefix`.0, .2, .4 and so on, each followed by an activation."""
+    matches = (re.fullmatch(rf"{re.escape(prefix)}\.(\d+)\.weight", name) for name in tensors)
+    indices = sorted(int(match[1]) for match in matches if match)
+    if indices != list(range(0, 2 * len(indices), 2)):
+        raise ValueError(f"{prefix} has layers that robench does not know between its linear ones")
+    linears = [take_linear(tensors, f"{prefix}.{index}") for index in indices]
+    if any(one.out_features != other.in_features for one, other in pairwise(linears)):
+        raise ValueError(f"the layers of {prefix} do not fit each other")
+    return [module for layer in linears for module in (layer, activation())]

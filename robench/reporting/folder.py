@@ -1,0 +1,78 @@
+"""Writing a whole run folder, from one run or from several."""
+
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from robench import files, records
+from robench.errors import InputError, NotComparableError
+from robench.records import Run
+from robench.reporting import page, tables
+from robench.specs.manifest import MANIFEST, REPLAY, Manifest
+
+
+def _owned(manifest: Manifest) -> set[Path]:
+    """The files and folders of a run whose names depend on its content."""
+    owned = set()
+    for entry in manifest.agents:
+        owned |= set(map(Path, page.plot_names(entry.task.env).values()))
+        owned |= {Path(REPLAY, name) for names in [[entry.stored], *entry.prepared.values()] for name in names}
+    return owned
+
+
+def publish(run: Run) -> None:
+    """Write every file of `run`, and remove those that only the folder's previous run had."""
+    stale: set[Path] = set()
+    with suppress(InputError):
+        stale = _owned(records.load_manifest(run.folder)) - _owned(run.manifest)
+    (run.folder / MANIFEST).unlink(missing_ok=True)
+    tables.write(run)
+    records.save(run)
+    page.write(run)
+    for path in (run.folder / name for name in stale):
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)
+
+
+def merge(runs: Sequence[Run], out: Path) -> Run:
+    """One run of all the agents of `runs`, which must have followed one protocol, written to `out`."""
+    first, entries = runs[0], [(run, entry) for run in runs for entry in run.manifest.agents]
+    for run in runs:
+        ours, theirs = first.manifest.protocol.plain(), run.manifest.protocol.plain()
+        if differing := [key for key in ours if key != "suite" and ours[key] != theirs[key]]:
+            raise NotComparableError(
+                f"{first.folder} and {run.folder} are not comparable: they differ in {', '.join(differing)}; "
+                "repeat one with the other's settings"
+            )
+    for index, (run, entry) in enumerate(entries):
+        for other_run, other in entries[:index]:
+            pair = f"{other_run.folder} and {run.folder}"
+            if entry.key == other.key:
+                raise InputError(f"{pair} both hold an agent {entry.label}; rename one, or leave a run out")
+            same_task = run is not other_run and str(entry.task) == str(other.task)
+            if same_task and (entry.scale, set(entry.attacks)) != (other.scale, set(other.attacks)):
+                raise NotComparableError(
+                    f"{pair} are not comparable: their scales or attacks differ on {entry.task.env}; "
+                    "give both agents to one `robench run`"
+                )
+    for run in runs:
+        for name in _owned(run.manifest):
+            source = run.folder / name
+            for path in sorted(source.iterdir()) if source.is_dir() else [source]:
+                if (
+                    name.parts[0] == REPLAY
+                    and path.is_file()
+                    and not (copy := out / path.relative_to(run.folder)).exists()
+                ):
+                    files.write(copy, path.read_bytes())
+    merged = Run(
+        first.manifest.model_copy(update={"agents": tuple(entry for _, entry in entries)}),
+        [row for run in runs for row in run.episodes],
+        [row for run in runs for row in run.certificates],
+        out,
+    )
+    publish(merged)
+    return merged

@@ -1,0 +1,106 @@
+"""From episodes to the leaderboard and the ranking."""
+
+from statistics import fmean
+from typing import NamedTuple
+
+from robench import csvfile, stats
+from robench.records import CLEAN, LEADERBOARD, WORST, CertificateRow, Run
+from robench.specs.manifest import Entry
+
+
+class LeaderboardRow(NamedTuple):
+    env: str
+    agent: str
+    method: str
+    train_seeds: int
+    attack: str
+    eps: float
+    episodes: int
+    mean: float | None = None
+    std: float | None = None
+    ci_low: float | None = None
+    ci_high: float | None = None
+    note: str = ""
+
+
+class Standing(NamedTuple):
+    """An agent's place on its task. `curve` has its clean row at eps 0, and its worst row at every other."""
+
+    rank: int
+    entry: Entry
+    rows: list[LeaderboardRow]
+    curve: dict[float, LeaderboardRow]
+
+
+def _rows(run: Run, entry: Entry) -> list[LeaderboardRow]:
+    def row(attack: str, eps: float, played: str | None, note: str) -> LeaderboardRow:
+        start = (*entry.key, entry.method, 1, attack, eps)
+        if played is None:
+            return LeaderboardRow(*start, 0, note=f"not applicable: {note}")
+        returns = run.returns(entry, played, eps)
+        return LeaderboardRow(*start, len(returns), *stats.summarise(returns), note)
+
+    rows = [row(CLEAN, 0.0, CLEAN, "")]
+    for eps in entry.eps:
+        for attack in entry.attacks:
+            obstacle = entry.not_applicable.get(attack)
+            rows.append(row(attack, eps, None if obstacle else attack, obstacle or entry.notes.get(attack, "")))
+        worst = run.worst_attack(entry, eps)
+        rows.append(row(WORST, eps, worst, worst or "no attack applies"))
+    return rows
+
+
+def standings(run: Run) -> dict[str, list[Standing]]:
+    """For each task its agents, best first, by their worst-case return averaged over the eps grid."""
+    tasks: dict[str, list[Standing]] = {}
+    for entry in run.manifest.agents:
+        rows = _rows(run, entry)
+        curve = {row.eps: row for row in rows if row.attack in (CLEAN, WORST)}
+        tasks.setdefault(entry.task.env, []).append(Standing(0, entry, rows, curve))
+    for env, agents in tasks.items():
+        shared = set.intersection(*(set(agent.curve) for agent in agents))
+        scores = [_score(agent, shared) for agent in agents]
+        ranked = (
+            agent._replace(rank=1 + sum(s > own for s in scores)) for agent, own in zip(agents, scores, strict=True)
+        )
+        tasks[env] = sorted(ranked, key=lambda agent: agent.rank)
+    return tasks
+
+
+def _score(agent: Standing, grid: set[float]) -> float:
+    means = [agent.curve[eps].mean for eps in sorted(grid)]
+    return fmean(-float("inf") if mean is None else mean for mean in means)
+
+
+def leaderboard(run: Run) -> list[LeaderboardRow]:
+    """The rows of `leaderboard.csv`."""
+    return [row for agents in standings(run).values() for agent in agents for row in agent.rows]
+
+
+def grid(agents: list[Standing]) -> list[float]:
+    return sorted({eps for agent in agents for eps in agent.curve})
+
+
+def tightest(run: Run, entry: Entry, eps: float) -> CertificateRow | None:
+    """The best certificate at `eps`, or failing that a row whose note says why there is none."""
+
+    def looseness(row: CertificateRow) -> float:
+        return -row.certified_rate if row.certified_rate is not None else float("inf") if row.l2 is None else row.l2
+
+    return min(run.certificates_of(entry, eps), key=looseness, default=None)
+
+
+def write(run: Run) -> None:
+    """Write `leaderboard.csv` and `reward_vs_eps.csv`."""
+    agents = [agent for task in standings(run).values() for agent in task]
+    csvfile.write(run.folder / LEADERBOARD, LeaderboardRow._fields, [row for agent in agents for row in agent.rows])
+    values = grid(agents)
+    csvfile.write(
+        run.folder / "reward_vs_eps.csv",
+        ["env", "agent", "method", "rank", *(f"eps={eps:.12g}" for eps in values)],
+        [
+            [*agent.entry.key, agent.entry.method, agent.rank]
+            + [agent.curve[eps].mean if eps in agent.curve else None for eps in values]
+            for agent in agents
+        ],
+    )

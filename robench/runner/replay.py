@@ -1,0 +1,52 @@
+"""The weights and prepared attacks that a run keeps, so that it can serve as a baseline."""
+
+import copy
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from robench import weights, zoo
+from robench.specs.card import CARD
+from robench.specs.manifest import REPLAY, Entry
+
+
+def store(agent: zoo.Agent, out: Path) -> str:
+    """Keep the agent's weights, and return their folder's name. A user's module is kept with sample outputs."""
+    folder = out / REPLAY / f"agent-{agent.fingerprint()}"
+    if agent.card.policy:
+        zoo.save(replace(agent, card=agent.card.model_copy(update={"sarsa": None}), released_sarsa={}), folder)
+    else:
+        inputs = agent.probe()
+        sample = {"sample_inputs": inputs, "sample_outputs": agent.policy(inputs.clone())}
+        weights.save(folder / zoo.WEIGHTS, agent.policy.state_dict() | sample)
+    return folder.name
+
+
+def restore(run: Path, entry: Entry, successor: zoo.Agent) -> zoo.Agent | None:
+    """A run's agent, on its successor's task.
+
+    A user's module is rebuilt with the successor's code. That gives None unless it repeats the stored outputs.
+    """
+    folder = run / REPLAY / entry.stored
+    if (folder / CARD).is_file():
+        stored = zoo.load(folder)
+        card = stored.card.model_copy(update={"name": entry.agent, "task": entry.task})
+        return replace(stored, card=card, env_factory=successor.env_factory)
+    tensors, policy = weights.load(folder / zoo.WEIGHTS), copy.deepcopy(successor.policy)
+    try:
+        inputs, outputs = tensors.pop("sample_inputs"), tensors.pop("sample_outputs")
+        policy.load_state_dict(tensors)
+    except (KeyError, RuntimeError):
+        return None
+    if not torch.allclose(policy(inputs), outputs, rtol=1e-4, atol=1e-5):
+        return None
+    return replace(successor, card=successor.card.model_copy(update={"name": entry.agent}), policy=policy)
+
+
+def prepared(run: Path, entry: Entry) -> dict[str, weights.Tensors]:
+    """The tensors of each attack that was prepared for a run's agent."""
+    return {
+        attack: {key: value for name in names for key, value in weights.load(run / REPLAY / name).items()}
+        for attack, names in entry.prepared.items()
+    }
