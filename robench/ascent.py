@@ -7,26 +7,33 @@ from torch import Tensor
 
 from robench.threats import Box
 
-Objective = Callable[[Tensor], Tensor]
+Objective = Callable[[Tensor], Tensor]  # from points (batch, ...) to values (batch,), each row on its own
+Gradient = Callable[[Tensor], Tensor]
+
+
+def gradient_of(objective: Objective) -> Gradient:
+    def gradient(points: Tensor) -> Tensor:
+        with torch.enable_grad():
+            points = points.detach().requires_grad_()
+            return torch.autograd.grad(objective(points).sum(), points)[0]
+
+    return gradient
 
 
 def ascend(
-    objective: Objective,
+    gradient: Gradient,
     box: Box,
     start: Tensor,
     steps: int,
     step_size: float,
     jitter: Callable[[int], Tensor] | None = None,
 ) -> Tensor:
-    """The last of `steps` steepest steps up `objective`, each of `step_size` times the box's radius.
+    """The last of `steps` steepest steps up `gradient`, each of `step_size` times the box's radius.
 
-    `objective` maps points (batch, ...) to values (batch,), each row on its own. `jitter(step)` is added to
-    the gradient, which makes the ascent Langevin dynamics.
+    `jitter(step)` is added to the gradient, which makes the ascent Langevin dynamics.
     """
-    points = start
+    points = start.detach()
     for step in range(steps):
-        with torch.enable_grad():
-            points = points.detach().requires_grad_()
-            (gradient,) = torch.autograd.grad(objective(points).sum(), points)
-        points = box.step(points.detach(), gradient if jitter is None else gradient + jitter(step), step_size)
+        direction = gradient(points)
+        points = box.step(points, direction if jitter is None else direction + jitter(step), step_size)
     return points

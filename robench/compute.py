@@ -4,17 +4,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from threadpoolctl import threadpool_limits
 
 from robench.errors import InputError, describe
 
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """Keep torch to one thread: faster on small networks, and the last bits no longer depend on the core count."""
+    """Keep torch and NumPy to one thread: faster on small networks, and no last bit depends on the core count."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        yield
+        with threadpool_limits(1, user_api="blas"):
+            yield
     finally:
         torch.set_num_threads(threads)
 

@@ -50,7 +50,8 @@ class Agent:
     def probe(self) -> torch.Tensor:
         """A small, repeatable batch of the task's observations."""
         with self.make_env() as env:
-            return torch.from_numpy(np.array([env.reset(seed=seed)[0] for seed in range(4)], np.float32))
+            observations = np.array([env.reset(seed=seed)[0] for seed in range(4)], np.float32)
+        return torch.from_numpy(observations)
 
     def check_fits_task(self) -> None:
         """Refuse an agent whose inputs or actions are not its task's."""

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 
@@ -24,16 +24,15 @@ from robench.specs.manifest import Protocol
 from robench.specs.suite import MAX_EPS_VALUES, Suite, load_suite
 from robench.specs.task import Task
 
-T = TypeVar("T")
 AttackLike = str | type[Attack]
 
 
-def many(value: T | Sequence[T] | None) -> list[T]:
+def many(value: Any) -> list[Any]:
     """One value or several, as a list."""
     if value is None:
         return []
     several = hasattr(value, "__len__") and not isinstance(value, str | nn.Module | type)
-    return list(value) if several else [value]  # type: ignore[arg-type,list-item]
+    return list(value) if several else [value]
 
 
 def open_suite(name: StrPath) -> Suite:

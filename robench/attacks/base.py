@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from robench.ascent import Objective, ascend
+from robench.ascent import Gradient, Objective, ascend, gradient_of
 from robench.policies import Policy
 from robench.rollout import Turn
 from robench.specs.suite import Budget
@@ -80,9 +80,12 @@ class GradientAttack(Attack):
         """A function from shown observations to the harm (batch,) that they do."""
         raise NotImplementedError
 
+    def gradient(self, turn: Turn) -> Gradient:
+        return gradient_of(self.objective(turn))
+
     def perturb(self, turn: Turn) -> Tensor:
         start = turn.box.sample(turn.noise(), self.start_within)
-        return ascend(self.objective(turn), turn.box, start, self.steps, self.step_size)
+        return ascend(self.gradient(turn), turn.box, start, self.steps, self.step_size)
 
 
 def input_gradient(agent: Agent) -> Tensor | None:

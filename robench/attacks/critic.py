@@ -1,37 +1,19 @@
 """The attack that follows the agent's own Q function."""
 
-from typing import Any
+from functools import cached_property
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from robench.ascent import Objective
-from robench.attacks.base import GradientAttack, Target
+from robench.attacks import pullbacks
+from robench.attacks.base import Target
+from robench.attacks.pullbacks import Array, Differentiable, Pullback
+from robench.attacks.steering import Steer, SteeringAttack
 from robench.policies import ContinuousPolicy
 from robench.rollout import Turn
 
 
-class _Clip(torch.autograd.Function):
-    """A clamp that passes the gradient on wherever an ascent would lead back into the range."""
-
-    @staticmethod
-    def forward(ctx: Any, outputs: Tensor, low: Tensor, high: Tensor) -> Tensor:
-        clipped = outputs.clamp(low, high)
-        ctx.excess = outputs - clipped
-        return clipped
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient.masked_fill(gradient * ctx.excess > 0, 0), None, None
-
-
-def reachable_action(policy: ContinuousPolicy, outputs: Tensor) -> Tensor:
-    """`policy.action(outputs)`, with a gradient even where clipping would hide it from the attacker."""
-    action: Tensor = _Clip.apply(outputs, policy.low, policy.high) if policy.squashing == "clip" else outputs
-    return action
-
-
-class Critic(GradientAttack):
+class Critic(SteeringAttack):
     """Leads the agent to the actions that its own Q function values least in the true state."""
 
     @classmethod
@@ -41,13 +23,23 @@ class Critic(GradientAttack):
         return super().obstacle(target) if has_values else "the agent has no Q function"
 
     def objective(self, turn: Turn) -> Objective:
-        policy = self.policy
-        if not isinstance(policy, ContinuousPolicy):
-            values = policy(turn.box.centre)
-            best, worst = values.amax(dim=1, keepdim=True), values.amin(dim=1, keepdim=True)
-            spread = (best - worst).clamp(min=1e-12)  # as a temperature, it keeps the softmax from saturating
-            return lambda shown: ((policy(shown) / spread).softmax(dim=1) * (best - values)).sum(dim=1)
-        critic = policy.critic
-        assert critic is not None
-        features = critic.encoder(turn.box.centre)
-        return lambda shown: -critic(features, policy.to_unit(reachable_action(policy, policy(shown))))
+        values = self.policy(turn.box.centre)
+        best, worst = values.amax(dim=1, keepdim=True), values.amin(dim=1, keepdim=True)
+        spread = (best - worst).clamp(min=1e-12)  # as a temperature, it keeps the softmax from saturating
+        return lambda shown: ((self.policy(shown) / spread).softmax(dim=1) * (best - values)).sum(dim=1)
+
+    @cached_property
+    def _parts(self) -> tuple[Differentiable, Differentiable]:
+        policy = self.continuous
+        assert policy.critic is not None
+        to_unit = pullbacks.affine(((policy.high + policy.low) / 2).numpy(), (2 / (policy.high - policy.low)).numpy())
+        return to_unit, pullbacks.of_module(policy.critic.heads[0])
+
+    def steer(self, turn: Turn) -> Steer:
+        assert self.continuous.critic is not None
+        features, (to_unit, head) = self.continuous.critic.encoder(turn.box.centre).numpy(), self._parts
+
+        def join(actions: Array) -> tuple[Array, Pullback]:
+            return np.concatenate([features, actions], axis=1), lambda g: g[:, features.shape[1] :]
+
+        return self.down(pullbacks.chain([to_unit, join, head]), len(features))

@@ -3,17 +3,21 @@
 from torch.nn import functional as F
 
 from robench.ascent import Objective
-from robench.attacks.base import GradientAttack, Target
+from robench.attacks.base import Target
+from robench.attacks.steering import Steer, SteeringAttack
 from robench.policies import DiscretePolicy
 from robench.rollout import Turn
 
 
-class Action(GradientAttack):
+class Action(SteeringAttack):
     """Moves the action as far as it can from the clean one."""
+
+    def steer(self, turn: Turn) -> Steer:
+        return self.away_from_clean(turn)
 
     def objective(self, turn: Turn) -> Objective:
         clean = self.policy(turn.box.centre)
-        return lambda shown: self.policy.divergence(self.policy(shown), clean, self.target.action_scale)
+        return lambda shown: self.policy.divergence(self.policy(shown), clean)
 
 
 class Margin(Action):

@@ -9,10 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from robench.ascent import Objective
 from robench.attacks import sarsa_critics
-from robench.attacks.base import GradientAttack, Stage, Target
-from robench.attacks.critic import reachable_action
+from robench.attacks.base import Stage, Target
+from robench.attacks.steering import Steer, SteeringAttack
 from robench.policies import ContinuousPolicy
 from robench.rollout import HIDDEN_SEEDS, Episode, Turn, play
 from robench.weights import Tensors
@@ -21,7 +20,7 @@ MAX_INPUTS = 4096
 METHOD_VERSION = 1  # raise it with any change to how critics are trained or chosen, so that caches are not used
 
 
-class Sarsa(GradientAttack):
+class Sarsa(SteeringAttack):
     """Leads the agent to the actions that a critic trained for the purpose values least."""
 
     mixes_distance = False
@@ -55,20 +54,13 @@ class Sarsa(GradientAttack):
         nearest = (turn.eps[:, None] - self.prepared["eps"]).abs().argmin(dim=1)
         return self.prepared["critic"][nearest], self.prepared["ratio"][nearest] if self.mixes_distance else None
 
-    def objective(self, turn: Turn) -> Objective:
-        policy, (critic, ratio) = self.policy, self.settings(turn)
-        assert isinstance(policy, ContinuousPolicy)
-        values = sarsa_critics.values_at(sarsa_critics.layers_of(self.prepared), critic, turn.box.centre)
+    def steer(self, turn: Turn) -> Steer:
+        critic, ratio = self.settings(turn)
+        down = self.down(sarsa_critics.values_at(self.prepared, critic.numpy(), turn.box.centre.numpy()), len(critic))
         if ratio is None:
-            return lambda shown: -values(reachable_action(policy, policy(shown)))
-        clean, rest = policy(turn.box.centre), 1 - ratio
-
-        def harm(shown: Tensor) -> Tensor:
-            outputs = policy(shown)
-            distance = policy.divergence(outputs, clean, self.target.action_scale)
-            return ratio * distance - rest * values(reachable_action(policy, outputs))
-
-        return harm
+            return down
+        away, weight, rest = self.away_from_clean(turn), ratio.numpy()[:, None], 1 - ratio.numpy()[:, None]
+        return lambda outputs: weight * away(outputs) + rest * down(outputs)
 
 
 class SarsaAction(Sarsa):

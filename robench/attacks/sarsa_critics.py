@@ -4,7 +4,7 @@ A stack of K critics is stored as `weight<i>` (K, inputs, outputs) and `bias<i>`
 the layers. It takes a raw observation followed by an action as the environment takes it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from itertools import count, pairwise, product, takewhile
 
@@ -12,10 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from robench.attacks import pullbacks
 from robench.attacks.base import Target
+from robench.attacks.pullbacks import Array, Differentiable
 from robench.errors import RunError
 from robench.policies import ContinuousPolicy
 from robench.training.collect import Collector
+from robench.training.flat import FlatAdam, FlatVector
 from robench.training.replay import Replay
 from robench.weights import Tensors
 
@@ -23,39 +26,24 @@ Layers = Sequence[tuple[Tensor, Tensor]]
 
 ENVS = 20
 NOISE = (0.05, 0.6)  # each environment explores at its own level in this range, in units of the action scale
+MEMORY = 0.0
 HIDDEN = (64, 64)
 GAMMA = 0.99
 N_STEP = 10
 ROUNDS = 40  # how often the targets are computed again
-BATCH = 128
+BATCH, WIDTH_BATCH = 128, 32
 LEARNING_RATE = 3e-3
 VALUE_UNIT = 20.0  # a network output of 1 stands for this many mean rewards
 
 
-def layers_of(tensors: Tensors) -> Layers:
-    indices = takewhile(lambda index: f"weight{index}" in tensors, count())
-    return [(tensors[f"weight{index}"], tensors[f"bias{index}"]) for index in indices]
-
-
-def values_at(layers: Layers, chosen: Tensor, states: Tensor) -> Callable[[Tensor], Tensor]:
+def values_at(tensors: Tensors, chosen: Array, states: Array) -> Differentiable:
     """Q(`states`, actions) as a function of the actions, each row by its `chosen` critic."""
-    which = chosen[0] if bool((chosen == chosen[0]).all()) else chosen
-    (first, bias), *rest = [(weight[which], bias[which]) for weight, bias in layers]
-    of_state, of_action = first[..., : states.shape[1], :], first[..., states.shape[1] :, :]
-    multiply_add = torch.baddbmm if which.dim() else torch.addmm
-
-    def rows(x: Tensor) -> Tensor:
-        return x.unsqueeze(1) if which.dim() else x
-
-    fixed = multiply_add(bias, rows(states), of_state)
-
-    def values(actions: Tensor) -> Tensor:
-        x = multiply_add(fixed, rows(actions), of_action)
-        for weight, offset in rest:
-            x = multiply_add(offset, x.relu(), weight)
-        return x.flatten()
-
-    return values
+    which = chosen[0] if (chosen == chosen[0]).all() else chosen
+    indices = takewhile(lambda index: f"weight{index}" in tensors, count())
+    (first, bias), *rest = [(tensors[f"weight{i}"].numpy()[which], tensors[f"bias{i}"].numpy()[which, 0]) for i in indices]
+    fixed, _ = pullbacks.dense(first[..., : states.shape[1], :], bias)(states)
+    later = [step for layer in rest for step in (pullbacks.relu, pullbacks.dense(*layer))]
+    return pullbacks.chain([pullbacks.dense(first[..., states.shape[1] :, :], fixed), *later])
 
 
 def forward(layers: Layers, inputs: Tensor) -> Tensor:
@@ -83,9 +71,11 @@ def explore(target: Target, rng: np.random.Generator) -> Replay:
     assert isinstance(policy, ContinuousPolicy) and target.action_scale is not None
     noise = np.linspace(*NOISE, ENVS, dtype=np.float32)[:, None] * target.action_scale.numpy()
     replay = Replay(steps, ENVS, policy.observation_shape[0], policy.actions)
+    drift = np.zeros_like(noise)
     with closing(Collector(target.agent.make_env, ENVS, rng)) as collector:
         while replay.added < steps:
-            actions = policy.act(collector.observations) + noise * rng.standard_normal(noise.shape, dtype=np.float32)
+            drift = MEMORY * drift + (1 - MEMORY**2) ** 0.5 * rng.standard_normal(noise.shape, dtype=np.float32)
+            actions = policy.act(collector.observations) + noise * drift
             actions = actions.clip(policy.low.numpy(), policy.high.numpy())
             replay.add(actions=actions, **collector.step(actions))
     return replay
@@ -121,7 +111,8 @@ def fit(target: Target, replay: Replay, rng: np.random.Generator) -> Tensors:
     radius = torch.zeros(len(boxes), 1, len(mean))
     radius[..., actions] = boxes[:, None, None]
     layers = _fresh_layers(len(boxes), [len(mean), *HIDDEN, 1], rng)
-    optimiser = torch.optim.Adam([tensor for layer in layers for tensor in layer], fused=True)
+    flat = FlatVector([tensor for layer in layers for tensor in layer])
+    optimiser = FlatAdam(flat)
     for updates in np.array_split(np.arange(budget.updates), min(ROUNDS, budget.updates)):
         batches = torch.from_numpy(rng.integers(len(inputs), size=(len(updates), BATCH)))
         with torch.no_grad():
@@ -130,11 +121,10 @@ def fit(target: Target, replay: Replay, rng: np.random.Generator) -> Tensors:
             with torch.enable_grad():
                 loss = (VALUE_UNIT * forward(layers, inputs[batch]) - goal).square().mean(1)
                 if (grown := min(1.0, 3 * done - 1)) > 0:  # the box grows over the middle third
-                    loss = loss + weights * VALUE_UNIT * width(layers, inputs[batch], grown * radius).mean(1)
-                optimiser.zero_grad()
+                    loss = loss + weights * VALUE_UNIT * width(layers, inputs[batch[:WIDTH_BATCH]], grown * radius).mean(1)
+                flat.gradient.zero_()
                 torch.autograd.backward(loss.sum())
-            optimiser.param_groups[0]["lr"] = LEARNING_RATE * float(min(1.0, 2 * (1 - done)))
-            optimiser.step()
+            optimiser.step(LEARNING_RATE * float(min(1.0, 2 * (1 - done))))
 
     plain = [(weight.detach(), bias.detach()) for weight, bias in layers]
     first = plain[0][0] / unit[:, None]

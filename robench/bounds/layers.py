@@ -10,6 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.grad import conv2d_input
 
 Interval = tuple[Tensor, Tensor]
 
@@ -64,7 +65,7 @@ class Convolution:
 
     def backward(self, a: Tensor, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
         size = (a.shape[0] * a.shape[1], *lower.shape[1:])
-        inputs = torch.nn.grad.conv2d_input(size, self.weight, a.flatten(0, 1), self.stride, self.padding)
+        inputs = conv2d_input(size, self.weight, a.flatten(0, 1), self.stride, self.padding)
         return inputs.unflatten(0, a.shape[:2]), a.sum((3, 4)) @ self.bias
 
 

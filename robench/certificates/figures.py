@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from robench.ascent import Objective, ascend
+from robench.ascent import Objective, ascend, gradient_of
 from robench.bounds import Layer, chain_bounds, to_layers
 from robench.bounds.layers import Dense
 from robench.errors import UnsupportedNetworkError
@@ -66,7 +66,7 @@ def _searched(policy: Policy, box: Box, objective: Objective) -> Iterator[Tensor
         points = box.sample(2 * torch.rand(box.centre.shape, generator=generator) - 1)
         for size in (0.5, 0.125):
             try:
-                points = ascend(objective, box, points, STEPS // 2, size)
+                points = ascend(gradient_of(objective), box, points, STEPS // 2, size)
             except RuntimeError:  # no gradient reaches the inputs, so the random points stand
                 break
         yield policy(points)

@@ -73,7 +73,7 @@ def read_policy(path: Path) -> ContinuousPolicy:
             raise ValueError(f"it holds {next(iter(tensors), 'no actor or no critic')}")
         inputs, actions = actor[0].in_features, actor[-1].out_features
         assert isinstance(inputs, int) and isinstance(actions, int)
-        if (critic[0].in_features, critic[-1].out_features) != (inputs + actions, 1):
+        if critic[0].in_features != inputs + actions or critic[-1].out_features != 1:
             raise ValueError("its critic does not fit its actor")
     except (ValueError, KeyError) as error:
         raise InputError(

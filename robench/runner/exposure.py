@@ -113,7 +113,8 @@ def _stated_units(agent: Agent, suite: Suite) -> _Units | None:
 
 def _bare_inputs(agent: Agent) -> int:
     with envs.make(agent.card.task.model_copy(update={"wrappers": ()}), agent.env_factory) as env:
-        return int(np.prod(env.observation_space.shape or ()))
+        shape = env.observation_space.shape or ()
+    return int(np.prod(shape))
 
 
 class _Spread:
@@ -129,7 +130,7 @@ class _Spread:
         self.count += len(batch)
 
     def std(self) -> Tensor:
-        mean, square = self.sums / self.count
+        mean, square = (self.sums / self.count).unbind()
         return (square - mean.square()).clamp(min=0).sqrt()
 
 

@@ -105,6 +105,7 @@ class Robust(Spec):
     full_backward: bool = False
     actor_weight: Weight = 3.0
     critic_weight: Weight = 0.01
+    penalty_rows: Count | None = None
     sgld_steps: Count = 5
     adv_ratio: Fraction = 1.0
     adv_steps: Count = 5

@@ -102,8 +102,8 @@ class DDPG:
         assert isinstance(policy.net, nn.Sequential)
         layers = list(policy.net)
         self.normalise.std.fill_(1)
-        if isinstance(layers[0], Normalise):
-            self.normalise = copy.deepcopy(layers.pop(0))
+        if isinstance(first := layers[0], Normalise):
+            self.normalise, layers = copy.deepcopy(first), layers[1:]
         found = nn.Sequential(*layers)
         if not (
             isinstance(policy, ContinuousPolicy)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 import torch
 from torch import Tensor, nn
 
-from robench.ascent import ascend
+from robench.ascent import ascend, gradient_of
 from robench.bounds import Layer, mixed_bounds, propagate, to_layers
 from robench.bounds.activations import Square, Tanh
 from robench.bounds.layers import Affine, Dense, Interval
@@ -82,7 +82,7 @@ def sgld_l2_penalty(actor: nn.Module, states: Box, steps: int, normal: Callable[
     fixed = action.detach()
     spread = SGLD_TEMPERATURE * (2 * states.radius / steps).sqrt()
     found = ascend(
-        lambda points: (actor(points).tanh() - fixed).square().sum(1) / fixed.numel(),
+        gradient_of(lambda points: (actor(points).tanh() - fixed).square().sum(1) / fixed.numel()),
         states,
         start=states.step(states.centre, normal(), 1 / steps),  # the gradient at the clean state is zero
         steps=steps,
@@ -96,7 +96,7 @@ def sgld_l2_penalty(actor: nn.Module, states: Box, steps: int, normal: Callable[
 def critic_attack(actor: nn.Module, critic: nn.Module, states: Box, steps: int, noise: Tensor) -> Tensor:
     """`adv_training`: states that lead the actor to the actions of lowest value. `noise` is uniform in ±1."""
     return ascend(
-        lambda points: -critic(torch.cat([states.centre, actor(points).tanh()], 1)).squeeze(1),
+        gradient_of(lambda points: -critic(torch.cat([states.centre, actor(points).tanh()], 1)).squeeze(1)),
         states,
         start=states.sample(noise, 1 / steps),
         steps=steps,

@@ -139,9 +139,10 @@ class _Robust:
             torch.autograd.backward(terms, inputs=list(actor.parameters()))
 
     def _actor_penalty(self, actor: nn.Module) -> Tensor:
+        box = Box.around(self.box.centre[: self.settings.penalty_rows], self.box.radius)
         if self.settings.solver == "sgld":
-            shape = self.box.centre.shape
-            return losses.sgld_l2_penalty(actor, self.box, self.settings.sgld_steps, lambda: self.learner.normal(shape))
+            shape = box.centre.shape
+            return losses.sgld_l2_penalty(actor, box, self.settings.sgld_steps, lambda: self.learner.normal(shape))
         if self.settings.loss_fusion:
-            return losses.fused_l2_penalty(actor, self.box, self.bound)
-        return losses.actor_penalty(actor, self.box, self.settings.strategies, self.bound)
+            return losses.fused_l2_penalty(actor, box, self.bound)
+        return losses.actor_penalty(actor, box, self.settings.strategies, self.bound)

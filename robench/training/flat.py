@@ -61,25 +61,31 @@ class FlatNetwork:
         return gradient
 
 
-class FlatGroup:
-    """Networks whose weights are views of `vector`, and their gradients views of `gradient`."""
+class FlatVector:
+    """Makes `parameters` views of `vector`, and their gradients views of `gradient`."""
 
-    def __init__(self, modules: Sequence[nn.Sequential], device: torch.device) -> None:
-        parameters = [parameter for module in modules for parameter in module.to(device).parameters()]
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
         self.vector = torch.cat([parameter.detach().flatten() for parameter in parameters])
-        self.gradient = self.vector.grad = torch.zeros_like(self.vector)
+        self.gradient = torch.zeros_like(self.vector)
         sizes = [parameter.numel() for parameter in parameters]
         views = zip(parameters, self.vector.split(sizes), self.gradient.split(sizes), strict=True)
         for parameter, values, gradient in views:
             parameter.requires_grad_()
             parameter.data, parameter.grad = values.view_as(parameter), gradient.view_as(parameter)
+
+
+class FlatGroup(FlatVector):
+    """Networks that share one vector."""
+
+    def __init__(self, modules: Sequence[nn.Sequential], device: torch.device) -> None:
+        super().__init__([parameter for module in modules for parameter in module.to(device).parameters()])
         self.networks = [FlatNetwork(module) for module in modules]
 
 
 class FlatAdam:
-    """Adam on a group's vector, through torch's fused kernel."""
+    """Adam on one vector, through torch's fused kernel."""
 
-    def __init__(self, group: FlatGroup) -> None:
+    def __init__(self, group: FlatVector) -> None:
         self._group = group
         self.state = {
             "mean": torch.zeros_like(group.vector),

@@ -48,7 +48,7 @@ class Replay:
         return self.gather(rng.integers(self.added - len(self), self.added, count), gamma, n_step)
 
     def gather(self, numbers: Array, gamma: float, n_step: int) -> Transitions:
-        """Up to `n_step` steps from each numbered transition. Only termination stops the bootstrap, not a time limit."""
+        """Up to `n_step` steps from each numbered transition. A time limit does not stop the bootstrap."""
         data = self.columns
         first = last = numbers % self.capacity
         rewards, discounts = data["rewards"][first], np.full(len(first), gamma, np.float32)
