@@ -40,7 +40,9 @@ def values_at(tensors: Tensors, chosen: Array, states: Array) -> Differentiable:
     """Q(`states`, actions) as a function of the actions, each row by its `chosen` critic."""
     which = chosen[0] if (chosen == chosen[0]).all() else chosen
     indices = takewhile(lambda index: f"weight{index}" in tensors, count())
-    (first, bias), *rest = [(tensors[f"weight{i}"].numpy()[which], tensors[f"bias{i}"].numpy()[which, 0]) for i in indices]
+    (first, bias), *rest = [
+        (tensors[f"weight{i}"].numpy()[which], tensors[f"bias{i}"].numpy()[which, 0]) for i in indices
+    ]
     fixed, _ = pullbacks.dense(first[..., : states.shape[1], :], bias)(states)
     later = [step for layer in rest for step in (pullbacks.relu, pullbacks.dense(*layer))]
     return pullbacks.chain([pullbacks.dense(first[..., states.shape[1] :, :], fixed), *later])
@@ -121,7 +123,9 @@ def fit(target: Target, replay: Replay, rng: np.random.Generator) -> Tensors:
             with torch.enable_grad():
                 loss = (VALUE_UNIT * forward(layers, inputs[batch]) - goal).square().mean(1)
                 if (grown := min(1.0, 3 * done - 1)) > 0:  # the box grows over the middle third
-                    loss = loss + weights * VALUE_UNIT * width(layers, inputs[batch[:WIDTH_BATCH]], grown * radius).mean(1)
+                    loss = loss + weights * VALUE_UNIT * width(
+                        layers, inputs[batch[:WIDTH_BATCH]], grown * radius
+                    ).mean(1)
                 flat.gradient.zero_()
                 torch.autograd.backward(loss.sum())
             optimiser.step(LEARNING_RATE * float(min(1.0, 2 * (1 - done))))

@@ -84,6 +84,14 @@ class Relu(Activation):
         return torch.addcmul(a * below.unsqueeze(1), positive, (above - below).unsqueeze(1)), dot(positive, offset)
 
 
+class ParallelRelu(Relu):
+    """The lower line parallel to the chord (Weng et al., ICML 2018), which is tighter for some outputs."""
+
+    def _pieces(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        _, above, offset = super()._pieces(lower, upper)
+        return above, above, offset
+
+
 class Tanh(Activation):
     def apply(self, x: Tensor) -> Tensor:
         return x.tanh()

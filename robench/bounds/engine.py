@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from robench.bounds.activations import Activation
+from robench.bounds.activations import Activation, ParallelRelu, Relu
 from robench.bounds.layers import Convolution, Dense, Interval, Layer, dot
 from robench.bounds.lowering import to_layers
 from robench.errors import InputError, UnsupportedNetworkError, describe, unknown
@@ -110,8 +110,12 @@ def _crown(layers: Sequence[Layer], lower: Tensor, upper: Tensor) -> Interval:
         last = index == len(layers) - 1
         # A backward pass from every unit of a feature map would cost more than all the rest together.
         if mixed and (isinstance(layer, Dense) or last):
-            back_low, back_high = _Pass(layers[: index + 1], [*boxes, (low, high)]).bounds()
-            low, high = torch.maximum(low, back_low), torch.minimum(high, back_high)
+            chains = [layers[: index + 1]]
+            if last and any(isinstance(earlier, Relu) for earlier in layers):
+                chains.append([ParallelRelu() if isinstance(earlier, Relu) else earlier for earlier in layers])
+            for chain in chains:
+                back_low, back_high = _Pass(chain, [*boxes, (low, high)]).bounds()
+                low, high = torch.maximum(low, back_low), torch.minimum(high, back_high)
             low, high = torch.minimum(low, high), torch.maximum(low, high)  # rounding can cross a point's bounds
         mixed = mixed or isinstance(layer, Dense | Convolution)
         boxes.append((low, high))

@@ -59,6 +59,7 @@ class Recipe(Spec):
     name: str | None = None
     env: str
     env_args: dict[str, Any] = {}
+    training_env_args: dict[str, Any] = {}
     seed: Seed = 0
     steps: Count = 1_000_000
     pretrained: str | None = None
@@ -69,6 +70,11 @@ class Recipe(Spec):
     @property
     def task(self) -> Task:
         return Task(env=self.env, args=self.env_args)
+
+    @property
+    def training_task(self) -> Task:
+        """The task that steps are collected in. Evaluation and the card keep to `task`."""
+        return Task(env=self.env, args=self.env_args | self.training_env_args)
 
     @property
     def method(self) -> str:
@@ -133,6 +139,7 @@ class DDPGRecipe(Recipe):
     actor_hidden: Widths = (400, 300)
     critic_hidden: Widths = (400, 300)
     normalise: bool = False
+    input_std: tuple[Positive, ...] | None = None
     actor_lr: Positive = 1e-4
     critic_lr: Positive = 1e-3
     final_lr_fraction: Fraction = 1.0

@@ -54,7 +54,9 @@ class DDPG:
         scale = torch.tensor(self.scale.state if self.scale else 0.0, device=device) / self.normalise.std
         self.learner = Learner(recipe, actor, critics, scale, self.rng)
         self.replay = Replay(min(recipe.buffer_size, recipe.steps), recipe.envs, size, count)
-        self.collector = Collector(partial(envs.make, recipe.task), recipe.envs, self.rng)
+        self.collector = Collector(partial(envs.make, recipe.training_task), recipe.envs, self.rng)
+        if self.collector.observations.shape[1:] != states.shape:
+            raise InputError("training_env_args changes the observations; move that setting to env_args")
         self.exploration = Exploration(recipe.noise, (recipe.envs, count), self.rng)
 
     def _suite_scale(self) -> Scale | None:
@@ -78,10 +80,16 @@ class DDPG:
         return scale
 
     def _input_unit(self, size: int) -> Tensor:
+        if (given := self.recipe.input_std) is not None:
+            if len(given) != size or not self.recipe.normalise:
+                raise InputError(f"input_std needs normalise = true, and one entry for each of the {size} inputs")
+            return torch.tensor(given)
         if not self.recipe.normalise:
             return torch.ones(size)
         if (scale := self._suite_scale()) is None:
-            raise InputError(f"normalise needs a task that {DEFAULT_SUITE} lists; set normalise = false")
+            raise InputError(
+                f"normalise needs a task that {DEFAULT_SUITE} lists; give input_std, or set normalise = false"
+            )
         std = torch.tensor(scale.state)
         return std.where(std > 0, 1.0)
 

@@ -1,0 +1,122 @@
+"""How often the gate raises a false alarm, and how often it catches a damaged agent, at its default settings.
+
+Three agents take part: a zoo agent, a copy whose weights are nudged by 1e-7, and a damaged copy that reads its
+observations' distance from their mean too large by a factor. Each has its attacks prepared several times, and plays
+a pool of real episodes under its own preparations and the other side's. A trial draws a preparation for each side
+and the budget's number of seeds, and applies the gate's own rule to those episodes. Certificates are left out.
+"""
+
+import argparse
+import copy
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from robench import compute, zoo
+from robench.api import setup
+from robench.attacks import ATTACKS
+from robench.gate import Tolerances
+from robench.gate.compare import Cell, judge
+from robench.importers import Context
+from robench.policies import ContinuousPolicy
+from robench.records import CLEAN, EpisodeRow
+from robench.runner.jobs import Chain
+from robench.runner.plan import Plan
+from robench.runner.schedule import complete
+from robench.runner.workers import Workers
+from robench.specs.suite import DEFAULT_SUITE
+from robench.training.replay import Array
+
+LEARNED, FIXED = ("sarsa", "sarsa_action"), ("random", "critic", "action")
+# The agent that plays, the attack, and the agent and seed that the attack was prepared with.
+Pool = tuple[str, str, str, int]
+
+
+def nudged(agent: zoo.Agent) -> zoo.Agent:
+    policy, generator = copy.deepcopy(agent.policy), torch.Generator().manual_seed(0)
+    for parameter in policy.net.parameters():
+        parameter += 1e-7 * torch.randn(parameter.shape, generator=generator)
+    return replace(agent, policy=policy)
+
+
+def damaged(agent: zoo.Agent, factor: float) -> zoo.Agent:
+    policy = copy.deepcopy(agent.policy)
+    assert isinstance(policy, ContinuousPolicy)
+    policy.net.get_buffer("0.std").div_(factor)
+    return replace(agent, policy=policy)
+
+
+def _episodes(player: Plan, preparer: Plan, attack: str) -> Chain[list[EpisodeRow]]:
+    if attack == CLEAN:
+        return (yield from player.cells(CLEAN, None, {}))
+    prepared, _ = yield from preparer.prepare(ATTACKS[attack])
+    return (yield from player.cells(attack, ATTACKS[attack], prepared))
+
+
+def play_pools(options: argparse.Namespace) -> tuple[dict[Pool, Array], int]:
+    """Returns of shape (eps values, seeds) for each pool, and the number of episodes that a check uses."""
+    suite = setup.open_suite(DEFAULT_SUITE)
+    protocol = setup.protocol_of(suite, "standard", options.pool, seed=0, stochastic=False)
+    (subject,) = setup.subjects_of(setup.open_agents([options.agent], [], Context(), suite), suite, protocol, [], [])
+    agents = {"old": subject.agent, "nudged": nudged(subject.agent), "damaged": damaged(subject.agent, options.damage)}
+    plans = {}
+    for seed in range(options.preparations):
+        budget = protocol.budget.model_copy(update={"sarsa": protocol.budget.sarsa.model_copy(update={"seed": seed})})
+        seeded = protocol.model_copy(update={"budget": budget})
+        plans |= {(name, seed): Plan(agent, subject.exposure, seeded, options.out) for name, agent in agents.items()}
+    pools: list[Pool] = [(name, attack, name, 0) for name in agents for attack in (CLEAN, *FIXED)]
+    meetings = [(a, b) for a in agents for b in agents if a == b or "old" in (a, b)]
+    pools += [(a, attack, b, seed) for a, b in meetings for attack in LEARNED for seed in range(options.preparations)]
+    chains = [_episodes(plans[player, 0], plans[preparer, seed], attack) for player, attack, preparer, seed in pools]
+    played = complete(chains, Workers(options.jobs, ()), "playing")
+    returns = [np.reshape([row.total_reward for row in rows], (-1, options.pool)) for rows in played]
+    return dict(zip(pools, returns, strict=True)), suite.budget("standard").episodes
+
+
+def cells(pools: dict[Pool, Array], new: str, draws: tuple[int, int], seeds: Array, crossed: bool) -> list[Cell]:
+    def worst(player: str, preparations: list[tuple[str, int]]) -> list[Array]:
+        faced = [pools[player, attack, player, 0] for attack in FIXED]
+        faced += [pools[player, attack, *preparation] for attack in LEARNED for preparation in preparations]
+        by_eps = np.stack(faced, axis=1)[:, :, seeds]
+        return [pools[player, CLEAN, player, 0][0, seeds], *(rows[rows.mean(1).argmin()] for rows in by_eps)]
+
+    both = [("old", draws[0]), (new, draws[1])]
+    pairs = zip(worst("old", both if crossed else both[:1]), worst(new, both), strict=True)
+    return [Cell(new, "", before.tolist(), after.tolist()) for before, after in pairs]
+
+
+@compute.one_thread()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--agent", default="Hopper-v5/convex")
+    parser.add_argument("--damage", type=float, default=1.2)
+    parser.add_argument("--preparations", type=int, default=5)
+    parser.add_argument("--pool", type=int, default=30, help="episodes in each pool")
+    parser.add_argument("--trials", type=int, default=2000)
+    parser.add_argument("--out", type=Path, default=Path("results/gate-benchmark"))
+    parser.add_argument("--jobs", type=int)
+    options = parser.parse_args()
+    (pools, episodes), rng = play_pools(options), np.random.default_rng(0)
+    for new in ("nudged", "damaged"):
+        every = [(a, b) for a in range(options.preparations) for b in range(options.preparations)]
+        whole = [cells(pools, new, draws, np.arange(options.pool), crossed=True) for draws in every]
+        old_means, new_means = np.mean([[(cell.old, cell.new) for cell in row] for row in whole], axis=(0, 3)).T
+        print(f"{new}: clean and worst-case returns {new_means.round()}, against {old_means.round()}")
+        print(f"  mean worst case over eps: {new_means[1:].mean() / old_means[1:].mean() - 1:+.1%}")
+        failed = np.zeros((options.trials, 3), bool)
+        for trial in failed:
+            seeds = rng.choice(options.pool, episodes, replace=False)
+            drawn = partial(cells, pools, new, every[rng.integers(len(every))], seeds)
+            first, second = ([not f.passed for f in judge(drawn(crossed), Tolerances())] for crossed in (False, True))
+            final = second if any(first[1:]) else first  # the baseline meets the new attacks if the worst case fell
+            trial[:] = any(final), any(final[1:]), any(first)
+        gate, worst_alone, uncrossed = failed.mean(0)
+        print(f"  the gate fails {gate:.1%} of {options.trials} trials, {worst_alone:.1%} on the worst case alone")
+        print(f"  if the baseline never met the new attacks: {uncrossed:.1%}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,132 @@
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from robench.attacks import ATTACKS, Turn, pullbacks, sarsa, sarsa_critics
+from robench.errors import RunError
+from robench.networks import Normalise, mlp
+from robench.policies import ContinuousPolicy, DiscretePolicy
+from robench.rollout import HIDDEN_SEEDS, Episode, play
+from robench.threats import Threat
+from tests.support import Cheat, linear, random_policy, target_of
+
+
+def turn_of(threat, states, eps):
+    eps = torch.full((len(states),), eps)
+    streams = [np.random.default_rng(row) for row in range(len(states))]
+    return Turn(threat.around(states, eps), eps, torch.arange(len(states)), streams)
+
+
+def random_critics(count, inputs):
+    torch.manual_seed(2)
+    shapes = {"weight0": (inputs, 8), "bias0": (1, 8), "weight1": (8, 1), "bias1": (1, 1)}
+    choice = {"eps": torch.tensor([0.1, 0.3]), "critic": torch.tensor([1, 0]), "ratio": torch.tensor([0.7, 0.2])}
+    return {name: torch.randn(count, *shape) for name, shape in shapes.items()} | choice
+
+
+def stack_of(tensors):
+    return [(tensors[f"weight{i}"], tensors[f"bias{i}"]) for i in range(3) if f"weight{i}" in tensors]
+
+
+def discrete_policy():
+    torch.manual_seed(0)
+    return DiscretePolicy(mlp([4, 16, 2]), [4], 2, stochastic=False)
+
+
+@pytest.mark.parametrize("name", ATTACKS)
+@pytest.mark.parametrize("eps", [0.0, 0.1, 50.0])
+def test_every_attack_stays_in_its_set_and_repeats(name, eps):
+    targets = [target_of(random_policy()), target_of(discrete_policy(), "CartPole-v1")]
+    targets = [target for target in targets if not ATTACKS[name].obstacle(target)]
+    assert targets
+    for target in targets:
+        size = target.policy.observation_shape[0]
+        threat, states = Threat(torch.arange(size).float(), limits=(0.0, 1.0)), torch.rand(7, size)
+        attack = ATTACKS[name](target, random_critics(2, 3))
+        shown, again = (attack.perturb(turn_of(threat, states, eps)) for _ in range(2))
+        assert threat.around(states, eps).contains(shown) and torch.equal(shown, again)
+        assert torch.equal(shown[:, 0], states[:, 0]), "a coordinate of scale 0 moved"
+        assert torch.equal(shown, states) == (eps == 0)
+
+
+@pytest.mark.parametrize("name", ["critic", "action", "sarsa", "sarsa_action"])
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh, nn.GELU])
+def test_gradients_equal_autograds_of_the_published_objectives(name, activation):
+    policy = random_policy(inputs=3, low=(-1.0, 0.0), high=(4.0, 2.0))
+    policy.net[1] = activation()
+    policy.net = nn.Sequential(Normalise(torch.randn(3), torch.rand(3) + 0.5), nn.Hardtanh(-1, 1), *policy.net)
+    target, prepared, states = target_of(policy), random_critics(2, 5), torch.randn(8, 3)
+    turn = turn_of(target.threat, states, 0.1)
+    turn.eps[4:] = 0.3
+    shown = (states + 0.1 * torch.randn(8, 3)).requires_grad_()
+    actions = policy(shown)
+    distance = ((actions - policy(states)) / 0.5).square().mean(1)
+    values = sarsa_critics.forward(stack_of(prepared), torch.cat([states, actions], 1))
+    value, ratio = torch.cat([values[1, :4], values[0, 4:]]), torch.tensor([0.7] * 4 + [0.2] * 4)
+    harm = {
+        "critic": -policy.critic(states, policy.to_unit(actions)),
+        "action": distance,
+        "sarsa": -value,
+        "sarsa_action": ratio * distance - (1 - ratio) * value,
+    }[name]
+    (expected,) = torch.autograd.grad(harm.sum(), shown)
+    assert expected.any()
+    torch.testing.assert_close(ATTACKS[name](target, prepared).gradient(turn)(shown.detach()), expected)
+
+
+def test_a_clipped_action_does_not_hide_the_gradient():
+    policy = ContinuousPolicy(linear(10, 0), [2], torch.tensor([-2.0]), torch.tensor([2.0]), "clip")
+    steer = ATTACKS["sarsa"](target_of(policy), {}).down(pullbacks.dense(np.ones((1, 1)), np.zeros(1)), 2)
+    assert steer(np.array([[5.0], [-5.0]])).tolist() == [[-1.0], [0.0]]
+
+
+@pytest.mark.parametrize("name", ["pgd", "margin", "critic"])
+def test_a_linear_policy_is_flipped_exactly_where_it_can_be(name):
+    torch.manual_seed(0)
+    policy, states = DiscretePolicy(mlp([4, 2]), [4], 2, stochastic=False), torch.randn(200, 4)
+    target = target_of(policy, "CartPole-v1")
+    shown = ATTACKS[name](target, {}).perturb(turn_of(target.threat, states, 0.3))
+    reach, margin = 0.3 * policy.net[0].weight.diff(dim=0).abs().sum(), policy(states).diff().abs().squeeze(1)
+    flipped = policy(shown).argmax(1) != policy(states).argmax(1)
+    assert flipped[margin < 0.9 * reach].all() and not flipped[margin > reach].any() and flipped.sum() > 20
+
+
+def test_the_rollout_holds_an_attack_to_its_budget():
+    target = target_of(random_policy())
+    with pytest.raises(RunError, match="left its budget"):
+        play(target.policy, target.agent.make_env, [Episode(0, 0.1)], (Cheat(target, {}), target.threat))
+
+
+def biased_tracker(**sarsa):
+    """Acts 0.3 too high, so that the harmful direction is up."""
+    net = linear(1, 0)
+    net[0].bias.data += 0.3
+    return target_of(ContinuousPolicy(net, [2], torch.tensor([-2.0]), torch.tensor([2.0]), "clip"), **sarsa)
+
+
+def test_sarsa_learns_the_optimal_attack_on_a_toy_task():
+    target, prepared = biased_tracker(steps=20_000, updates=400, boxes=(0.1,), weights=(0.1, 0.3)), {}
+    for stage in sarsa.Sarsa.stages(target):
+        prepared |= stage.run(target, prepared)
+    attack = sarsa.Sarsa(target, prepared), target.threat
+    outcomes = play(target.policy, target.agent.make_env, [Episode(seed, 0.1) for seed in range(10)], attack)
+    assert np.mean([outcome.total_reward for outcome in outcomes]) == pytest.approx(10 * (1 - 0.4), abs=0.3)
+
+
+def test_the_search_keeps_the_most_harmful_critic_and_uses_hidden_seeds(monkeypatch):
+    seeds = []
+    monkeypatch.setattr(sarsa, "play", lambda *given: seeds.extend(e.seed for e in given[2]) or play(*given))
+    weight = torch.zeros(5, 3, 1)
+    weight[:, 2, 0] = torch.tensor([1.0, 0.0, 1.0, -1.0, 1.0])  # only critic 3 takes a higher action for worse
+    critics = {"weight0": weight, "bias0": torch.zeros(5, 1, 1)}
+    (winner,) = sarsa.most_harmful(biased_tracker(), critics, [[sarsa.Candidate(0.1, index) for index in range(5)]])
+    assert winner.critic == 3 and min(seeds) >= HIDDEN_SEEDS
+
+
+def test_the_critics_width_covers_sampled_values():
+    layers, inputs = stack_of(random_critics(2, 3)), torch.randn(1, 3)
+    radius = torch.tensor([0.0, 0.0, 0.4])
+    values = sarsa_critics.forward(layers, inputs + radius * torch.linspace(-1, 1, 101)[:, None])
+    width = sarsa_critics.width(layers, inputs, radius.expand(2, 1, 3)).squeeze(1)
+    assert (values.amax(1) - values.amin(1) <= width + 1e-5).all()

@@ -1,0 +1,67 @@
+"""`make bench`. Each group times robench and the usual way in one run, on one thread: read their ratio."""
+
+import copy
+
+import pytest
+import torch
+from stable_baselines3 import DDPG as TheirDDPG
+
+from robench import compute
+from robench.networks import mlp
+from robench.specs.recipe import DDPGRecipe
+from robench.threats import Box
+from robench.training import ddpg_losses as losses
+from robench.training.ddpg import DDPG
+from tests import lirpa
+
+STEPS, WARMUP = 200, 300
+
+
+@pytest.fixture(autouse=True)
+def _one_thread():
+    with compute.one_thread():
+        yield
+
+
+@pytest.mark.parametrize("batch", [64, 256])
+@pytest.mark.parametrize("trainer", ["robench", "stable-baselines3"])
+def test_training(benchmark, trainer, batch):
+    benchmark.group = f"{STEPS} steps of DDPG on Hopper, 400x300, batch {batch}, one update of each network a step"
+    if trainer == "robench":
+        recipe = DDPGRecipe(trainer="sa-ddpg", env="Hopper-v5", batch_size=batch, warmup_steps=WARMUP)
+        ours = DDPG(recipe, torch.device("cpu"), None)
+        torch.set_flush_denormal(True)  # as the training loop does
+        benchmark.pedantic(lambda: [ours.advance() for _ in range(STEPS)], rounds=5, warmup_rounds=2)
+        torch.set_flush_denormal(False)
+        updates = ours.learner.updates
+    else:
+        theirs = TheirDDPG("MlpPolicy", "Hopper-v5", batch_size=batch, learning_starts=WARMUP, device="cpu", seed=0)
+        benchmark.pedantic(lambda: theirs.learn(STEPS, reset_num_timesteps=False), rounds=5, warmup_rounds=2)
+        updates = theirs._n_updates
+    assert updates == pytest.approx(7 * STEPS - WARMUP, abs=1)
+
+
+@pytest.mark.parametrize("beta", [0.5, 0])
+@pytest.mark.parametrize("engine", ["robench", "auto_LiRPA"])
+def test_convex_regulariser(benchmark, engine, beta):
+    benchmark.group = f"actor_l2_reg forward and backward, 400x300, batch 64, beta {beta}"
+    torch.manual_seed(0)
+    actor, box = mlp([11, 400, 300, 3]), Box.around(torch.randn(64, 11), torch.full((11,), 0.01))
+    expected = losses.actor_penalty(actor, box, ["actor_l2_reg"], losses.bounder(beta)).item()
+    bounds, bounded = lirpa.bounder(copy.deepcopy(actor), box.centre)
+
+    def theirs(_, lower, upper):
+        interval = bounds(lower, upper, "IBP")
+        if beta == 0:
+            return interval
+        backward = bounded.compute_bounds(IBP=False, method="backward")  # it reuses the intervals
+        return [torch.lerp(one, other, beta) for one, other in zip(interval, backward, strict=True)]
+
+    def step():
+        loss = losses.actor_penalty(
+            actor, box, ["actor_l2_reg"], losses.bounder(beta) if engine == "robench" else theirs
+        )
+        loss.backward()
+        return loss.item()
+
+    assert benchmark(step) == pytest.approx(expected, rel=1e-3)

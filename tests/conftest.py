@@ -1,0 +1,56 @@
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from robench import cli
+from tests import support
+
+pytest_plugins = ["pytester"]
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    monkeypatch.setenv("ROBENCH_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("PYTHONPATH", str(support.ROOT))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def suite(tmp_path_factory):
+    path = tmp_path_factory.mktemp("suite") / "tiny.toml"
+    path.write_text(support.SUITE)
+    return path
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs the command line in this process."""
+
+    def run(*words):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["robench", *map(str, words)])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=stop.value.code, out=out, err=err)
+
+    return run
+
+
+@pytest.fixture
+def refused(command, monkeypatch):
+    """Runs a command that must exit with 2 and one line before any episode, and returns that line."""
+
+    def run(*words):
+        with monkeypatch.context() as patch:
+            patch.setattr("robench.rollout.MAX_EPISODE_STEPS", 0)
+            result = command(*words)
+        assert result.code == 2, result.err
+        (line,) = result.err.splitlines()
+        assert line.startswith("error: ")
+        return line
+
+    return run

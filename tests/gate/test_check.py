@@ -1,0 +1,200 @@
+import json
+import re
+import shutil
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import robench
+from robench.attacks import Attack, Stage
+from robench.gate import Tolerances
+from robench.gate.compare import Cell, judge
+from tests.support import TRACK, linear, save_tracker
+
+
+@pytest.fixture(scope="module")
+def stored(suite, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stored")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ROBENCH_CACHE", str(folder / "cache"))
+        robench.run(
+            suite, agent=save_tracker(folder / "agent", (1, 0.1)), eps=[1 / 30, 0.1], jobs=1, out=folder / "run"
+        )
+    return folder / "run"
+
+
+@pytest.fixture
+def check(stored, command):
+    """Compares two copies of one run, `old` and `new`, or `old` with what is given."""
+    for name in ("old", "new"):
+        shutil.copytree(stored, name)
+    return lambda *words: command("check", "--baseline", "old", *(words or ["new"]))
+
+
+def edit(path, change):
+    table = pd.read_csv(path)
+    (table if (changed := change(table)) is None else changed).to_csv(path, index=False)
+
+
+def edit_manifest(change):
+    content = json.loads(Path("new/run.json").read_text())
+    change(content)
+    Path("new/run.json").write_text(json.dumps(content))
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def test_a_nudged_agent_passes_and_also_faces_the_baselines_attacks(check):
+    before = contents("old")
+    assert check("--agent", save_tracker(Path("nudged"), (1 + 1e-7, 0.1), "other"), "--jobs", 1).code == 0
+    assert {"sarsa", "sarsa@baseline"} <= set(pd.read_csv("results/check/episodes.csv").attack)
+    assert contents("old") == before
+
+
+def test_a_fragile_agent_fails_in_every_output_until_it_is_accepted(check):
+    words = "--agent", save_tracker(Path("fragile"), (1, 1)), "--jobs", 1
+    result = check(*words)
+    assert result.code == 1 and re.search(r"FAIL .* worst-case return at eps 0.1 .* regression", result.out)
+    failed = [case.get("name") for case in ElementTree.parse("results/check/junit.xml").iterfind(".//failure/..")]
+    assert {"clean return", "worst-case return at eps 0.1", "certified l2 at eps 0.1"} <= set(failed)
+    assert Path("results/check/summary.md").read_text().count("**FAIL**") == len(failed)
+    assert check(*words, "--update-baseline", "--min-clean", 9.9).code == 1
+    assert check(*words, "--update-baseline").code == 0
+    assert check(*words).code == 0
+    assert "@" not in Path("old/episodes.csv").read_text()
+
+
+class Lucky(Attack):
+    """Its preparation succeeds only on an agent whose weights are not round."""
+
+    @classmethod
+    def stages(cls, target):
+        return [Stage("luck", None, lambda target, _: {"on": (target.policy.net[0].weight[0, :1] != 1).float()})]
+
+    def perturb(self, turn):
+        return turn.box.sample(self.prepared["on"].expand_as(turn.box.centre))
+
+
+@pytest.mark.parametrize("stored_agents", [True, False])
+def test_a_luckier_preparation_is_no_regression(suite, stored_agents, monkeypatch):
+    monkeypatch.setitem(robench.attacks.ATTACKS, "lucky", Lucky)
+    old, new = (save_tracker(Path(f"a{w}"), (w, 0)) if stored_agents else linear(w, 0) for w in (1, 1 + 1e-6))
+    robench.run(suite, agent=old, env=TRACK, attack="lucky", eps=0.5, jobs=1, out="old")
+    assert robench.check("old", agent=new, jobs=1).passed
+    assert set(pd.read_csv("results/check/baseline_episodes.csv").attack) == {"lucky@new"}
+    assert not robench.check("old", "results/check", out="plain").passed
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_regression_is_both_large_and_significant(sign):
+    old = sign * np.linspace(99, 101, 10)
+    noisy = old - 30 + 200 * np.resize([1, -1], 10)
+    cells = [Cell("a", "", old, new) for new in (old - 30, old - 5, noisy, old + 30)]
+    assert [finding.passed for finding in judge(cells, Tolerances())] == [False, True, True, True]
+
+
+def test_false_alarms_stay_below_alpha_over_many_cells():
+    rng = np.random.default_rng(0)
+    trials = [judge([Cell("a", "", *rng.normal(1, 3, (2, 10))) for _ in range(20)], Tolerances()) for _ in range(400)]
+    assert np.mean([not all(finding.passed for finding in trial) for trial in trials]) < 0.08
+
+
+@pytest.mark.parametrize("side", ["old", "new"])
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("episodes.csv", lambda table: table.drop(index=20)),
+        ("episodes.csv", lambda table: table[table.attack != "sarsa"]),
+        ("episodes.csv", lambda table: table[:0]),
+        ("episodes.csv", lambda table: table.assign(**{"return": table["return"].mask(table.index == 20)})),
+        ("episodes.csv", lambda table: table.assign(**{"return": table["return"].mask(table.index == 2, np.inf)})),
+        ("leaderboard.csv", lambda table: table[table.attack != "worst"]),
+        ("leaderboard.csv", lambda table: table.assign(mean=np.nan)),
+        ("certificates.csv", lambda table: table.assign(l2=np.nan)),
+        ("certificates.csv", lambda table: table[1:]),
+    ],
+)
+def test_a_missing_or_non_finite_row_never_passes(check, side, name, change):
+    edit(f"{side}/{name}", change)
+    result = check()
+    assert result.code == {"old": 2, "new": 1}[side] and name in result.out + result.err
+
+
+def test_an_attack_or_eps_that_was_left_out_fails(check):
+    edit_manifest(lambda content: content["agents"][0]["attacks"].remove("sarsa"))
+    assert (result := check()).code == 1 and "attack sarsa" in result.out
+    edit_manifest(lambda content: content["agents"][0]["eps"].pop())
+    assert (result := check()).code == 1 and "eps 0.1" in result.out
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda content: content["protocol"].update(action_mode="stochastic"),
+        lambda content: content["protocol"].update(seed=3),
+        lambda content: content["protocol"]["budget"]["sarsa"].update(updates=1),
+        lambda content: content["agents"][0]["scale"].update(state=[1, 1]),
+        lambda content: content["agents"][0]["task"].update(env="Hopper-v4"),
+        lambda content: content["agents"][0]["task"].update(args={"offset": 3}),
+    ],
+)
+def test_another_protocol_is_not_comparable(check, change):
+    assert check().code == 0
+    edit_manifest(change)
+    assert (result := check()).code == 2 and "not comparable" in result.err
+    assert not Path("results/check/junit.xml").exists()
+
+
+def test_an_agent_on_another_task_is_not_comparable(check):
+    assert (result := check("--agent", "Hopper-v5/plain")).code == 2 and "not comparable" in result.err
+
+
+def test_a_loosened_certificate_fails_past_its_tolerance(check):
+    edit("new/certificates.csv", lambda table: table.assign(l2=1.3 * table.l2))
+    assert [check().code, check("new", "--certificate-tolerance", 0.4).code] == [1, 0]
+
+
+def test_floors(check):
+    floors = [
+        ("--min-clean", 9),
+        ("--min-clean", 9.9),
+        ("--min-worst", 9),
+        ("--min-worst", "1/30=9"),
+        ("--min-worst", "7=0"),
+    ]
+    assert [check("new", *floor).code for floor in floors] == [0, 1, 1, 0, 2]
+
+
+def test_too_few_episodes_give_a_warning_with_the_number_needed(check):
+    assert "too few" not in check().err
+    assert re.search(r"6 episodes are too few.* \d+ for clean return", check("new", "--tolerance", 0.001).err)
+
+
+@pytest.mark.parametrize("options", [{"sep": ";", "decimal": ","}, {"decimal": ","}, {"sep": "\t"}])
+def test_a_baseline_saved_by_a_spreadsheet_reads_the_same(check, options):
+    expected = check().out.replace("-0.0%", "+0.0%")
+    for path in Path("old").glob("*.csv"):
+        pd.read_csv(path)[::-1].to_csv(
+            path, index=False, encoding="utf-8-sig", lineterminator="\r\n", float_format="%.9G", **options
+        )
+    assert re.sub("action|sarsa(_action)?|, was| +", "", check().out.replace("-0.0%", "+0.0%")) == re.sub(
+        "action|sarsa(_action)?|, was| +", "", expected
+    )
+
+
+def test_the_pytest_fixture(check, pytester, tmp_path):
+    good, bad = save_tracker(tmp_path / "good", (1, 0.1)), save_tracker(tmp_path / "bad", (1, 1))
+    pytester.makepyfile(
+        "\n".join(
+            f"def test_{agent.name}(robench_check): robench_check({str(tmp_path / 'old')!r}, agent={str(agent)!r}, jobs=1)"
+            for agent in (good, bad)
+        )
+    )
+    result = pytester.runpytest_subprocess()
+    result.assert_outcomes(passed=1, failed=1)
+    result.stdout.fnmatch_lines(["FAIL*worst-case return*"])

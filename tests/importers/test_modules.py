@@ -1,0 +1,86 @@
+import gymnasium as gym
+import pytest
+import torch
+from torch import nn
+
+import robench
+from robench import importers
+from tests.support import ROOT, TRACK, Track, tracker
+
+
+class Wrapping(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.mark.parametrize(
+    ("module", "cause"),
+    [
+        (nn.GRU(2, 1), r"recurrent policy \(GRU\)"),
+        (nn.Linear(3, 1), "fails on"),
+        (nn.Linear(2, 4), r"shape \[4, 4\]"),
+        (Wrapping(lambda x: (x[:, :1], x[:, 1:])), "tuple"),
+        (Wrapping(lambda x: x[:, :1] + torch.randn(len(x), 1)), "samples"),
+        (Wrapping(lambda x: x[:, :1] - x.mean()), "rest of the batch"),
+        (Wrapping(lambda x: x[:, :1] / 0), "NaN or infinity"),
+    ],
+)
+def test_a_module_that_is_no_policy_is_refused(module, cause):
+    with pytest.raises(robench.InputError, match=cause):
+        importers.open_agent(module, importers.Context(TRACK))
+
+
+def test_a_module_without_bounds_is_attacked_and_left_untouched(suite):
+    module = nn.Sequential(nn.Linear(2, 4), nn.GELU(), nn.Linear(4, 1))
+    results = robench.run(suite, agent=module, env=Track, attack="action", jobs=1, out="run")
+    assert results.leaderboard["mean"].notna().all()
+    assert results.certificates.l2.isna().all() and results.certificates.note.str.contains("GELU").all()
+    assert "GELU" in (results.folder / "report.html").read_text()
+    assert module.training and module[0].weight.requires_grad
+
+
+def test_a_module_without_gradients_is_flagged(suite, capsys):
+    board = robench.run(suite, agent=Wrapping(lambda x: x[:, :1].detach()), env=TRACK, jobs=1).leaderboard
+    assert "flatter" in capsys.readouterr().err
+    assert board[board.attack == "action"].note.str.contains("no gradient").all()
+
+
+def test_a_changed_closure_is_not_served_from_old_results(suite):
+    def clean_return(gain, offset):
+        module = Wrapping(lambda x: gain * x[:, :1])
+        return robench.run(suite, agent=module, env=lambda: Track(offset), eps=0, jobs=1).leaderboard["mean"][0]
+
+    assert [clean_return(1, 1), clean_return(1, 2)] == [10, 20]
+    assert clean_return(0, 2) < 19
+
+
+def test_a_task_registered_by_the_user_reaches_the_workers(suite):
+    gym.register("Track-v7", lambda: Track(3.0))
+    assert robench.run(suite, agent=tracker(), env="Track-v7", eps=0, jobs=2).leaderboard["mean"][0] == 30
+
+
+def test_the_cleanrl_example(command, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    import cleanrl_agent
+
+    torch.manual_seed(0)
+    actor = nn.Sequential(nn.Linear(3, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 1))
+    torch.save(
+        {f"actor_mean.{k}": v for k, v in actor.state_dict().items()} | {"actor_logstd": torch.zeros(1, 1)},
+        "ppo.cleanrl_model",
+    )
+    env = gym.wrappers.NormalizeObservation(gym.make("Pendulum-v1"))
+    env.reset(seed=0)
+    for _ in range(20):
+        env.step(env.action_space.sample())
+    cleanrl_agent.save_statistics(env)
+    env.update_running_mean = False
+    raw, seen = cleanrl_agent.make_env().reset(seed=1)[0], env.reset(seed=1)[0]
+    torch.testing.assert_close(cleanrl_agent.policy()(torch.tensor(raw)), actor(torch.tensor(seen).clamp(-10, 10)))
+    words = ["--agent", "cleanrl_agent:policy", "--env", "cleanrl_agent:make_env", "--attack", "own_attack:Bias"]
+    result = command("run", "--suite", ROOT / "examples/pendulum.toml", *words, "--episodes", 2, "--jobs", 1)
+    assert result.code == 0 and "cleanrl_agent:make_env" in result.out
