@@ -205,7 +205,7 @@ def main() -> None:
     """Every failure becomes one line and an exit code; ROBENCH_DEBUG=1 shows the traceback instead."""
     try:
         code = app(prog_name="robench", standalone_mode=False)
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # an exit in a user's code must not pass for a verdict
         if hasattr(error, "format_message"):  # the parser's own
             message, code = f"{' '.join(error.format_message().split()).rstrip('.')}; see --help", 2
         elif os.environ.get("ROBENCH_DEBUG"):

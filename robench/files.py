@@ -30,7 +30,7 @@ def cache_folder() -> Path:
 @contextmanager
 def atomic(path: Path) -> Iterator[IO[bytes]]:
     """A stream whose content replaces `path` whole when the block ends, or not at all."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    draft = path.with_name(f".{path.name}.{os.getpid()}.robench-draft")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with draft.open("wb") as stream:
@@ -95,7 +95,7 @@ def exclusive(folder: Path) -> Iterator[None]:
     except OSError as error:
         raise InputError(f"{folder}: cannot be an output folder ({error.strerror}); choose another --out") from error
     try:
-        for draft in folder.glob(".*.tmp"):  # left by a process that was killed while writing
+        for draft in folder.glob(".*.robench-draft"):  # left by a process that was killed while writing
             draft.unlink()
         yield
     finally:

@@ -46,7 +46,7 @@ class Policy(nn.Module):
 
     def forward(self, observations: Tensor) -> Tensor:
         """Differentiable outputs (batch, actions)."""
-        return self.squash(self.net(observations))
+        return self.squash(self.net(observations.clone()))  # a user's forward may work in place
 
     def action(self, outputs: Tensor) -> Tensor:
         """The deterministic actions for `outputs`, as the environment takes them."""

@@ -22,7 +22,8 @@ class Agent:
     """A policy with its card.
 
     `origin` is what the user called it, for messages. `folder` is where it is stored, if anywhere, and
-    `env_factory` makes its task when that was given as a function. `code` fingerprints a user's own code.
+    `env_factory` makes its task when that was given as a function. For a user's own module, `structure`
+    fingerprints its classes and settings, and `code` also their files and some outputs.
     """
 
     card: Card
@@ -31,6 +32,7 @@ class Agent:
     folder: Path | None = None
     env_factory: envs.EnvFactory | None = None
     released_sarsa: weights.Tensors = field(default_factory=dict)
+    structure: str = ""
     code: str = ""
 
     def __post_init__(self) -> None:
@@ -53,11 +55,23 @@ class Agent:
             observations = np.array([env.reset(seed=seed)[0] for seed in range(4)], np.float32)
         return torch.from_numpy(observations)
 
+    def sample(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Repeatable inputs, from the task's own to ones far from them, and the policy's outputs."""
+        near, rng = self.probe(), np.random.default_rng(0)
+        noise = [size * rng.standard_normal(near.shape, dtype=np.float32) for size in (0, 0.03, 0.3, 3, 30)]
+        inputs = torch.cat([near + torch.from_numpy(part) for part in noise])
+        try:
+            return inputs, self.policy(inputs)
+        except Exception:  # a module may insist on the task's range
+            return near, self.policy(near)
+
     def check_fits_task(self) -> None:
         """Refuse an agent whose inputs or actions are not its task's."""
         policy, task = self.policy, self.card.task.env
-        with self.make_env() as env:
+        with self.make_env() as env, self.make_env() as another:
             shape, space = env.observation_space.shape, env.action_space
+        if env.unwrapped is another.unwrapped:
+            raise InputError(f"{task} returns the same environment on every call; make a new one each time")
         if shape != policy.observation_shape:
             hint = "give the task version, arguments and wrappers it was trained with"
             if task.startswith("Ant-") and policy.observation_shape in ((27,), (111,)):

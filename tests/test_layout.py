@@ -4,7 +4,7 @@ from pathlib import Path
 import robench
 
 LAYERS = [
-    "errors files progress plugins stats csvfile specs records",
+    "errors files progress plugins codeprint stats csvfile specs records",
     "reporting gate",
     "compute weights envs networks policies threats",
     "bounds ascent",

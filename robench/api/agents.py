@@ -35,7 +35,8 @@ def import_agent(
     agent = importers.open_agent(file, importers.Context(env, env_args or {}, config, vecnormalize))
     if agent.card.policy is None:
         raise InputError(f"{file}: a module of your own cannot be stored without its code; give it as --agent instead")
-    if (folder / CARD).exists() and not read_toml(folder / CARD).get("source"):
+    imported = (folder / CARD).exists() and read_toml(folder / CARD).get("source")
+    if not imported and any((folder / name).exists() for name in (CARD, zoo.WEIGHTS)):
         raise InputError(f"{folder}: holds an agent that was not imported, and would be lost; choose another --out")
     card = agent.card.model_copy(update={"name": name or folder.resolve().name, "method": method or agent.card.method})
     with files.exclusive(folder):

@@ -12,7 +12,7 @@ from robench.gate import Tolerances, Verdict
 from robench.importers import AgentLike, Context
 from robench.records import EPISODE_COLUMNS, EpisodeRow, Run
 from robench.reporting.folder import publish
-from robench.runner import Subject, replay
+from robench.runner import Subject, replay, tasks
 from robench.specs.manifest import REPLAY, Entry
 
 CROSSED = "baseline_episodes.csv"
@@ -31,6 +31,7 @@ def challenge(
     subjects = []
     for old, agent in matched:
         runner.check_measurable(agent, protocol)
+        gate.require_same_behaviour(baseline, old, tasks.behaviour(agent)[1], agent.origin)
         kinds = {name: attacks.find(name) for name in old.attacks}
         subjects.append(Subject(agent, old, kinds, replay.prepared(baseline.folder, old), baseline.folder / REPLAY))
     (out / CROSSED).unlink(missing_ok=True)
@@ -84,10 +85,10 @@ def _matched(
 def _placed(context: Context, entries: Sequence[Entry]) -> Context:
     """A checkpoint goes on the baseline's task, with its arguments, unless told otherwise."""
     named = None if context.env is None else importers.env_name(context.env)
-    tasks = {str(entry.task): entry.task for entry in entries if named in (None, entry.task.env)}
-    if named is None and len({task.env for task in tasks.values()}) > 1:
-        raise InputError(f"the baseline has several tasks ({', '.join(tasks)}); give --env or --against")
-    if not tasks:
+    known = {str(entry.task): entry.task for entry in entries if named in (None, entry.task.env)}
+    if named is None and len({task.env for task in known.values()}) > 1:
+        raise InputError(f"the baseline has several tasks ({', '.join(known)}); give --env or --against")
+    if not known:
         return context
-    task = next(iter(tasks.values()))
+    task = next(iter(known.values()))
     return replace(context, env=context.env or task.env, env_args=context.env_args or task.args)

@@ -60,9 +60,9 @@ def check(
     limits, folder = validate(Tolerances, settings, "options"), Path(out)
     if folder.resolve() == Path(baseline).resolve():
         raise InputError(f"{folder}: --out would overwrite the baseline; choose another, and use --update-baseline")
-    for name in ("junit.xml", "summary.md"):  # an earlier pass must not outlive a check that ends in an error
-        if (folder / name).is_file():
-            (folder / name).unlink()
+    summaries = Path(junit or folder / "junit.xml"), Path(markdown or folder / "summary.md")
+    for path in summaries:
+        _clear(path)
     old = records.load(Path(baseline)).select(lambda _: True)
     with files.exclusive(folder):
         if run is not None:
@@ -80,11 +80,22 @@ def check(
             verdict = replace(verdict, warnings=[*verdict.warnings, f"not checked: {', '.join(left)}"])
         if update:
             verdict = _updated(old.select(lambda entry: entry.key not in checked), new, verdict)
-        files.write(Path(junit or folder / "junit.xml"), verdict.junit())
-        files.write(Path(markdown or folder / "summary.md"), verdict.markdown())
+        files.write(summaries[0], verdict.junit())
+        files.write(summaries[1], verdict.markdown())
     for warning in verdict.warnings:
         warn(warning)
     return verdict
+
+
+def _clear(summary: Path) -> None:
+    """An earlier pass must not outlive a check that ends in an error."""
+    if summary.is_dir():
+        raise InputError(f"{summary}: is a folder; give --junit and --markdown the name of a file")
+    if summary.is_file():
+        with summary.open("rb") as stream:
+            ours = b"robench check" in stream.read(300)
+        if ours:
+            summary.unlink()
 
 
 def _updated(rest: Run, new: Run, verdict: Verdict) -> Verdict:

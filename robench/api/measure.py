@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -46,10 +45,10 @@ def run(
     """
     setup.check_jobs(jobs)
     grid, loaded = setup.eps_of(many(eps)), setup.open_suite(suite)
-    protocol = setup.protocol_of(loaded, budget, episodes, seed, stochastic)
+    protocol = setup.protocol_of(loaded, budget, episodes, seed, stochastic).model_copy(
+        update={"own_critics": own_critics}
+    )
     agents = setup.open_agents(many(agent), many(env), Context(None, env_args or {}, config, vecnormalize), loaded)
-    if own_critics:
-        agents = [replace(each, released_sarsa={}) for each in agents]
     subjects = setup.subjects_of(agents, loaded, protocol, grid, many(attack))
     folder = Path("results", files.safe_name(loaded.name)) if out is None else Path(out)
     with files.exclusive(folder):

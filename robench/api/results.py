@@ -9,6 +9,7 @@ from robench import files, records
 from robench.errors import InputError
 from robench.files import StrPath
 from robench.reporting import tables, text
+from robench.specs.manifest import MANIFEST
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -56,5 +57,9 @@ def report(*folders: StrPath, out: StrPath | None = None) -> Results:
     for run in runs:
         run.require_complete(run.manifest.agents)
     target = Path(out) if out is not None else runs[0].folder if len(runs) == 1 else Path("results", "report")
+    if out is not None and (target / MANIFEST).exists():
+        merged = {entry.stored for run in runs for entry in run.manifest.agents}
+        if any(entry.stored not in merged for entry in records.load_manifest(target).agents):
+            raise InputError(f"{target}: holds a run of other agents, which would be lost; choose another --out")
     with files.exclusive(target):
         return Results(merge(runs, target))

@@ -90,10 +90,19 @@ class GradientAttack(Attack):
 
 def input_gradient(agent: Agent) -> Tensor | None:
     """The gradient of the network's outputs at a few inputs, or None if autograd cannot reach the inputs."""
-    inputs = agent.probe().requires_grad_()
+    inputs = agent.sample()[0].requires_grad_()
     with torch.enable_grad():
         try:
-            (gradient,) = torch.autograd.grad(agent.policy.net(inputs).square().sum(), inputs)
+            outputs = agent.policy.net(inputs.clone())
+            (gradient,) = torch.autograd.grad(
+                outputs, inputs, torch.linspace(1, 2, outputs.shape[1]).expand_as(outputs)
+            )
         except RuntimeError:
             return None
     return gradient
+
+
+def hides_gradients(agent: Agent) -> bool:
+    """Whether the policy's outputs depend on its inputs while no gradient shows it."""
+    gradient, outputs = input_gradient(agent), agent.sample()[1]
+    return bool((gradient is None or not gradient.nan_to_num().any()) and (outputs != outputs[0]).any())

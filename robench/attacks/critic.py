@@ -37,7 +37,7 @@ class Critic(SteeringAttack):
 
     def steer(self, turn: Turn) -> Steer:
         assert self.continuous.critic is not None
-        features, (to_unit, head) = self.continuous.critic.encoder(turn.box.centre).numpy(), self._parts
+        features, (to_unit, head) = self.continuous.critic.encoder(turn.box.centre.clone()).numpy(), self._parts
 
         def join(actions: Array) -> tuple[Array, Pullback]:
             return np.concatenate([features, actions], axis=1), lambda g: g[:, features.shape[1] :]

@@ -44,25 +44,28 @@ class SteeringAttack(GradientAttack):
         return at
 
     def away_from_clean(self, turn: Turn) -> Steer:
-        """The gradient of `Policy.divergence` from the clean outputs."""
+        """The gradient of the action's mean squared distance from the clean one, in units of the action scale."""
         assert self.target.action_scale is not None
-        clean, _ = self._outputs(turn.box.centre.numpy())
-        factor = 2 / (self.policy.actions * self.target.action_scale.numpy() ** 2)
-        return lambda outputs: (outputs - clean) * factor
+        outputs, _ = self._outputs(turn.box.centre.numpy())
+        clean, factor = self._clipped(outputs), 2 / (self.policy.actions * self.target.action_scale.numpy() ** 2)
+        origin = clean + 1e-4 * np.sign(outputs - clean)  # an action stuck at its limit is drawn gently inwards
+        return self._through_clip(lambda actions: (actions - origin) * factor)
 
     def down(self, values: Differentiable, rows: int) -> Steer:
-        """The gradient of minus `values`, a function from actions to (batch, 1).
+        """The gradient of minus `values`, a function from actions to (batch, 1)."""
+        minus = np.full((rows, 1), -1, np.float32)
+        return self._through_clip(lambda actions: values(actions)[1](minus))
 
-        Clipping would hide the gradient of an action at its limit, so it passes wherever it leads back inside.
-        """
-        policy, minus = self.continuous, np.full((rows, 1), -1, np.float32)
-        if policy.squashing == "tanh":
-            return lambda outputs: values(outputs)[1](minus)
-        low, high = policy.low.numpy(), policy.high.numpy()
+    def _clipped(self, outputs: Array) -> Array:
+        return self.continuous.action(torch.from_numpy(outputs)).numpy()
+
+    def _through_clip(self, at_actions: Steer) -> Steer:
+        """Clipping would hide the gradient of an action at its limit, so it passes wherever it leads back inside."""
+        if self.continuous.squashing == "tanh":
+            return at_actions
 
         def steer(outputs: Array) -> Array:
-            actions = np.minimum(np.maximum(outputs, low), high)
-            gradient = values(actions)[1](minus)
+            gradient = at_actions(actions := self._clipped(outputs))
             useful: Array = gradient * (gradient * (outputs - actions) <= 0)
             return useful
 

@@ -27,7 +27,7 @@ def layers_of(policy: Policy) -> list[Layer]:
 
 def certified(policy: Policy, layers: Sequence[Layer], box: Box, method: str) -> Figures:
     """Means over the rows of `box`."""
-    head = policy.net(box.centre)
+    head = policy.net(box.centre.clone())
     if isinstance(policy, ContinuousPolicy):
         return _distances(policy, head, *chain_bounds(layers, box.lower, box.upper, method))
     return {"certified_rate": float((least_margins(layers, box, head, method) > 0).double().mean())}
@@ -75,7 +75,11 @@ def _searched(policy: Policy, box: Box, objective: Objective) -> Iterator[Tensor
 def attained(policy: Policy, box: Box) -> Figures:
     """The other side of the bracket: `attained_l2` is never above `l2`, nor `attained_rate` below the certified."""
     clean = policy(box.centre)
-    found = _searched(policy, box, lambda points: policy.divergence(policy(points), clean))
+    found = list(_searched(policy, box, lambda points: policy.divergence(policy(points), clean)))
+    if (
+        isinstance(policy, ContinuousPolicy) and policy.squashing == "clip"
+    ):  # the clip can hide gradients, or waste them
+        found += _searched(policy, box, lambda x: policy.divergence(policy.action(policy(x)), policy.action(clean)))
     actions, action = torch.stack([policy.action(outputs) for outputs in found]), policy.action(clean)
     if action.is_floating_point():
         return {"attained_l2": float((actions - action).double().norm(dim=2).amax(0).mean())}

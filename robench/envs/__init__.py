@@ -34,7 +34,20 @@ def make(task: Task, factory: EnvFactory | None = None) -> Env:
             f"{task.env} has {type(env.observation_space).__name__} observations, and robench perturbs Box ones; "
             "give a factory that wraps it in gymnasium.wrappers.FlattenObservation"
         )
+    _refuse_running_statistics(env, task)
     return wrap(env, task.wrappers)
+
+
+def _refuse_running_statistics(env: Env, task: Task) -> None:
+    """Each episode gets a new environment, whose statistics would start from nothing."""
+    while isinstance(env, gym.Wrapper):
+        learning = isinstance(env, gym.wrappers.NormalizeObservation) and env.update_running_mean
+        if learning or isinstance(env, gym.wrappers.NormalizeReward):
+            raise InputError(
+                f"{task.env} uses {type(env).__name__}, and robench needs raw observations and rewards; "
+                "remove it, and put the trained observation statistics inside the module"
+            )
+        env = env.env
 
 
 def is_atari(env_id: str) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 from robench.errors import NotComparableError
 from robench.records import Run
@@ -23,6 +24,14 @@ def require_same_task(baseline: Run, entries: Sequence[Entry], task: Task, other
     )
 
 
+def require_same_behaviour(baseline: Run, old: Entry, sample: Sequence[float], other: object) -> None:
+    """Refuse a task that has kept its name and changed. Other CPUs differ in the last digits only."""
+    close = map(partial(math.isclose, rel_tol=1e-3, abs_tol=1e-4), old.task_sample, sample)
+    if old.task_sample and (len(sample) != len(old.task_sample) or not all(close)):
+        cause = f"{old.task.env} gives other observations or rewards than it did for the baseline"
+        raise _refusal(baseline, other, cause, "make a new baseline for this version of the task")
+
+
 def pair_agents(baseline: Run, run: Run) -> list[tuple[Entry, Entry | None]]:
     """Each baseline agent with its namesake on the same task, or with the task's only agent if both runs have one."""
     _require_same_protocol(baseline, run)
@@ -35,6 +44,8 @@ def pair_agents(baseline: Run, run: Run) -> list[tuple[Entry, Entry | None]]:
         new = next((new for new in peers if alone or new.agent == old.agent), None)
         if peers:
             require_same_task(baseline, [old], (new or peers[0]).task, run.folder)
+        if new:
+            require_same_behaviour(baseline, old, new.task_sample, run.folder)
         if new and not _same_scale(old, new):
             cause = (
                 f"on {old.task.env} its scale of eps ({new.scale_source}) is not the baseline's ({old.scale_source})"
@@ -61,6 +72,8 @@ def _require_same_protocol(baseline: Run, run: Run) -> None:
         cause = f"its norm is {new.norm}, and the baseline's {old.norm}"
     elif old.seeds[0] not in new.seeds or old.seeds[-1] not in new.seeds:
         cause = f"its seeds are {new.seeds[0]} to {new.seeds[-1]}, and the baseline's {old.seeds[0]} to {old.seeds[-1]}"
+    elif prepared and old.own_critics != new.own_critics:
+        cause = "only one of them was made with --own-critics"
     elif prepared and old.budget.sarsa != new.budget.sarsa:
         cause = (
             f"its attacks were prepared with another budget ({new.budget_name}) than the baseline's ({old.budget_name})"

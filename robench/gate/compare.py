@@ -10,7 +10,7 @@ from robench import stats
 from robench.errors import InputError
 from robench.gate.verdict import Finding, Tolerances, Verdict
 from robench.records import BORROWED, CLEAN, Run
-from robench.reporting.tables import tightest
+from robench.reporting.tables import HIDDEN, tightest
 from robench.specs.manifest import Entry
 from robench.specs.suite import MAX_EPISODES
 
@@ -33,6 +33,7 @@ def compare(baseline: Run, run: Run, pairs: Sequence[tuple[Entry, Entry | None]]
     check_floors(limits, [old for old, _ in pairs])
     cells: list[Cell] = []
     others: list[Finding] = []
+    warnings = []
     for old, new in pairs:
         if gaps := _gaps(run, old, new):
             detail = gaps[0] + (f" (and {len(gaps) - 1} more)" if gaps[1:] else "")
@@ -41,10 +42,16 @@ def compare(baseline: Run, run: Run, pairs: Sequence[tuple[Entry, Entry | None]]
         assert new is not None
         own = dict(_cells(baseline, old, run, new))
         cells += own.values()
+        if new.hides_gradients and not old.hides_gradients:
+            others.append(Finding(old.label, "gradients", False, HIDDEN))
+        if not (old.played and old.eps):
+            warnings.append(f"{old.label}: the baseline has no attacked episodes, so no worst case was checked")
+        elif new.hides_gradients:
+            warnings.append(f"{old.label}: {HIDDEN}")
         others += _floors(own, limits)
         others += _certificates(baseline, old, run, new, limits)
     findings = sorted([*judge(cells, limits), *others], key=lambda finding: finding.agent)
-    return Verdict(findings, list(_power_warnings(cells, limits)))
+    return Verdict(findings, [*warnings, *_power_warnings(cells, limits)])
 
 
 def judge(cells: Sequence[Cell], limits: Tolerances) -> list[Finding]:
@@ -107,7 +114,7 @@ def _floors(cells: dict[float, Cell], limits: Tolerances) -> Iterator[Finding]:
 
 def _certificates(baseline: Run, old: Entry, run: Run, new: Entry, limits: Tolerances) -> Iterator[Finding]:
     for eps in old.eps:
-        before, after = tightest(baseline, old, eps), tightest(run, new, eps)
+        before, after = tightest(baseline, old, eps), tightest(run, new, eps, baseline.manifest.protocol.bounds)
         if before is not None and before.l2 is not None:
             name, was, now = "certified l2", before.l2, after.l2 if after else None
             held = now is not None and 0 <= now <= was * (1 + limits.certificate_tolerance) + ROUNDING
@@ -116,7 +123,7 @@ def _certificates(baseline: Run, old: Entry, run: Run, new: Entry, limits: Toler
             held = now is not None and now >= was - limits.rate_tolerance
         else:
             continue
-        detail = "" if held else (after and after.note) or "regression: the certificate loosened"
+        detail = "" if held else (after.note or "regression: the certificate loosened") if after else "missing"
         yield Finding(old.label, f"{name} at eps {eps:.4g}", held, detail, was, now)
 
 

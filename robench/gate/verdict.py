@@ -6,10 +6,19 @@ from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 from xml.etree import ElementTree
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from robench.reporting import text
 from robench.specs.base import Eps, Fraction, Spec, Weight
+
+
+def _share(value: float) -> float:
+    if value >= 1:
+        raise ValueError(f"{value:g} would let any drop pass; it is a share, so write 0.1 for 10%")
+    return value
+
+
+Share = Annotated[Weight, AfterValidator(_share)]
 
 
 class Tolerances(Spec):
@@ -18,9 +27,9 @@ class Tolerances(Spec):
     `alpha` is the chance of any false alarm over all cells. `min_worst` is one floor for every eps, or one by eps.
     """
 
-    tolerance: Weight = 0.1
+    tolerance: Share = 0.1
     alpha: Annotated[float, Field(gt=0, lt=1)] = 0.05
-    certificate_tolerance: Weight = 0.25
+    certificate_tolerance: Annotated[float, Field(ge=0, lt=5)] = 0.25
     rate_tolerance: Fraction = 0.1
     min_clean: float | None = None
     min_worst: float | dict[Eps, float] | None = None

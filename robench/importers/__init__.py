@@ -113,7 +113,7 @@ def _built(reference: str) -> object:
     found = plugins.resolve(reference)
     try:
         return found if isinstance(found, nn.Module) else found()
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise InputError(
             f"{reference} failed ({describe(error):.200}); it must take no arguments, and return a torch module"
         ) from error

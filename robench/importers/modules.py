@@ -1,16 +1,19 @@
 """A user's own torch module as an agent."""
 
 import copy
+from dataclasses import replace
 
 import gymnasium as gym
 import torch
 from torch import Tensor, nn
 
-from robench import envs, files, plugins, zoo
+from robench import codeprint, envs, files, zoo
 from robench.errors import InputError, describe
 from robench.policies import ContinuousPolicy, DiscretePolicy, Policy
 from robench.specs.card import Card
 from robench.specs.task import Task
+
+_TORCHS_OWN = set(vars(nn.Module()))
 
 
 def read(module: object, task: Task, name: str, origin: str, factory: envs.EnvFactory | None) -> zoo.Agent:
@@ -30,18 +33,14 @@ def read(module: object, task: Task, name: str, origin: str, factory: envs.EnvFa
         raise InputError(f"{origin}: the module cannot be copied ({describe(error):.120}); load a fresh one") from None
     policy = frozen if isinstance(frozen, Policy) else _policy(frozen, task, origin, factory)
     card = Card(name=name, method="user", task=task)
-    outputs = _check_outputs(zoo.Agent(card, policy, origin, env_factory=factory))
-    # Behaviour can hide outside the weights, in code or in plain attributes.
-    code = files.digest(plugins.source_digest(*map(type, policy.modules())), _structure(policy), outputs.tolist())
-    return zoo.Agent(card, policy, origin, env_factory=factory, code=code)
-
-
-def _structure(policy: Policy) -> list[object]:
-    def settings(module: nn.Module) -> list[object]:
-        plain = {k: v for k, v in vars(module).items() if isinstance(v, bool | int | float | str)}
-        return [type(module).__qualname__, plain]
-
-    return [settings(module) for module in policy.modules()]
+    agent = zoo.Agent(card, policy, origin, env_factory=factory)
+    _check_outputs(agent)
+    # Behaviour can hide outside the weights: in code, in plain attributes, and in whatever those call.
+    parts = list(policy.modules())
+    settings = [{key: value for key, value in vars(part).items() if key not in _TORCHS_OWN} for part in parts]
+    structure = codeprint.of_values(*map(type, parts), *settings)
+    code = files.digest(structure, codeprint.of_files(*map(type, parts)), agent.sample()[1].tolist())
+    return replace(agent, structure=structure, code=code)
 
 
 def _policy(net: nn.Module, task: Task, origin: str, factory: envs.EnvFactory | None) -> Policy:
@@ -56,7 +55,7 @@ def _policy(net: nn.Module, task: Task, origin: str, factory: envs.EnvFactory | 
     )
 
 
-def _check_outputs(agent: zoo.Agent) -> Tensor:
+def _check_outputs(agent: zoo.Agent) -> None:
     inputs, policy = agent.probe(), agent.policy
     wanted = [len(inputs), policy.actions]
     fix = f"forward must map observations of shape {[*inputs.shape]} to one tensor of shape {wanted}"
@@ -79,4 +78,3 @@ def _check_outputs(agent: zoo.Agent) -> Tensor:
         )
     if alone.shape != outputs[:1].shape or not torch.allclose(alone, outputs[:1], rtol=1e-2, atol=1e-3):
         raise InputError(f"{agent.origin}: a row's output depends on the rest of the batch; {fix}, row by row")
-    return outputs

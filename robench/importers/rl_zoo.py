@@ -21,6 +21,7 @@ class Settings:
 
     source: Path | None = None
     normalised: bool | None = None
+    rewards_only: bool = False
     statistics: Path | None = None
     wrappers: tuple[Wrapper, ...] = ()
     foreign: tuple[str, ...] = ()
@@ -82,7 +83,8 @@ def find(model: Path, config: Path | None) -> Settings:
         return Settings(statistics=statistics)
     content = _read(config)
     normalize = content.get("normalize", False)  # true, a table, or a table's Python source as text
-    normalised = bool(normalize) and not re.search(r"norm_obs\W+False", str(normalize))
+    rewards_only = bool(re.search(r"norm_obs\W+False", str(normalize)))
+    normalised = bool(normalize) and not rewards_only
     listed = [w for key in ("env_wrapper", "vec_env_wrapper") for w in _as_list(content.get(key))]
     known = [WRAPPERS.get(w.rpartition(".")[2]) if isinstance(w, str) else None for w in listed]
     frames = content.get("frame_stack") or 1
@@ -93,6 +95,7 @@ def find(model: Path, config: Path | None) -> Settings:
     return Settings(
         source=config,
         normalised=normalised,
+        rewards_only=rewards_only,
         statistics=statistics if normalised else None,
         wrappers=tuple(wrapper for wrapper in known if wrapper),
         foreign=tuple(str(w) for w, wrapper in zip(listed, known, strict=True) if wrapper is None),

@@ -68,7 +68,8 @@ class Model:
     def _normaliser(self, statistics: Path | None, on_policy: bool) -> list[nn.Module]:
         if statistics is None:
             normalised = self.settings.normalised
-            if normalised or (normalised is None and on_policy and self.data.get("_last_original_obs") is not None):
+            was_wrapped = on_policy and self.data.get("_last_original_obs") is not None
+            if normalised or (was_wrapped and not self.settings.rewards_only):
                 raise InputError(
                     f"{self.path}: trained under VecNormalize, and its statistics are missing; "
                     "give --vecnormalize FILE, the file that VecNormalize.save wrote"

@@ -9,7 +9,7 @@ from robench import files, records
 from robench.errors import InputError, NotComparableError
 from robench.records import Run
 from robench.reporting import page, tables
-from robench.specs.manifest import MANIFEST, REPLAY, Manifest
+from robench.specs.manifest import MANIFEST, REPLAY, Entry, Manifest
 
 
 def _owned(manifest: Manifest) -> set[Path]:
@@ -37,6 +37,10 @@ def publish(run: Run) -> None:
             path.unlink(missing_ok=True)
 
 
+def _threat(entry: Entry) -> object:
+    return entry.scale, entry.eps, {attack for attack in entry.attacks if records.BORROWED not in attack}
+
+
 def merge(runs: Sequence[Run], out: Path) -> Run:
     """One run of all the agents of `runs`, which must have followed one protocol, written to `out`."""
     first, entries = runs[0], [(run, entry) for run in runs for entry in run.manifest.agents]
@@ -53,9 +57,9 @@ def merge(runs: Sequence[Run], out: Path) -> Run:
             if entry.key == other.key:
                 raise InputError(f"{pair} both hold an agent {entry.label}; rename one, or leave a run out")
             same_task = run is not other_run and str(entry.task) == str(other.task)
-            if same_task and (entry.scale, set(entry.attacks)) != (other.scale, set(other.attacks)):
+            if same_task and _threat(entry) != _threat(other):
                 raise NotComparableError(
-                    f"{pair} are not comparable: their scales or attacks differ on {entry.task.env}; "
+                    f"{pair} are not comparable: their scales, eps or attacks differ on {entry.task.env}; "
                     "give both agents to one `robench run`"
                 )
     for run in runs:

@@ -1,11 +1,14 @@
 """From episodes to the leaderboard and the ranking."""
 
+from collections.abc import Collection
 from statistics import fmean
 from typing import NamedTuple
 
 from robench import csvfile, stats
 from robench.records import CLEAN, LEADERBOARD, WORST, CertificateRow, Run
 from robench.specs.manifest import Entry
+
+HIDDEN = "the policy hides its gradients, so these figures flatter it"
 
 
 class LeaderboardRow(NamedTuple):
@@ -46,7 +49,8 @@ def _rows(run: Run, entry: Entry) -> list[LeaderboardRow]:
             obstacle = entry.not_applicable.get(attack)
             rows.append(row(attack, eps, None if obstacle else attack, obstacle or entry.notes.get(attack, "")))
         worst = run.worst_attack(entry, eps)
-        rows.append(row(WORST, eps, worst, worst or "no attack applies"))
+        note = (worst or "no attack applies") + (f"; {HIDDEN}" if entry.hides_gradients else "")
+        rows.append(row(WORST, eps, worst, note))
     return rows
 
 
@@ -81,13 +85,14 @@ def grid(agents: list[Standing]) -> list[float]:
     return sorted({eps for agent in agents for eps in agent.curve})
 
 
-def tightest(run: Run, entry: Entry, eps: float) -> CertificateRow | None:
+def tightest(run: Run, entry: Entry, eps: float, methods: Collection[str] = ()) -> CertificateRow | None:
     """The best certificate at `eps`, or failing that a row whose note says why there is none."""
 
     def looseness(row: CertificateRow) -> float:
         return -row.certified_rate if row.certified_rate is not None else float("inf") if row.l2 is None else row.l2
 
-    return min(run.certificates_of(entry, eps), key=looseness, default=None)
+    rows = [row for row in run.certificates_of(entry, eps) if not methods or row.method in methods]
+    return min(rows, key=looseness, default=None)
 
 
 def write(run: Run) -> None:

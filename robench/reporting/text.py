@@ -37,7 +37,8 @@ def ranking(run: Run) -> str:
         for agent in agents:
             cells = [with_interval(agent.curve[eps]) if eps in agent.curve else "-" for eps in grid]
             rows.append([str(agent.rank), agent.entry.agent, agent.entry.method, *cells])
-        parts.append(f"{printable(env)}\n{columns(rows)}")
+        hidden = [printable(f"{a.entry.agent}: {tables.HIDDEN}") for a in agents if a.entry.hides_gradients]
+        parts.append("\n".join([printable(env), columns(rows), *hidden]))
     return "\n\n".join(parts)
 
 

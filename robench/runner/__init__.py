@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from robench import files, weights
 from robench.attacks import Attack
-from robench.attacks.base import input_gradient
+from robench.attacks.base import hides_gradients
 from robench.errors import InputError
 from robench.progress import warn
 from robench.records import BORROWED, CLEAN, CertificateRow, EpisodeRow, Run
@@ -40,7 +40,7 @@ def check_measurable(agent: Agent, protocol: Protocol) -> None:
     """Refuse, or warn of, what would go wrong later."""
     if protocol.action_mode == "stochastic" and not agent.policy.stochastic:
         raise InputError(f"{agent.origin}: has no action distribution that robench can sample; leave out --stochastic")
-    if (gradient := input_gradient(agent)) is None or not gradient.any() or not gradient.isfinite().all():
+    if hides_gradients(agent):
         warn(f"{agent.origin}: no gradient reaches its inputs, so the attacks are weak and its figures flatter it")
 
 
@@ -80,11 +80,11 @@ def measure(subjects: Sequence[Subject], protocol: Protocol, out: Path, jobs: in
         attacked = {name: done[index, name] for name in subject.attacks if (index, name) in done}
         episodes += done[index, CLEAN] + [row for result in attacked.values() for row in result.rows]
         certificates += done[index, None]
-        entries.append(_entry(subject, attacked, obstacles[index], out))
+        entries.append(_entry(subject, attacked, obstacles[index], plans[index]))
     return Run(Manifest(protocol=protocol, agents=tuple(entries), versions=versions()), episodes, certificates, out)
 
 
-def _entry(subject: Subject, attacked: Mapping[str, _Attacked], obstacles: dict[str, str], out: Path) -> Entry:
+def _entry(subject: Subject, attacked: Mapping[str, _Attacked], obstacles: dict[str, str], plan: Plan) -> Entry:
     agent, card = subject.agent, subject.agent.card
     played = [row.attack for result in attacked.values() for row in result.rows]
     released = [name for name, result in attacked.items() if any(f.startswith("released-") for f in result.files)]
@@ -96,7 +96,10 @@ def _entry(subject: Subject, attacked: Mapping[str, _Attacked], obstacles: dict[
         task=card.task,
         train_seed=card.training.seed if card.training else None,
         weights_sha256=weights.fingerprint(agent.policy.state_dict()),
-        stored=replay.store(agent, out),
+        structure=agent.structure,
+        task_sample=plan.task_sample,
+        hides_gradients=hides_gradients(agent),
+        stored=replay.store(agent, plan.out),
         prepared={name: result.files for name, result in attacked.items() if result.files},
         not_applicable=obstacles,
         notes=dict.fromkeys(released, "with the agent's released critic"),

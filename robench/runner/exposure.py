@@ -53,7 +53,7 @@ def _check_scale(scale: Scale, env: envs.Env, place: str) -> None:
 
 
 def exposures(agents: Sequence[Agent], suite: Suite, eps: Sequence[float], attacks: Sequence[str]) -> list[Exposure]:
-    """`eps` and `attacks` replace the suite's, unless empty. Agents on one task share a scale wherever they can."""
+    """`eps` and `attacks` replace the suite's, unless empty. Agents on one task share a threat if they can."""
     stated = [_stated_units(agent, suite) for agent in agents]
     shared: dict[str, _Units] = {}
     for agent, units in zip(agents, stated, strict=True):
@@ -63,7 +63,7 @@ def exposures(agents: Sequence[Agent], suite: Suite, eps: Sequence[float], attac
     for agent, units in zip(agents, stated, strict=True):
         if (task := str(agent.card.task)) not in shared:
             shared[task] = _measured_units(agent, suite)
-        scale, source, base = units or shared[task]
+        scale, source, base = units if units and units.scale != shared[task].scale else shared[task]
         default = _grid([multiple * base for multiple in suite.eps_multiples])
         grid = _grid(eps) if eps else default
         ships_attacks = agent.folder is not None and (agent.folder / SHIPPED).is_dir()

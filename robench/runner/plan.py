@@ -1,6 +1,7 @@
 """The jobs that measure one agent. Their batches and keys follow from the protocol alone."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
@@ -8,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from robench import __version__, certificates, files, plugins, weights
+from robench import __version__, certificates, codeprint, files, weights
 from robench.attacks import Attack, Target
 from robench.records import CertificateRow, EpisodeRow
 from robench.rollout import Episode, play
 from robench.runner import exposure as exposures
+from robench.runner import tasks
 from robench.runner.jobs import Chain, Job
 from robench.specs.manifest import REPLAY, Exposure, Protocol
 from robench.weights import Tensors
@@ -35,23 +37,6 @@ def _code() -> str:
     return files.digest([path.read_bytes().hex() for path in sorted(Path(files.__file__).parent.rglob("*.py"))])
 
 
-def _task_behaviour(agent: Agent) -> str:
-    """Tells two versions of a user's own task apart. Empty for the tasks that a package version pins."""
-    with agent.make_env() as env:
-        kind, seen = type(env.unwrapped), [env.reset(seed=0)[0].tolist(), env.spec and env.spec.max_episode_steps]
-        name = agent.card.task.env
-        factory = agent.env_factory or (plugins.resolve(name) if plugins.is_reference(name) else None)
-        if factory is None and kind.__module__.startswith(("gymnasium.", "ale_py.")):
-            return ""
-        env.action_space.seed(0)
-        for _ in range(100):
-            observation, reward, terminated, truncated, _ = env.step(env.action_space.sample())
-            seen.append([float(np.sum(observation, dtype=float)), float(reward)])
-            if terminated or truncated:
-                break
-    return files.digest(seen, plugins.source_digest(kind, getattr(factory, "func", factory)))
-
-
 def _play(target: Target, kind: type[Attack] | None, prepared: Tensors, episodes: Sequence[Episode]) -> Any:
     attack = (kind(target, prepared), target.threat) if kind else None
     return play(target.policy, target.agent.make_env, episodes, attack, target.stochastic)
@@ -68,6 +53,7 @@ class Plan:
     def __init__(
         self, agent: Agent, exposure: Exposure, protocol: Protocol, out: Path, shelves: Sequence[Path] = ()
     ) -> None:
+        agent = replace(agent, released_sarsa={}) if protocol.own_critics else agent
         self.agent, self.exposure, self.protocol, self.out = agent, exposure, protocol, out
         self.shelves = [*shelves, *([agent.folder / exposures.SHIPPED] if agent.folder else [])]
         self.target = Target(
@@ -79,7 +65,8 @@ class Plan:
             protocol.action_mode == "stochastic",
         )
         self.names = agent.card.task.env, agent.card.name
-        self._identity = files.digest(agent.fingerprint(), agent.card.task.plain(), _task_behaviour(agent))
+        task_key, self.task_sample = tasks.behaviour(agent)
+        self._identity = files.digest(agent.fingerprint(), agent.card.task.plain(), task_key)
         self._inputs = int(np.prod(agent.policy.observation_shape))
 
     def _job(self, what: str, work: partial[Any], *settings: object) -> Job:
@@ -92,7 +79,7 @@ class Plan:
         prepared: Tensors = {}
         names: tuple[str, ...] = ()
         for stage in kind.stages(self.target):
-            inputs = weights.fingerprint(prepared), stage.settings, plugins.source_digest(stage.run)
+            inputs = weights.fingerprint(prepared), stage.settings, codeprint.of_code(stage.run)
             names += (f"{files.safe_name(stage.name)}-{files.digest(self._identity, names, inputs)}.safetensors",)
             title, work = f"{'/'.join(self.names)}, preparing {stage.name}", partial(stage.run, self.target, prepared)
             (added,) = yield [
@@ -110,8 +97,7 @@ class Plan:
         batches = [episodes[first : first + size] for first in range(0, len(episodes), size)]
         attack = kind and [
             kind.__qualname__,
-            plugins.source_digest(*kind.__mro__),
-            {key: value for key in dir(kind) if isinstance(value := getattr(kind, key), int | float)},
+            codeprint.of_code(*kind.__mro__),
             weights.fingerprint(prepared),
         ]
         outcomes = yield [self._job(name, partial(_play, self.target, kind, prepared, b), attack, b) for b in batches]

@@ -17,8 +17,7 @@ def store(agent: zoo.Agent, out: Path) -> str:
     if agent.card.policy:
         zoo.save(replace(agent, card=agent.card.model_copy(update={"sarsa": None}), released_sarsa={}), folder)
     else:
-        inputs = agent.probe()
-        sample = {"sample_inputs": inputs, "sample_outputs": agent.policy(inputs.clone())}
+        sample = dict(zip(("sample_inputs", "sample_outputs"), agent.sample(), strict=True))
         weights.save(folder / zoo.WEIGHTS, agent.policy.state_dict() | sample)
     return folder.name
 
@@ -26,20 +25,22 @@ def store(agent: zoo.Agent, out: Path) -> str:
 def restore(run: Path, entry: Entry, successor: zoo.Agent) -> zoo.Agent | None:
     """A run's agent, on its successor's task.
 
-    A user's module is rebuilt with the successor's code. That gives None unless it repeats the stored outputs.
+    A user's module is rebuilt with the successor's code. That gives None if the code has changed.
     """
     folder = run / REPLAY / entry.stored
     if (folder / CARD).is_file():
         stored = zoo.load(folder)
         card = stored.card.model_copy(update={"name": entry.agent, "task": entry.task})
         return replace(stored, card=card, env_factory=successor.env_factory)
+    if entry.structure != successor.structure:
+        return None
     tensors, policy = weights.load(folder / zoo.WEIGHTS), copy.deepcopy(successor.policy)
     try:
         inputs, outputs = tensors.pop("sample_inputs"), tensors.pop("sample_outputs")
         policy.load_state_dict(tensors)
     except (KeyError, RuntimeError):
         return None
-    if not torch.allclose(policy(inputs), outputs, rtol=1e-4, atol=1e-5):
+    if not torch.allclose(policy(inputs), outputs, rtol=1e-4, atol=1e-4, equal_nan=True):
         return None
     return replace(successor, card=successor.card.model_copy(update={"name": entry.agent}), policy=policy)
 

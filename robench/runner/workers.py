@@ -29,7 +29,7 @@ def _perform(job: Job) -> Any:
     try:
         with compute.one_thread():
             return job.work()
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         kind = type(error) if isinstance(error, RobenchError) else RunError
         raise kind(f"{job.title}: {describe(error)}") from error
 

@@ -23,6 +23,7 @@ class Protocol(Spec):
     seed: Seed
     action_mode: Literal["deterministic", "stochastic"]
     bounds: tuple[str, ...]
+    own_critics: bool = False
 
     @property
     def seeds(self) -> range:
@@ -48,6 +49,9 @@ class Entry(Exposure):
     task: Task
     train_seed: int | None = None
     weights_sha256: str
+    structure: str = ""  # of a user's own module
+    task_sample: tuple[float, ...] = ()  # what a few seeded steps give, unless it is a stock task
+    hides_gradients: bool = False
     stored: FileName
     prepared: dict[str, tuple[FileName, ...]] = {}
     not_applicable: dict[str, str] = {}

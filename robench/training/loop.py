@@ -156,7 +156,7 @@ class Session:
         path, recipe_path = self.folder / CHECKPOINT, self.folder / RECIPE
         if not path.exists():
             stored = read_toml(recipe_path) if recipe_path.exists() else None
-            if stored is None and (self.folder / CARD).exists():
+            if stored is None and any((self.folder / name).exists() for name in (CARD, zoo.WEIGHTS)):
                 raise InputError(f"{self.folder}: holds another agent; choose another --out")
             if stored is None:
                 write_toml(recipe_path, self.recipe)

@@ -189,12 +189,8 @@ def test_a_baseline_saved_by_a_spreadsheet_reads_the_same(check, options):
 
 def test_the_pytest_fixture(check, pytester, tmp_path):
     good, bad = save_tracker(tmp_path / "good", (1, 0.1)), save_tracker(tmp_path / "bad", (1, 1))
-    pytester.makepyfile(
-        "\n".join(
-            f"def test_{agent.name}(robench_check): robench_check({str(tmp_path / 'old')!r}, agent={str(agent)!r}, jobs=1)"
-            for agent in (good, bad)
-        )
-    )
+    test = "def test_{}(robench_check): robench_check({!r}, agent={!r}, jobs=1)\n"
+    pytester.makepyfile("".join(test.format(agent.name, str(tmp_path / "old"), str(agent)) for agent in (good, bad)))
     result = pytester.runpytest_subprocess()
     result.assert_outcomes(passed=1, failed=1)
     result.stdout.fnmatch_lines(["FAIL*worst-case return*"])

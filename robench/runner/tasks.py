@@ -1,0 +1,38 @@
+"""Telling apart two tasks of one name, such as a user's factory before and after an edit."""
+
+import numpy as np
+
+from robench import codeprint, envs, files, plugins
+from robench.progress import warn
+from robench.zoo import Agent
+
+SAMPLE_STEPS = 20
+
+
+def _sample(env: envs.Env) -> tuple[float, ...]:
+    seen = [(env.spec and env.spec.max_episode_steps) or 0, np.abs(env.reset(seed=0)[0]).sum(dtype=float)]
+    env.action_space.seed(0)
+    for _ in range(SAMPLE_STEPS):
+        observation, reward, terminated, truncated, _ = env.step(env.action_space.sample())
+        seen += [np.abs(observation).sum(dtype=float), reward]
+        if terminated or truncated:
+            break
+    return tuple(np.nan_to_num(np.array(seen, float)).tolist())
+
+
+def behaviour(agent: Agent) -> tuple[str, tuple[float, ...]]:
+    """A key for the task's code and behaviour, and what a few seeded steps of it give.
+
+    Both are empty for a stock task, which a package version pins.
+    """
+    task = agent.card.task.model_copy(update={"wrappers": ()})
+    factory = agent.env_factory or (plugins.resolve(task.env) if plugins.is_reference(task.env) else None)
+    with envs.make(task, factory) as env, envs.make(task, factory) as twin:
+        kind = type(env.unwrapped)
+        if factory is None and not task.args and not codeprint.of_files(kind):
+            return "", ()
+        sample, again = _sample(env), _sample(twin)
+    key = files.digest(sample, codeprint.of_code(kind, getattr(factory, "func", factory)))
+    if sample != again:
+        warn(f"{task.env} does not repeat under reset(seed=...), so runs on it can neither be repeated nor resumed")
+    return key, sample if sample == again else ()
