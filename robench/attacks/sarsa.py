@@ -17,7 +17,7 @@ from robench.rollout import HIDDEN_SEEDS, Episode, Turn, play
 from robench.weights import Tensors
 
 MAX_INPUTS = 4096
-METHOD_VERSION = 1  # raise it with any change to how critics are trained or chosen, so that caches are not used
+METHOD_VERSION = 2  # raise it with any change to how critics are trained or chosen, so that caches are not used
 
 
 class Sarsa(SteeringAttack):

@@ -25,12 +25,14 @@ from robench.weights import Tensors
 Layers = Sequence[tuple[Tensor, Tensor]]
 
 ENVS = 20
-NOISE = (0.05, 0.6)  # each environment explores at its own level in this range, in units of the action scale
+NOISE = (0.1, 0.5)  # each environment explores at its own level in this range, in units of the action scale
 MEMORY = 0.0
+PUSHES = (0.05, 0.1, 0.2, 0.3, 0.45)  # in the same units
 HIDDEN = (64, 64)
 GAMMA = 0.99
 N_STEP = 10
-ROUNDS = 40  # how often the targets are computed again
+PHASES = 5
+ROUNDS = 8  # how often in a phase the targets are computed again
 BATCH, WIDTH_BATCH = 128, 32
 LEARNING_RATE = 3e-3
 VALUE_UNIT = 20.0  # a network output of 1 stands for this many mean rewards
@@ -67,74 +69,95 @@ def width(layers: Layers, inputs: Tensor, radius: Tensor) -> Tensor:
     return 2 * (radius @ layers[-1][0].abs()).squeeze(2)
 
 
-def explore(target: Target, rng: np.random.Generator) -> Replay:
-    """The frozen policy's steps under Gaussian action noise."""
-    policy, steps = target.policy, target.budget.sarsa.steps
-    assert isinstance(policy, ContinuousPolicy) and target.action_scale is not None
-    noise = np.linspace(*NOISE, ENVS, dtype=np.float32)[:, None] * target.action_scale.numpy()
-    replay = Replay(steps, ENVS, policy.observation_shape[0], policy.actions)
-    drift = np.zeros_like(noise)
-    with closing(Collector(target.agent.make_env, ENVS, rng)) as collector:
-        while replay.added < steps:
-            drift = MEMORY * drift + (1 - MEMORY**2) ** 0.5 * rng.standard_normal(noise.shape, dtype=np.float32)
-            actions = policy.act(collector.observations) + noise * drift
-            actions = actions.clip(policy.low.numpy(), policy.high.numpy())
-            replay.add(actions=actions, **collector.step(actions))
-    return replay
-
-
 def train(target: Target, _: Tensors) -> Tensors:
-    """One critic for each box size and weight of the budget."""
-    rng = np.random.default_rng(target.budget.sarsa.seed)
-    tensors = fit(target, explore(target, rng), rng)
-    if not all(bool(tensor.isfinite().all()) for tensor in tensors.values()):
+    """One critic for each box size and weight of the budget. Collecting and fitting take turns."""
+    budget, policy = target.budget.sarsa, target.policy
+    rng = np.random.default_rng(budget.seed)
+    replay, critics = Replay(budget.steps, ENVS, policy.observation_shape[0], policy.actions), None
+    with closing(Collector(target.agent.make_env, ENVS, rng)) as collector:
+        for phase, updates in enumerate(np.array_split(np.arange(budget.updates), PHASES), start=1):
+            guide = critics.tensors() if critics else None
+            while replay.added < budget.steps * phase / PHASES:
+                actions = _explore(target, collector.observations, guide, rng)
+                replay.add(actions=actions, **collector.step(actions))
+            critics = critics or _Critics(target, replay, rng)
+            critics.fit(replay, updates / budget.updates)
+    assert critics is not None
+    if not all(bool(tensor.isfinite().all()) for tensor in critics.tensors().values()):
         raise RunError("a SARSA critic is not finite; check that the task's observations and rewards are")
-    return tensors
+    return critics.tensors()
 
 
-def fit(target: Target, replay: Replay, rng: np.random.Generator) -> Tensors:
-    """Minimise the n-step TD error plus a weight times the width of Q over a box around the action."""
-    budget, action_scale = target.budget.sarsa, target.action_scale
-    assert action_scale is not None
-    data = replay.gather(np.arange(len(replay)), GAMMA, N_STEP)
-    inputs = torch.from_numpy(np.hstack([data.observations, data.actions]))
-    following = torch.from_numpy(np.hstack([data.next_observations, target.policy.act(data.next_observations)]))
-    # In units of the mean reward, one grid of weights suits tasks of any reward scale.
-    rewards = torch.from_numpy(data.rewards / (float(np.abs(replay.columns["rewards"]).mean()) or 1.0))
-    discounts = torch.from_numpy(data.discounts)
+def _explore(target: Target, states: Array, guide: Tensors | None, rng: np.random.Generator) -> Array:
+    """The policy's actions under Gaussian noise, and pushed downhill on one of the `guide` critics.
 
-    mean, actions = inputs.mean(0), slice(-len(action_scale), None)
-    unit = torch.maximum(inputs.std(0), (inputs - mean).abs().amax(0) / 10)  # rare contacts stay within ±10
-    unit = unit.where(unit > 1e-6, 1.0)
-    unit[actions] = action_scale
-    inputs, following = (inputs - mean) / unit, (following - mean) / unit
+    Under noise alone a good agent fails too rarely for a critic to learn which actions lead there.
+    """
+    policy = target.policy
+    assert isinstance(policy, ContinuousPolicy) and target.action_scale is not None
+    actions, row = policy.act(states), np.arange(ENVS)
+    change = np.linspace(*NOISE, ENVS)[:, None] * rng.standard_normal(actions.shape)
+    if guide:
+        _, pullback = values_at(guide, row % len(guide["weight0"]), states)(actions)
+        change -= np.array(PUSHES)[row % len(PUSHES), None] * np.sign(pullback(np.ones((ENVS, 1), np.float32)))
+    explored: Array = (actions + change * target.action_scale.numpy()).clip(policy.low.numpy(), policy.high.numpy())
+    return explored.astype(np.float32)
 
-    boxes, weights = torch.tensor(list(product(budget.boxes, budget.weights))).T
-    radius = torch.zeros(len(boxes), 1, len(mean))
-    radius[..., actions] = boxes[:, None, None]
-    layers = _fresh_layers(len(boxes), [len(mean), *HIDDEN, 1], rng)
-    flat = FlatVector([tensor for layer in layers for tensor in layer])
-    optimiser = FlatAdam(flat)
-    for updates in np.array_split(np.arange(budget.updates), min(ROUNDS, budget.updates)):
-        batches = torch.from_numpy(rng.integers(len(inputs), size=(len(updates), BATCH)))
-        with torch.no_grad():
-            goals = [rewards[b] + discounts[b] * VALUE_UNIT * forward(layers, following[b]) for b in batches]
-        for done, batch, goal in zip(updates / budget.updates, batches, goals, strict=True):
-            with torch.enable_grad():
-                loss = (VALUE_UNIT * forward(layers, inputs[batch]) - goal).square().mean(1)
-                if (grown := min(1.0, 3 * done - 1)) > 0:  # the box grows over the middle third
-                    loss = loss + weights * VALUE_UNIT * width(
-                        layers, inputs[batch[:WIDTH_BATCH]], grown * radius
-                    ).mean(1)
-                flat.gradient.zero_()
-                torch.autograd.backward(loss.sum())
-            optimiser.step(LEARNING_RATE * float(min(1.0, 2 * (1 - done))))
 
-    plain = [(weight.detach(), bias.detach()) for weight, bias in layers]
-    first = plain[0][0] / unit[:, None]
-    plain[0] = first, plain[0][1] - mean[None] @ first
-    plain[-1] = VALUE_UNIT * plain[-1][0], VALUE_UNIT * plain[-1][1]
-    return {f"{name}{i}": t for i, layer in enumerate(plain) for name, t in zip(("weight", "bias"), layer, strict=True)}
+class _Critics:
+    """They minimise the n-step TD error, plus a weight times the width of Q over a box around the action."""
+
+    def __init__(self, target: Target, replay: Replay, rng: np.random.Generator) -> None:
+        assert target.action_scale is not None
+        self.policy, self.rng, budget = target.policy, rng, target.budget.sarsa
+        seen = {name: column[: len(replay)] for name, column in replay.columns.items()}
+        inputs, actions = torch.from_numpy(np.hstack([seen["observations"], seen["actions"]])), -target.policy.actions
+        self.mean = inputs.mean(0)
+        unit = torch.maximum(inputs.std(0), (inputs - self.mean).abs().amax(0) / 10)  # for rare contacts
+        self.unit = torch.cat([unit.where(unit > 1e-6, 1.0)[:actions], target.action_scale])
+        # In units of the mean reward, one grid of weights suits tasks of any reward scale.
+        self.reward_unit = float(np.abs(seen["rewards"]).mean()) or 1.0
+        boxes, self.weights = torch.tensor(list(product(budget.boxes, budget.weights))).T
+        self.radius = torch.zeros(len(boxes), 1, len(self.mean))
+        self.radius[..., actions:] = boxes[:, None, None]
+        self.layers = _fresh_layers(len(boxes), [len(self.mean), *HIDDEN, 1], rng)
+        self.flat = FlatVector([tensor for layer in self.layers for tensor in layer])
+        self.optimiser = FlatAdam(self.flat)
+
+    def _inputs(self, observations: Array, actions: Array) -> Tensor:
+        return ((torch.from_numpy(np.hstack([observations, actions])) - self.mean) / self.unit).clamp(-20, 20)
+
+    def fit(self, replay: Replay, schedule: Array) -> None:
+        """One update for each entry of `schedule`, the share of all training that is done by then."""
+        data = replay.gather(np.arange(len(replay)), GAMMA, N_STEP)
+        inputs = self._inputs(data.observations, data.actions)
+        following = self._inputs(data.next_observations, self.policy.act(data.next_observations))
+        rewards, discounts = torch.from_numpy(data.rewards / self.reward_unit), torch.from_numpy(data.discounts)
+        for part in np.array_split(schedule, ROUNDS):
+            batches = torch.from_numpy(self.rng.integers(len(inputs), size=(len(part), BATCH)))
+            with torch.no_grad():
+                goals = [rewards[b] + discounts[b] * VALUE_UNIT * forward(self.layers, following[b]) for b in batches]
+            for done, batch, goal in zip(part.tolist(), batches, goals, strict=True):
+                self._update(inputs[batch], goal, done)
+
+    @torch.enable_grad()
+    def _update(self, inputs: Tensor, goal: Tensor, done: float) -> None:
+        loss = (VALUE_UNIT * forward(self.layers, inputs) - goal).square().mean(1)
+        if (grown := min(1.0, 3 * done - 1)) > 0:  # the box grows over the middle third
+            widths = width(self.layers, inputs[:WIDTH_BATCH], grown * self.radius)
+            loss = loss + self.weights * VALUE_UNIT * widths.mean(1)
+        self.flat.gradient.zero_()
+        torch.autograd.backward(loss.sum())
+        self.optimiser.step(LEARNING_RATE * min(1.0, 2 * (1 - done)))
+
+    def tensors(self) -> Tensors:
+        """The stack, with the units of inputs and values folded in."""
+        plain = [(weight.detach(), bias.detach()) for weight, bias in self.layers]
+        first = plain[0][0] / self.unit[:, None]
+        plain[0] = first, plain[0][1] - self.mean[None] @ first
+        plain[-1] = VALUE_UNIT * plain[-1][0], VALUE_UNIT * plain[-1][1]
+        weights, biases = zip(*plain, strict=True)
+        return {f"weight{i}": w for i, w in enumerate(weights)} | {f"bias{i}": b for i, b in enumerate(biases)}
 
 
 def _fresh_layers(critics: int, sizes: Sequence[int], rng: np.random.Generator) -> Layers:
