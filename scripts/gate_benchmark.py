@@ -1,9 +1,12 @@
 """How often the gate raises a false alarm, and how often it catches a damaged agent, at its default settings.
 
-Three agents take part: a zoo agent, a copy whose weights are nudged by 1e-7, and a damaged copy that reads its
-observations' distance from their mean too large by a factor. Each has its attacks prepared several times, and plays
-a pool of real episodes under its own preparations and the other side's. A trial draws a preparation for each side
-and the budget's number of seeds, and applies the gate's own rule to those episodes. Certificates are left out.
+Three agents take part: a zoo agent, a copy whose weights are nudged by 1e-7, and a damaged copy whose normalised
+inputs are multiplied by a factor. Each has its attacks prepared several times, and plays a pool of real episodes under
+its own preparations and the other side's. A trial draws a preparation for each side and the budget's number of seeds,
+and applies the gate's own rule to those episodes. Certificates are left out.
+
+Real damage lowers the clean return too. So a third case, "scaled", takes the nudged agent's episodes and lowers only
+the attacked returns, by exactly 30%.
 """
 
 import argparse
@@ -21,7 +24,6 @@ from robench.attacks import ATTACKS
 from robench.gate import Tolerances
 from robench.gate.compare import Cell, judge
 from robench.importers import Context
-from robench.policies import ContinuousPolicy
 from robench.records import CLEAN, EpisodeRow
 from robench.runner.jobs import Chain
 from robench.runner.plan import Plan
@@ -38,13 +40,12 @@ Pool = tuple[str, str, str, int]
 def nudged(agent: zoo.Agent) -> zoo.Agent:
     policy, generator = copy.deepcopy(agent.policy), torch.Generator().manual_seed(0)
     for parameter in policy.net.parameters():
-        parameter += 1e-7 * torch.randn(parameter.shape, generator=generator)
+        parameter.add_(1e-7 * torch.randn(parameter.shape, generator=generator))
     return replace(agent, policy=policy)
 
 
 def damaged(agent: zoo.Agent, factor: float) -> zoo.Agent:
     policy = copy.deepcopy(agent.policy)
-    assert isinstance(policy, ContinuousPolicy)
     policy.net.get_buffer("0.std").div_(factor)
     return replace(agent, policy=policy)
 
@@ -62,7 +63,7 @@ def play_pools(options: argparse.Namespace) -> tuple[dict[Pool, Array], int]:
     protocol = setup.protocol_of(suite, "standard", options.pool, seed=0, stochastic=False)
     (subject,) = setup.subjects_of(setup.open_agents([options.agent], [], Context(), suite), suite, protocol, [], [])
     agents = {"old": subject.agent, "nudged": nudged(subject.agent), "damaged": damaged(subject.agent, options.damage)}
-    plans = {}
+    plans: dict[tuple[str, int], Plan] = {}
     for seed in range(options.preparations):
         budget = protocol.budget.model_copy(update={"sarsa": protocol.budget.sarsa.model_copy(update={"seed": seed})})
         seeded = protocol.model_copy(update={"budget": budget})
@@ -92,24 +93,25 @@ def cells(pools: dict[Pool, Array], new: str, draws: tuple[int, int], seeds: Arr
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--agent", default="Hopper-v5/convex")
-    parser.add_argument("--damage", type=float, default=1.2)
+    parser.add_argument("--damage", type=float, default=0.9)
     parser.add_argument("--preparations", type=int, default=5)
-    parser.add_argument("--pool", type=int, default=30, help="episodes in each pool")
+    parser.add_argument("--pool", type=int, default=20, help="episodes in each pool")
     parser.add_argument("--trials", type=int, default=2000)
     parser.add_argument("--out", type=Path, default=Path("results/gate-benchmark"))
     parser.add_argument("--jobs", type=int)
     options = parser.parse_args()
     (pools, episodes), rng = play_pools(options), np.random.default_rng(0)
-    for new in ("nudged", "damaged"):
+    scaled = {key: rows * (0.7 if key[0] == "nudged" and key[1] != CLEAN else 1) for key, rows in pools.items()}
+    for case, new, source in (("nudged", "nudged", pools), ("damaged", "damaged", pools), ("scaled", "nudged", scaled)):
         every = [(a, b) for a in range(options.preparations) for b in range(options.preparations)]
-        whole = [cells(pools, new, draws, np.arange(options.pool), crossed=True) for draws in every]
+        whole = [cells(source, new, draws, np.arange(options.pool), crossed=True) for draws in every]
         old_means, new_means = np.mean([[(cell.old, cell.new) for cell in row] for row in whole], axis=(0, 3)).T
-        print(f"{new}: clean and worst-case returns {new_means.round()}, against {old_means.round()}")
+        print(f"{case}: clean and worst-case returns {new_means.round()}, against {old_means.round()}")
         print(f"  mean worst case over eps: {new_means[1:].mean() / old_means[1:].mean() - 1:+.1%}")
         failed = np.zeros((options.trials, 3), bool)
         for trial in failed:
             seeds = rng.choice(options.pool, episodes, replace=False)
-            drawn = partial(cells, pools, new, every[rng.integers(len(every))], seeds)
+            drawn = partial(cells, source, new, every[rng.integers(len(every))], seeds)
             first, second = ([not f.passed for f in judge(drawn(crossed), Tolerances())] for crossed in (False, True))
             final = second if any(first[1:]) else first  # the baseline meets the new attacks if the worst case fell
             trial[:] = any(final), any(final[1:]), any(first)
