@@ -67,6 +67,6 @@ def _registered(task: Task) -> Env:
         env = gym.make(task.env, disable_env_checker=True, **task.args)
     if task.args or not type(env.unwrapped).__module__.startswith("gymnasium.envs.mujoco."):
         return env
-    from robench.envs import planar
+    from robench.envs import direct
 
-    return planar.Planar(env) if task.env in planar.TASKS else env
+    return direct.TASKS[task.env](env) if task.env in direct.TASKS else env

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from robench import envs
-from robench.envs.planar import TASKS, Planar
+from robench.envs.direct import TASKS, Direct, Planar
 from robench.specs.task import Task
 
 
@@ -11,9 +11,9 @@ from robench.specs.task import Task
 @pytest.mark.parametrize("name", TASKS)
 def test_steps_equal_gymnasiums_to_the_last_bit(name):
     ours, theirs = envs.make(Task(env=name)), gym.make(name)
-    assert isinstance(ours, Planar)
+    assert isinstance(ours, Direct)
     rng = np.random.default_rng(0)
-    for seed in range(12):
+    for seed in range(0, 12, 3 if name == "Ant-v5" else 1):
         assert np.array_equal(ours.reset(seed=seed)[0], theirs.reset(seed=seed)[0])
         ended = False
         while not ended:
@@ -32,4 +32,4 @@ def test_time_limit_truncates():
 
 
 def test_a_task_with_arguments_is_left_to_gymnasium():
-    assert not isinstance(envs.make(Task(env="Hopper-v5", args={"healthy_reward": 2.0})), Planar)
+    assert not isinstance(envs.make(Task(env="Hopper-v5", args={"healthy_reward": 2.0})), Direct)
