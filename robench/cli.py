@@ -15,7 +15,7 @@ from robench.gate import Tolerances
 from robench.progress import say
 from robench.reporting import text
 from robench.specs.base import parse_assignments
-from robench.specs.suite import DEFAULT_SUITE
+from robench.specs.suite import DEFAULT_SUITE, DEFAULT_TIMEOUT
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 LIMITS = Tolerances()
@@ -28,9 +28,14 @@ Eps = Annotated[list[str] | None, Option(metavar="X", help="In the scale's units
 Config = Annotated[Path | None, Option(metavar="FILE", help="An SA-DDPG JSON config, or an RL Zoo config.yml.")]
 Statistics = Annotated[Path | None, Option(metavar="FILE", help="The statistics that VecNormalize.save wrote.")]
 Suite = Annotated[str, Option(metavar="NAME|FILE", help="See `robench list suites`.")]
-Budget = Annotated[str, Option(metavar="NAME", help="quick, standard or paper.")]
+Budget = Annotated[str, Option(metavar="NAME", help="quick, standard, paper or full.")]
 Seed = Annotated[int, Option(metavar="N", help="The first episode's seed.")]
 Jobs = Annotated[int | None, Option(metavar="N", help="Processes to use; by default one for each core.")]
+Device = Annotated[str, Option(metavar="D", help="A torch device, such as cuda.")]
+Methods = Annotated[
+    list[str] | None,
+    Option(metavar="NAME", help="ibp, crown-ibp, crown, split, auto_lirpa or alpha-crown. Repeatable."),
+]
 
 
 def _described(env_arg: list[str] | None, config: Path | None, vecnormalize: Path | None) -> dict[str, Any]:
@@ -67,16 +72,25 @@ def run(
     env_arg: EnvArgs = None,
     config: Config = None,
     vecnormalize: Statistics = None,
+    bounds: Methods = None,
     jobs: Jobs = None,
+    cluster: Annotated[str | None, Option(metavar="ADDRESS", help="A Dask scheduler to do the jobs on.")] = None,
+    device: Device = "cpu",
+    timeout: Annotated[float, Option(metavar="SECONDS", help="After which a job counts as hanging.")] = DEFAULT_TIMEOUT,
     out: Annotated[Path | None, Option(metavar="DIR", help="By default results/<suite>.")] = None,
 ) -> None:
     """Attack, certify and rank agents: the zoo's, unless --agent is given. Run it again to resume."""
     results = robench.run(
         suite, agent=agent, env=env, attack=attack, eps=eps, episodes=episodes, seed=seed, budget=budget,
-        stochastic=stochastic, own_critics=own_critics, jobs=jobs, out=out, **_described(env_arg, config, vecnormalize),
+        stochastic=stochastic, own_critics=own_critics, bounds=bounds, jobs=jobs, cluster=cluster, device=device,
+        timeout=timeout, out=out, **_described(env_arg, config, vecnormalize),
     )  # fmt: skip
+    _show(results)
+
+
+def _show(results: "robench.Results") -> None:
     print(results)
-    say(f"\nwrote {results.folder / 'report.html'}, and the CSV files and plots beside it")
+    say(f"\nwrote {results.folder / 'report.html'}, and the tables and plots beside it")
 
 
 @app.command()
@@ -84,7 +98,7 @@ def train(
     recipe: Annotated[str, Argument(help="A TOML file, or a name from `robench list recipes`.")],
     out: Annotated[Path, Option(metavar="DIR", help="The agent's folder.")],
     changes: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="A setting. Repeatable.")] = None,
-    device: Annotated[str, Option(metavar="D", help="A torch device, such as cuda.")] = "cpu",
+    device: Device = "cpu",
 ) -> None:
     """Train an agent. Run it again to resume."""
     card = robench.train(recipe, out=out, changes=parse_assignments(changes or (), "--set"), device=device)
@@ -114,7 +128,7 @@ def import_agent(
 def certify(
     agent: Annotated[list[str], Option(metavar="PATH", help=_AGENT)],
     eps: Eps = None,
-    method: Annotated[list[str] | None, Option(metavar="NAME", help="ibp, crown-ibp or crown. Repeatable.")] = None,
+    method: Methods = None,
     env: Envs = None,
     suite: Suite = DEFAULT_SUITE,
     seed: Seed = 0,
@@ -122,12 +136,24 @@ def certify(
     env_arg: EnvArgs = None,
     config: Config = None,
     vecnormalize: Statistics = None,
+    states: Annotated[int | None, Option(metavar="N", help="States to certify, in place of the budget's.")] = None,
+    device: Device = "cpu",
     out: Annotated[Path | None, Option(metavar="DIR", help="Also write certificates.csv here.")] = None,
 ) -> None:
     """Bound how far a perturbation can move an agent's actions."""
     described = _described(env_arg, config, vecnormalize)
     rows = robench.certify(
-        agent, eps, method=method, env=env, suite=suite, seed=seed, budget=budget, out=out, **described
+        agent,
+        eps,
+        method=method,
+        env=env,
+        suite=suite,
+        seed=seed,
+        budget=budget,
+        states=states,
+        device=device,
+        out=out,
+        **described,
     )
     print(text.certificates(rows))
 
@@ -187,9 +213,7 @@ def report(
     out: Annotated[Path | None, Option(metavar="DIR", help="By default the run's own, or results/report.")] = None,
 ) -> None:
     """Make a run's tables, plots and page again, or merge several runs."""
-    results = robench.report(*run_dirs, out=out)
-    print(results)
-    say(f"\nwrote {results.folder / 'report.html'}, and the CSV files and plots beside it")
+    _show(robench.report(*run_dirs, out=out))
 
 
 Listing = StrEnum("Listing", ["agents", "suites", "attacks", "recipes"])

@@ -1,7 +1,10 @@
 """The conditions that robench computes under."""
 
+import ctypes
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 from threadpoolctl import threadpool_limits
@@ -9,9 +12,19 @@ from threadpoolctl import threadpool_limits
 from robench.errors import InputError, describe
 
 
+@cache
+def _keep_freed_memory() -> None:
+    """glibc hands each freed batch of images back to the system, and then pays for fresh pages on the next."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
+        mallopt(trim_threshold, 128 << 20)
+        mallopt(mmap_threshold, 32 << 20)
+
+
 @contextmanager
 def one_thread() -> Iterator[None]:
     """Keep torch and NumPy to one thread: faster on small networks, and no last bit depends on the core count."""
+    _keep_freed_memory()
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -29,3 +42,14 @@ def find_device(name: str) -> torch.device:
     except Exception as error:
         raise InputError(f"the device {name!r} is not available ({describe(error):.120}); use --device cpu") from None
     return device
+
+
+def check_device(name: str, here: bool) -> None:
+    """Refuse a device that does not work `here`, or else one whose name torch does not know."""
+    if here:
+        find_device(name)
+        return
+    try:
+        torch.device(name)
+    except RuntimeError as error:
+        raise InputError(f"{name!r} is no device ({describe(error):.120}); give cpu or cuda") from None

@@ -6,6 +6,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from robench.convolution import Convolution
+
 
 class Normalise(nn.Module):
     """`(x - mean) / std` with frozen statistics."""
@@ -20,6 +22,24 @@ class Normalise(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return (x - self.mean) / self.std
+
+
+class Dueling(nn.Module):
+    """A value stream and an advantage stream, each with one hidden layer: V + A - mean(A) (Wang et al., ICML 2016)."""
+
+    def __init__(self, inputs: int, hidden: int, actions: int) -> None:
+        super().__init__()
+        self.hidden = nn.Linear(inputs, 2 * hidden)  # both streams', side by side
+        self.value, self.advantage = nn.Linear(hidden, 1), nn.Linear(hidden, actions)
+
+    def head(self) -> tuple[Tensor, Tensor]:
+        """The weight and bias that take the hidden units to Q."""
+        weight, bias = self.advantage.weight, self.advantage.bias
+        value = self.value.weight.expand(len(weight), -1)
+        return torch.cat([value, weight - weight.mean(0)], 1), self.value.bias + bias - bias.mean()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.linear(self.hidden(x).relu(), *self.head())
 
 
 PARAMETER_FREE: dict[str, type[nn.Module]] = {
@@ -55,7 +75,9 @@ def _build_layer(line: str) -> nn.Module:
         case ["linear", inputs, outputs]:
             return nn.Linear(int(inputs), int(outputs))
         case ["conv", inputs, outputs, kernel, stride]:
-            return nn.Conv2d(int(inputs), int(outputs), int(kernel), int(stride))
+            return Convolution(int(inputs), int(outputs), int(kernel), int(stride))
+        case ["dueling", inputs, hidden, actions]:
+            return Dueling(int(inputs), int(hidden), int(actions))
         case ["normalise", *sizes]:
             shape = [int(size) for size in sizes]
             return Normalise(torch.zeros(shape), torch.ones(shape))
@@ -80,6 +102,8 @@ def _describe_layer(layer: nn.Module) -> str:
             return f"linear {layer.in_features} {layer.out_features}"
         case nn.Conv2d():
             return f"conv {layer.in_channels} {layer.out_channels} {layer.kernel_size[0]} {layer.stride[0]}"
+        case Dueling():
+            return f"dueling {layer.hidden.in_features} {layer.value.in_features} {layer.advantage.out_features}"
         case Normalise():
             return " ".join(["normalise", *map(str, layer.mean.shape)])
         case nn.Hardtanh():

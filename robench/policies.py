@@ -1,7 +1,8 @@
 """Policies: from raw observations to differentiable outputs, and from outputs to actions."""
 
-from collections.abc import Sequence
-from typing import Any
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -10,6 +11,11 @@ from torch import Tensor, nn
 from robench.specs.card import Squash
 
 Streams = Sequence[np.random.Generator]
+
+
+def masked(scores: Tensor, mask: Tensor | None) -> Tensor:
+    """`scores` with minus infinity for the actions that `mask` forbids."""
+    return scores if mask is None else scores.masked_fill(~mask, -torch.inf)
 
 
 class Critic(nn.Module):
@@ -48,6 +54,12 @@ class Policy(nn.Module):
         """Differentiable outputs (batch, actions)."""
         return self.squash(self.net(observations.clone()))  # a user's forward may work in place
 
+    def with_forward(self, forward: Callable[[Tensor], Tensor]) -> Self:
+        """The same policy, with its outputs computed by `forward`."""
+        twin = copy.copy(self)
+        vars(twin)["forward"] = forward
+        return twin
+
     def action(self, outputs: Tensor) -> Tensor:
         """The deterministic actions for `outputs`, as the environment takes them."""
         raise NotImplementedError
@@ -56,8 +68,8 @@ class Policy(nn.Module):
         """Random actions for `outputs`, each row drawn from its own stream."""
         raise NotImplementedError
 
-    def divergence(self, outputs: Tensor, reference: Tensor, scale: Tensor | None = None) -> Tensor:
-        """How far each row of `outputs` is from `reference`; `scale` is the unit of each action."""
+    def divergence(self, outputs: Tensor, reference: Tensor) -> Tensor:
+        """How far each row of `outputs` is from `reference`."""
         raise NotImplementedError
 
     def act(self, observations: Any) -> Any:
@@ -120,17 +132,28 @@ class ContinuousPolicy(Policy):
         noise = np.stack([stream.standard_normal(self.actions, dtype=np.float32) for stream in streams])
         return self.action(outputs + self.std * torch.from_numpy(noise))
 
-    def divergence(self, outputs: Tensor, reference: Tensor, scale: Tensor | None = None) -> Tensor:
-        """The mean squared difference, in units of `scale`."""
+    def divergence(self, outputs: Tensor, reference: Tensor) -> Tensor:
+        """The KL divergence of a Gaussian policy, and otherwise the mean squared difference."""
         difference = outputs - reference
-        return (difference if scale is None else difference / scale).square().mean(dim=1)
+        return difference.square().mean(dim=1) if self.std is None else (difference / self.std).square().sum(dim=1) / 2
 
 
 class DiscretePolicy(Policy):
-    """The action with the highest output. Outputs are logits when `stochastic`, and Q values otherwise."""
+    """The action with the highest output. Outputs are logits when `stochastic`, and Q values otherwise.
 
-    def __init__(self, net: nn.Module, observation_shape: Sequence[int], actions: int, stochastic: bool) -> None:
+    `decoder` is the other half of a state auto-encoder, kept so that training can go on from it.
+    """
+
+    def __init__(
+        self,
+        net: nn.Module,
+        observation_shape: Sequence[int],
+        actions: int,
+        stochastic: bool,
+        decoder: nn.Module | None = None,
+    ) -> None:
         super().__init__(net, observation_shape, actions)
+        self.decoder = decoder
         self._stochastic = stochastic
 
     @property
@@ -143,7 +166,7 @@ class DiscretePolicy(Policy):
     def sample(self, outputs: Tensor, streams: Streams) -> Tensor:
         return self.action(outputs + torch.from_numpy(np.stack([s.gumbel(size=self.actions) for s in streams])))
 
-    def divergence(self, outputs: Tensor, reference: Tensor, scale: Tensor | None = None) -> Tensor:
+    def divergence(self, outputs: Tensor, reference: Tensor) -> Tensor:
         """The margin of the best other action over the one that `reference` chooses; positive once it changes."""
         chosen = reference.argmax(dim=1, keepdim=True)
         return outputs.scatter(1, chosen, -torch.inf).amax(dim=1) - outputs.gather(1, chosen).squeeze(1)

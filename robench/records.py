@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +15,9 @@ from robench.specs.manifest import MANIFEST, Entry, Manifest
 
 CLEAN, WORST = "none", "worst"
 EPISODES, CERTIFICATES, LEADERBOARD = "episodes.csv", "certificates.csv", "leaderboard.csv"
+CERTIFIED_RETURNS, CURVES = "certified_returns.csv", "learning_curves.csv"
 EPISODE_COLUMNS = ("env", "agent", "train_seed", "attack", "eps", "seed", "return", "length")
+PAST_BOUNDS = "no certificate: a search got past the bounds, so the module computes more than its layers show"
 BORROWED = "@"  # as in sarsa@baseline: an attack that was prepared for another agent
 
 
@@ -49,6 +51,36 @@ class CertificateRow(NamedTuple):
     note: str = ""
 
 
+class ReturnRow(NamedTuple):
+    """A lower bound on one episode's return under any attack; `exhaustive` tells that the search came to its end."""
+
+    env: str
+    agent: str
+    eps: float
+    seed: int
+    certified_return: float | None = None
+    exhaustive: bool | None = None
+    greedy_worst_case: float | None = None
+    nodes: int | None = None
+    note: str = ""
+
+
+class CurveRow(NamedTuple):
+    """One batch of a training run of a poison suite. The return is that of its episodes, by their true rewards."""
+
+    env: str
+    agent: str
+    train_seed: int
+    attack: str
+    eps: float
+    batch: int
+    true_return: float | None
+    poisoned: int
+    dropped: int
+    caught: int
+    delta: float | None
+
+
 @dataclass(frozen=True)
 class Run:
     """`unlisted` holds the (env, agent, attack, eps) for which a stored leaderboard has no finite mean."""
@@ -58,39 +90,53 @@ class Run:
     certificates: Sequence[CertificateRow]
     folder: Path
     unlisted: frozenset[tuple[str, str, str, float]] = field(default_factory=frozenset)
+    certified_returns: Sequence[ReturnRow] = ()
+    curves: Sequence[CurveRow] = ()
 
     @cached_property
-    def _cells(self) -> dict[tuple[str, str, str, float], dict[int, float]]:
-        cells: dict[tuple[str, str, str, float], dict[int, float]] = {}
+    def _cells(self) -> dict[tuple[str, str, str, float], dict[tuple[int | None, int], float]]:
+        cells: dict[tuple[str, str, str, float], dict[tuple[int | None, int], float]] = {}
         for row in self.episodes:
-            cells.setdefault((row.env, row.agent, row.attack, row.eps), {})[row.seed] = row.total_reward
+            trained = row.train_seed if self.manifest.protocol.poisons else None
+            cells.setdefault((row.env, row.agent, row.attack, row.eps), {})[trained, row.seed] = row.total_reward
         return cells
 
-    def returns(self, entry: Entry, attack: str, eps: float, seeds: Iterable[int] | None = None) -> list[float]:
-        """A cell's returns in the order of the seeds, with NaN for an episode that is missing."""
-        cell = self._cells.get((*entry.key, attack, eps), {})
-        return [cell.get(seed, math.nan) for seed in seeds or self.manifest.protocol.seeds]
+    def by_training(self, entry: Entry, attack: str, eps: float, seeds: Sequence[int] = ()) -> list[list[float]]:
+        """For each training run a cell's returns, in the order of the seeds, with NaN for a missing episode."""
+        cell, seeds = self._cells.get((*entry.key, attack, eps), {}), seeds or self.manifest.protocol.seeds
+        return [[cell.get((trained, seed), math.nan) for seed in seeds] for trained in entry.train_seeds or [None]]
 
-    def worst_attack(self, entry: Entry, eps: float) -> str | None:
+    def returns(self, entry: Entry, attack: str, eps: float, seeds: Sequence[int] = ()) -> list[float]:
+        """A cell's independent samples: its episodes' returns, or in a poison suite its training runs' means."""
+        runs = self.by_training(entry, attack, eps, seeds)
+        return [sum(returns) / len(returns) for returns in runs] if entry.train_seeds else runs[0]
+
+    def worst_attack(
+        self, entry: Entry, eps: float, among: Iterable[str] = (), seeds: Sequence[int] = ()
+    ) -> str | None:
         """The attack with the lowest mean return, or None if none applied."""
-        return min(entry.played, key=lambda attack: math.fsum(self.returns(entry, attack, eps)), default=None)
+        return min(among or entry.played, key=lambda a: math.fsum(self.returns(entry, a, eps, seeds)), default=None)
+
+    def returns_certified(self, entry: Entry, eps: float) -> list[ReturnRow]:
+        return [row for row in self.certified_returns if (row.env, row.agent, row.eps) == (*entry.key, eps)]
 
     def certificates_of(self, entry: Entry, eps: float) -> list[CertificateRow]:
         return [row for row in self.certificates if (row.env, row.agent, row.eps) == (*entry.key, eps)]
 
     def gaps(self, entry: Entry) -> list[str]:
         """What the protocol promises of `entry` and the files do not hold as finite numbers."""
-        found = []
+        found = [f"{what} failed ({cause})" for what, cause in entry.failed.items()]
         for attack, eps in _cells_of(entry):
-            seeds, returns = self.manifest.protocol.seeds, self.returns(entry, attack, eps)
-            bad = [seed for seed, value in zip(seeds, returns, strict=True) if not math.isfinite(value)]
+            seeds, runs = self.manifest.protocol.seeds, self.by_training(entry, attack, eps)
+            bad = [seed for run in runs for seed, value in zip(seeds, run, strict=True) if not math.isfinite(value)]
             if bad and attack != WORST:
                 found.append(f"{EPISODES} has no finite return for attack {attack} at eps {eps:g}, seed {bad[0]}")
             elif (*entry.key, attack, eps) in self.unlisted:
                 found.append(f"{LEADERBOARD} has no finite mean for attack {attack} at eps {eps:g}")
         for eps in entry.eps:
             rows = self.certificates_of(entry, eps)
-            sound = {row.method for row in rows if row.note or row.l2 is not None or row.certified_rate is not None}
+            refused = {row.method for row in rows if row.note.startswith("no certificate")}
+            sound = refused | {row.method for row in rows if row.l2 is not None or row.certified_rate is not None}
             lacking = [method for method in self.manifest.protocol.bounds if method not in sound]
             found += [f"{CERTIFICATES} has no finite figure for {method} at eps {eps:g}" for method in lacking]
         return found
@@ -100,7 +146,7 @@ class Run:
             if gaps := self.gaps(entry):
                 raise InputError(f"{self.folder}: for {entry.label}, {gaps[0]}; restore the file, or run robench again")
 
-    def select(self, keep: Callable[[Entry], bool]) -> "Run":
+    def select(self, keep: Callable[[Entry], bool] = bool) -> "Run":
         """The run with only some of its agents, and without attacks that were borrowed from another run."""
         entries = [_own_attacks(entry) for entry in self.manifest.agents if keep(entry)]
         keys = {entry.key for entry in entries}
@@ -110,6 +156,8 @@ class Run:
             [row for row in self.certificates if (row.env, row.agent) in keys],
             self.folder,
             self.unlisted,
+            [row for row in self.certified_returns if (row.env, row.agent) in keys],
+            [row for row in self.curves if (row.env, row.agent) in keys],
         )
 
 
@@ -125,9 +173,14 @@ def _cells_of(entry: Entry) -> list[tuple[str, float]]:
 
 def save(run: Run) -> None:
     """Write the records. The manifest goes last, so a folder that has one is complete."""
-    (run.folder / MANIFEST).unlink(missing_ok=True)
     csvfile.write(run.folder / EPISODES, EPISODE_COLUMNS, run.episodes)
     csvfile.write(run.folder / CERTIFICATES, CertificateRow._fields, run.certificates)
+    optional = (CERTIFIED_RETURNS, ReturnRow, run.certified_returns), (CURVES, CurveRow, run.curves)
+    for name, kind, rows in optional:
+        if rows:
+            csvfile.write(run.folder / name, kind._fields, rows)
+        else:
+            (run.folder / name).unlink(missing_ok=True)
     files.write(run.folder / MANIFEST, json.dumps(run.manifest.plain(), indent=1) + "\n")
 
 
@@ -157,7 +210,8 @@ def load(folder: Path, with_leaderboard: bool = True) -> Run:
     for row in rows(EPISODES, ["attack"], ["train_seed", "seed", "return", "length"]):
         values = tidy(row, "train_seed", "seed", "length") | {"return": row["return"]}
         episodes.append(episode := EpisodeRow._make(values[name] for name in EPISODE_COLUMNS))
-        if (key := (episode.env, episode.agent, episode.attack, episode.eps, episode.seed)) in seen:
+        trained = (episode.train_seed,) * manifest.protocol.poisons
+        if (key := (episode.env, episode.agent, *trained, episode.attack, episode.eps, episode.seed)) in seen:
             raise InputError(f"{folder / EPISODES}: two rows for the episode {key}; remove one")
         seen.add(key)
     figures = CertificateRow._fields[4:-1]
@@ -165,9 +219,21 @@ def load(folder: Path, with_leaderboard: bool = True) -> Run:
         CertificateRow._make(map(tidy(row, "states").get, CertificateRow._fields))
         for row in rows(CERTIFICATES, ["method", "note"], figures)
     ]
+    returns, curves = [], []
+    if (folder / CERTIFIED_RETURNS).exists():
+        for row in rows(
+            CERTIFIED_RETURNS, ["exhaustive", "note"], ["seed", "certified_return", "greedy_worst_case", "nodes"]
+        ):
+            row["exhaustive"] = str(row["exhaustive"]).lower() == "true" if row["exhaustive"] else None
+            returns.append(ReturnRow._make(map(tidy(row, "seed", "nodes").get, ReturnRow._fields)))
+    if (folder / CURVES).exists():
+        counts = ("train_seed", "batch", "poisoned", "dropped", "caught")
+        for row in rows(CURVES, ["attack"], [*counts, "true_return", "delta"]):
+            curves.append(CurveRow._make(map(tidy(row, *counts).get, CurveRow._fields)))
+    run = Run(manifest, episodes, certificates, folder, certified_returns=returns, curves=curves)
     if not with_leaderboard:
-        return Run(manifest, episodes, certificates, folder)
+        return run
     means = [row for row in map(tidy, rows(LEADERBOARD, ["attack"], ["mean"])) if row["mean"] is not None]
     listed = {(row["env"], row["agent"], row["attack"], row["eps"]) for row in means}
     expected = {(*entry.key, *cell) for entry in manifest.agents for cell in _cells_of(entry)}
-    return Run(manifest, episodes, certificates, folder, frozenset(cell for cell in expected if cell not in listed))
+    return replace(run, unlisted=frozenset(cell for cell in expected if cell not in listed))

@@ -1,6 +1,6 @@
 """Playing a batch of episodes to their ends, with or without an attack. This defines what an attack is."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from robench.envs import EnvFactory
+from robench.envs import EnvFactory, action_masks, snapshots
 from robench.errors import RunError
-from robench.policies import Policy, Streams
+from robench.policies import DiscretePolicy, Policy, Streams, masked
 from robench.threats import Box, Threat
 
 MAX_EPISODE_STEPS = 200_000
@@ -36,6 +36,8 @@ class Turn:
     eps: Tensor
     rows: Tensor  # each episode's position in the batch as it began
     streams: Streams
+    mask: Tensor | None = None  # the discrete actions (batch, actions) that the task allows now
+    snapshot: Callable[[int], bytes] | None = None  # of a row's simulator, for `robench.envs.snapshots.restore`
 
     def noise(self) -> Tensor:
         """Uniform in ±1, shaped like the observations, each row from its episode's own stream."""
@@ -48,18 +50,25 @@ class Perturber(Protocol):
         """The observations that the agent is shown, each inside `turn.box`."""
 
 
+def mask_of(policy: Policy, infos: Sequence[Mapping[str, Any]]) -> Tensor | None:
+    """The actions that each info allows a discrete policy, or None for all."""
+    masks = action_masks(infos, policy.actions) if isinstance(policy, DiscretePolicy) else None
+    return None if masks is None else torch.from_numpy(masks)
+
+
 def play(
     policy: Policy,
     make_env: EnvFactory,
     episodes: Sequence[Episode],
     attack: tuple[Perturber, Threat] | None = None,
     stochastic: bool = False,
-    watch: Callable[[Tensor, Tensor], None] | None = None,
+    watch: Callable[[Tensor, Tensor, Tensor | None], None] | None = None,
 ) -> list[Outcome]:
-    """Step `episodes` together until each ends. `watch` is given every batch of true observations and actions."""
+    """Step `episodes` together until each ends. `watch` is given each batch of true states, actions and masks."""
     envs = [make_env() for _ in episodes]
     try:
-        observations = [env.reset(seed=episode.seed)[0] for env, episode in zip(envs, episodes, strict=True)]
+        starts = [env.reset(seed=episode.seed) for env, episode in zip(envs, episodes, strict=True)]
+        observations, infos = map(list, zip(*starts, strict=True))
         attack_streams = [np.random.default_rng([episode.seed, 1]) for episode in episodes]
         action_streams = [np.random.default_rng([episode.seed, 2]) for episode in episodes]
         eps = torch.tensor([episode.eps for episode in episodes])
@@ -69,18 +78,21 @@ def play(
             with torch.no_grad():
                 true = shown = torch.from_numpy(np.array([observations[row] for row in running], dtype=np.float32))
                 _require_finite(true, "the task gave a non-finite observation")
+                mask = mask_of(policy, [infos[row] for row in running])
                 if attack is not None:
-                    rows = torch.tensor(running)
-                    shown = _attacked(*attack, true, eps[rows], rows, [attack_streams[row] for row in running])
+                    rows, streams = torch.tensor(running), [attack_streams[row] for row in running]
+                    box, allowed = attack[1].around(true.clone(), eps[rows]), mask if mask is None else mask.clone()
+                    turn = Turn(box, eps[rows], rows, streams, allowed, lambda row: snapshots.save(envs[row]))
+                    shown = _checked(attack[0].perturb(turn), attack[1].around(true, eps[rows]))
                 outputs = policy(shown)
                 _require_finite(outputs, "the policy gave a non-finite output")
-                streams = [action_streams[row] for row in running]
+                outputs, streams = masked(outputs, mask), [action_streams[row] for row in running]
                 actions = policy.sample(outputs, streams) if stochastic else policy.action(outputs)
             if watch is not None:
-                watch(true, actions)
+                watch(true, actions, mask)
             going = []
             for row, action in zip(running, actions.numpy(), strict=True):
-                observations[row], reward, terminated, truncated, _ = envs[row].step(action)
+                observations[row], reward, terminated, truncated, infos[row] = envs[row].step(action)
                 totals[row] += float(reward)
                 lengths[row] += 1
                 if not (terminated or truncated):
@@ -94,9 +106,8 @@ def play(
             env.close()
 
 
-def _attacked(attack: Perturber, threat: Threat, true: Tensor, eps: Tensor, rows: Tensor, streams: Streams) -> Tensor:
-    shown: Any = attack.perturb(Turn(threat.around(true.clone(), eps), eps.clone(), rows, streams))
-    if not isinstance(shown, Tensor) or not threat.around(true, eps).contains(shown):
+def _checked(shown: Any, box: Box) -> Tensor:
+    if not isinstance(shown, Tensor) or not box.contains(shown):
         raise RunError("the attack left its budget; it must return a tensor inside turn.box (see Box.project)")
     return shown.detach().float()
 

@@ -31,6 +31,20 @@ def summarise(returns: Sequence[float]) -> Summary:
     return Summary(mean, float(values.std(ddof=1)), min(float(low), mean), max(float(high), mean))
 
 
+def stratified_iqm(strata: Sequence[Sequence[float]]) -> tuple[float, float | None, float | None]:
+    """The mean of the middle half of all values, and its 95% interval from resampling within each stratum.
+
+    This follows Agarwal et al. (NeurIPS 2021). Strata of one value each give no interval.
+    """
+    rng, cut = np.random.default_rng(0), sum(map(len, strata)) // 4
+    drawn = [np.vstack([values, rng.choice(values, (RESAMPLES, len(values)))]) for values in strata]
+    means = np.sort(np.hstack(drawn), axis=1)[:, cut : -cut or None].mean(axis=1)
+    if all(len(values) == 1 for values in strata):
+        return float(means[0]), None, None
+    low, high = np.quantile(means[1:], [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
+    return float(means[0]), float(low), float(high)
+
+
 def drop_p_value(drops: Sequence[float]) -> float:
     """The one-sided paired t-test's p-value that the mean drop is not positive. Without spread, its sign decides."""
     from scipy.special import stdtr

@@ -1,6 +1,8 @@
 """Threat sets: what an attacker may do to an observation. Attacks and certificates get the very same set."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -16,8 +18,14 @@ class Box:
     upper: Tensor
 
     @classmethod
-    def around(cls, centre: Tensor, radius: Tensor) -> "Box":
+    def around(cls, centre: Tensor, radius: Tensor) -> Self:
         return cls(centre, radius, centre - radius, centre + radius)
+
+    def __getitem__(self, rows: Any) -> Self:
+        """The sets of some rows."""
+        return type(self)(
+            self.centre[rows], self.radius.expand_as(self.centre)[rows], self.lower[rows], self.upper[rows]
+        )
 
     def project(self, points: Tensor) -> Tensor:
         """The nearest points of the set."""
@@ -31,22 +39,78 @@ class Box:
         """Points within `fraction` of the radius, from `noise` that is uniform in ±1."""
         return self.project(torch.addcmul(self.centre, noise, self.radius, value=fraction))
 
-    def step(self, points: Tensor, gradient: Tensor, fraction: float) -> Tensor:
-        """The steepest step up `gradient` of `fraction` times the radius, kept in the set."""
-        return self.project(torch.addcmul(points, gradient.sign(), self.radius, value=fraction))
+    def direction(self, gradient: Tensor) -> Tensor:
+        """The move of length one, in units of the radius, that climbs `gradient` most."""
+        return gradient.sign()
+
+    def step(self, points: Tensor, gradient: Tensor, fraction: float | Tensor) -> Tensor:
+        """The steepest step up `gradient` of `fraction` times the radius, for all rows or each, kept in the set."""
+        if isinstance(fraction, Tensor):
+            return self.project(
+                torch.addcmul(points, self.direction(gradient), per_row(fraction, points) * self.radius)
+            )
+        return self.project(torch.addcmul(points, self.direction(gradient), self.radius, value=fraction))
+
+
+class Ball(Box):
+    """One l2 set per row: the points of the box whose change, in units of `radius`, has a length of at most one."""
+
+    def _length(self, points: Tensor) -> Tensor:
+        change = (points.double() - self.centre) / self.radius.where(self.radius > 0, 1)
+        return per_row(change.flatten(1).norm(dim=1), points)
+
+    def project(self, points: Tensor) -> Tensor:
+        """Points outside are drawn towards the centre, and rounded towards it too."""
+        points = super().project(points)
+        length = self._length(points)
+        drawn = (self.centre + (points.double() - self.centre) / (length * (1 + 1e-12))).to(points.dtype)
+        return torch.where(length > 1, drawn.nextafter(self.centre), points)
+
+    def contains(self, points: Tensor) -> bool:
+        return super().contains(points) and bool((self._length(points) <= 1).all())
+
+    def sample(self, noise: Tensor, fraction: float = 1.0) -> Tensor:
+        """Points at `fraction` of the radius, where nearly all of a ball's volume lies."""
+        return self.step(self.centre, noise / self.radius.where(self.radius > 0, 1), fraction)
+
+    def direction(self, gradient: Tensor) -> Tensor:
+        scaled = gradient.double() * self.radius  # the squares of a saturated network's gradients underflow
+        return (scaled / per_row(scaled.flatten(1).norm(dim=1).clamp(min=1e-150), scaled)).to(gradient.dtype)
+
+
+def per_row(values: Tensor, like: Tensor) -> Tensor:
+    """One value for each row, shaped to multiply `like`."""
+    return values.reshape(-1, *[1] * (like.dim() - 1))
 
 
 @dataclass(frozen=True)
 class Threat:
-    """Each coordinate may move by eps × `scale`, and stays within `limits` where the task has a pixel range."""
+    """The change, in units of `scale`, has a `norm` of at most eps. Images also stay within their `limits`."""
 
     scale: Tensor
     limits: tuple[float, float] | None = None
+    norm: str = "linf"
+
+    @classmethod
+    def of(
+        cls,
+        scale: Sequence[float],
+        shape: Sequence[int],
+        limits: tuple[float, float] | None,
+        device: torch.device | None = None,
+        norm: str = "linf",
+    ) -> Self:
+        """For observations of `shape`, from one scale for all their coordinates or one for each."""
+        values = torch.tensor(scale, device=device)
+        return cls(values.reshape(tuple(shape)) if len(values) > 1 else values, limits, norm)
+
+    def to(self, device: str) -> Self:
+        return replace(self, scale=self.scale.to(device))
 
     def around(self, observations: Tensor, eps: Tensor | float) -> Box:
         """The sets around a batch of observations, with one eps for all or one for each row."""
-        rows = torch.as_tensor(eps, dtype=observations.dtype).reshape(-1, *[1] * (observations.dim() - 1))
-        box = Box.around(observations, rows * self.scale)
-        if self.limits is None:
-            return box
-        return Box(box.centre, box.radius, box.lower.clamp(*self.limits), box.upper.clamp(*self.limits))
+        radius = per_row(torch.as_tensor(eps).to(observations), observations) * self.scale
+        lower, upper = observations - radius, observations + radius
+        if self.limits is not None:
+            lower, upper = lower.clamp_(*self.limits), upper.clamp_(*self.limits)
+        return (Ball if self.norm == "l2" else Box)(observations, radius, lower, upper)

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 
 from robench import envs, files, networks, weights
+from robench.envs.wrappers import Meter, Metered
 from robench.errors import InputError, describe
 from robench.policies import ContinuousPolicy, Critic, DiscretePolicy, Policy
-from robench.specs.base import read_toml, validate, write_toml
-from robench.specs.card import CARD, Architecture, Card, zoo_folders
+from robench.specs.base import write_toml
+from robench.specs.card import CARD, Architecture, Card, read_card, zoo_folders
 
 WEIGHTS = "weights.safetensors"
 RELEASED_SARSA = "sarsa.safetensors"
@@ -34,12 +35,14 @@ class Agent:
     released_sarsa: weights.Tensors = field(default_factory=dict)
     structure: str = ""
     code: str = ""
+    meter: Meter | None = None  # counts the steps of every environment that `make_env` gives
 
     def __post_init__(self) -> None:
         self.policy.eval().requires_grad_(False)
 
     def make_env(self) -> envs.Env:
-        return envs.make(self.card.task, self.env_factory)
+        env = envs.make(self.card.task, self.env_factory)
+        return Metered(env, self.meter) if self.meter else env
 
     def fingerprint(self) -> str:
         """Changes with anything that changes the agent's behaviour, and not with its name."""
@@ -101,6 +104,7 @@ def architecture(policy: Policy) -> Architecture:
     """The card's description of a policy made of `robench.networks` layers."""
     continuous = policy if isinstance(policy, ContinuousPolicy) else None
     critic = continuous.critic if continuous else None
+    decoder = policy.decoder if isinstance(policy, DiscretePolicy) else None
     return Architecture(
         kind="continuous" if continuous else "discrete",
         observation_shape=policy.observation_shape,
@@ -111,13 +115,15 @@ def architecture(policy: Policy) -> Architecture:
         critic_encoder=networks.describe_layers(critic.encoder) if critic else (),
         critic_layers=networks.describe_layers(critic.heads[0]) if critic else (),
         critic_heads=len(critic.heads) if critic else 0,
+        decoder_layers=networks.describe_layers(decoder) if decoder else None,
     )
 
 
 def _empty_policy(shape: Architecture) -> Policy:
     net = networks.build(shape.layers)
     if shape.kind == "discrete":
-        return DiscretePolicy(net, shape.observation_shape, shape.actions, shape.stochastic)
+        decoder = networks.build(shape.decoder_layers) if shape.decoder_layers else None
+        return DiscretePolicy(net, shape.observation_shape, shape.actions, shape.stochastic, decoder)
     if shape.squash is None:
         raise ValueError("a continuous policy needs policy.squash")
     heads = [networks.build(shape.critic_layers) for _ in range(shape.critic_heads)]
@@ -138,7 +144,7 @@ def save(agent: Agent, folder: Path) -> None:
 
 def load(folder: Path) -> Agent:
     """The agent stored in `folder`."""
-    card = validate(Card, read_toml(folder / CARD), folder / CARD)
+    card = read_card(folder)
     if card.policy is None:
         raise InputError(f"{folder / CARD}: the table [policy] is missing; restore the card")
     try:

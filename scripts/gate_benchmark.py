@@ -28,7 +28,7 @@ from robench.records import CLEAN, EpisodeRow
 from robench.runner.jobs import Chain
 from robench.runner.plan import Plan
 from robench.runner.schedule import complete
-from robench.runner.workers import Workers
+from robench.runner.workers import Resources, Workers
 from robench.specs.suite import DEFAULT_SUITE
 from robench.training.replay import Array
 
@@ -52,9 +52,9 @@ def damaged(agent: zoo.Agent, factor: float) -> zoo.Agent:
 
 def _episodes(player: Plan, preparer: Plan, attack: str) -> Chain[list[EpisodeRow]]:
     if attack == CLEAN:
-        return (yield from player.cells(CLEAN, None, {}))
+        return (yield from player.cells(CLEAN, None, {})).rows
     prepared, _ = yield from preparer.prepare(ATTACKS[attack])
-    return (yield from player.cells(attack, ATTACKS[attack], prepared))
+    return (yield from player.cells(attack, ATTACKS[attack], prepared)).rows
 
 
 def play_pools(options: argparse.Namespace) -> tuple[dict[Pool, Array], int]:
@@ -65,14 +65,16 @@ def play_pools(options: argparse.Namespace) -> tuple[dict[Pool, Array], int]:
     agents = {"old": subject.agent, "nudged": nudged(subject.agent), "damaged": damaged(subject.agent, options.damage)}
     plans: dict[tuple[str, int], Plan] = {}
     for seed in range(options.preparations):
-        budget = protocol.budget.model_copy(update={"sarsa": protocol.budget.sarsa.model_copy(update={"seed": seed})})
+        budget = protocol.attack_budget.model_copy(
+            update={"sarsa": protocol.attack_budget.sarsa.model_copy(update={"seed": seed})}
+        )
         seeded = protocol.model_copy(update={"budget": budget})
         plans |= {(name, seed): Plan(agent, subject.exposure, seeded, options.out) for name, agent in agents.items()}
     pools: list[Pool] = [(name, attack, name, 0) for name in agents for attack in (CLEAN, *FIXED)]
     meetings = [(a, b) for a in agents for b in agents if a == b or "old" in (a, b)]
     pools += [(a, attack, b, seed) for a, b in meetings for attack in LEARNED for seed in range(options.preparations)]
     chains = [_episodes(plans[player, 0], plans[preparer, seed], attack) for player, attack, preparer, seed in pools]
-    played = complete(chains, Workers(options.jobs, ()), "playing")
+    played = complete(chains, Workers(Resources(options.jobs), ()), "playing")
     returns = [np.reshape([row.total_reward for row in rows], (-1, options.pool)) for rows in played]
     return dict(zip(pools, returns, strict=True)), suite.budget("standard").episodes
 

@@ -14,6 +14,7 @@ from robench import compute, runner
 from robench.api import setup
 from robench.importers import Context
 from robench.runner.exposure import SHIPPED
+from robench.runner.workers import Resources
 from robench.specs.manifest import REPLAY
 from robench.specs.suite import DEFAULT_SUITE
 
@@ -29,7 +30,7 @@ def main() -> None:
     subjects = setup.subjects_of(setup.open_agents(options.agents, [], Context(), suite), suite, protocol, [], [])
     with tempfile.TemporaryDirectory() as scratch:
         for subject, names in zip(
-            subjects, runner.prepare(subjects, protocol, Path(scratch), options.jobs), strict=True
+            subjects, runner.prepare(subjects, protocol, Path(scratch), Resources(options.jobs)), strict=True
         ):
             assert subject.agent.folder is not None
             shutil.rmtree(folder := subject.agent.folder / SHIPPED, ignore_errors=True)

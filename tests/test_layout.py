@@ -6,7 +6,7 @@ import robench
 LAYERS = [
     "errors files progress plugins codeprint stats csvfile specs records",
     "reporting gate",
-    "compute weights envs networks policies threats",
+    "compute weights envs convolution networks policies threats",
     "bounds ascent",
     "rollout zoo importers",
     "training certificates",

@@ -13,6 +13,7 @@ from robench.importers import AgentLike, Context
 from robench.records import EPISODE_COLUMNS, EpisodeRow, Run
 from robench.reporting.folder import publish
 from robench.runner import Subject, replay, tasks
+from robench.runner.workers import Resources
 from robench.specs.manifest import REPLAY, Entry
 
 CROSSED = "baseline_episodes.csv"
@@ -23,7 +24,7 @@ def challenge(
     baseline: Run, agents: Any, context: Context, against: str | None, limits: Tolerances, out: Path, jobs: int | None
 ) -> tuple[Run, list[tuple[Entry, Entry | None]], Verdict]:
     """The new run, its agents paired with the baseline's, and the verdict."""
-    setup.check_jobs(jobs)
+    resources = Resources(jobs)
     protocol, matched = baseline.manifest.protocol, _matched(baseline, setup.many(agents), context, against)
     olds = [old for old, _ in matched]
     baseline.require_complete(olds)
@@ -31,12 +32,13 @@ def challenge(
     subjects = []
     for old, agent in matched:
         runner.check_measurable(agent, protocol)
-        gate.require_same_behaviour(baseline, old, tasks.behaviour(agent)[1], agent.origin)
+        gate.require_same_behaviour(baseline, old, tasks.behaviour(agent.card.task, agent.env_factory)[1], agent.origin)
         kinds = {name: attacks.find(name) for name in old.attacks}
         subjects.append(Subject(agent, old, kinds, replay.prepared(baseline.folder, old), baseline.folder / REPLAY))
     (out / CROSSED).unlink(missing_ok=True)
-    run = runner.measure(subjects, protocol, out, jobs)
+    run, errors = runner.measure(subjects, protocol, out, resources)
     publish(run)
+    setup.raise_failures(errors, out)
     pairs: list[tuple[Entry, Entry | None]] = list(zip(olds, run.manifest.agents, strict=True))
     verdict = gate.compare(baseline, run, pairs, limits)
 
@@ -48,7 +50,7 @@ def challenge(
         if fell and new.prepared and new.prepared != old.prepared:
             if predecessor := replay.restore(baseline.folder, old, subject.agent):
                 lent = Subject(predecessor, old, subject.attacks, replay.prepared(out, new))
-                crossed += (rows := runner.play_borrowed(lent, protocol, out, jobs))
+                crossed += (rows := runner.play_borrowed(lent, protocol, out, resources))
                 old = old.model_copy(update={"attacks": (*old.attacks, *dict.fromkeys(row.attack for row in rows))})
             else:
                 warnings.append(f"{old.label}: its module has changed, so the baseline could not face the new attacks")

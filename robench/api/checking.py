@@ -63,12 +63,16 @@ def check(
     summaries = Path(junit or folder / "junit.xml"), Path(markdown or folder / "summary.md")
     for path in summaries:
         _clear(path)
-    old = records.load(Path(baseline)).select(lambda _: True)
+    old = records.load(Path(baseline)).select()
     with files.exclusive(folder):
         if run is not None:
             new = records.load(Path(run))
             pairs = gate.pair_agents(old, new)
             verdict = gate.compare(old, new, pairs, limits)
+        elif old.manifest.protocol.poisons:
+            raise InputError(
+                f"{baseline}: a poison suite trains its own agents; run it again, and give that run's folder"
+            )
         else:
             from robench.api.challenge import challenge
             from robench.importers import Context
@@ -108,5 +112,5 @@ def _updated(rest: Run, new: Run, verdict: Verdict) -> Verdict:
     rest.require_complete(rest.manifest.agents)
     new.require_complete(new.manifest.agents)
     with files.exclusive(rest.folder):
-        merge([new.select(lambda _: True), *([rest] if rest.manifest.agents else [])], rest.folder)
+        merge([new.select(), *([rest] if rest.manifest.agents else [])], rest.folder)
     return replace(verdict, updated=True)

@@ -1,8 +1,9 @@
 """What ships with robench, as tables with a header row."""
 
 from robench.reporting.text import number
-from robench.specs.base import read_toml, validate
-from robench.specs.card import CARD, Card, zoo_folders
+from robench.specs.base import read_toml
+from robench.specs.card import read_card, zoo_folders
+from robench.specs.poison import is_poison, load_poison_suite
 from robench.specs.recipe import builtin_recipes
 from robench.specs.suite import builtin_suites, load_suite
 
@@ -12,14 +13,14 @@ Table = list[list[str]]
 def list_agents() -> Table:
     rows = [["agent", "method", "steps", "clean return"]]
     for name, folder in zoo_folders().items():
-        card = validate(Card, read_toml(folder / CARD), folder / CARD)
+        card = read_card(folder)
         trained = [f"{card.training.steps:,}", number(card.training.clean_return)] if card.training else ["", ""]
         rows.append([name, card.method, *trained])
     return rows
 
 
 def list_suites() -> Table:
-    suites = map(load_suite, builtin_suites())
+    suites = [(load_poison_suite if is_poison(name) else load_suite)(name) for name in builtin_suites()]
     return [["suite", "budgets", "description"], *([s.name, ", ".join(s.budgets), s.description] for s in suites)]
 
 

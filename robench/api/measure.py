@@ -2,11 +2,12 @@
 
 import tempfile
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from robench import compute, csvfile, files, runner
-from robench.api import setup
+from robench.api import poison, setup
 from robench.api.results import Results
 from robench.api.setup import AttackLike, many
 from robench.errors import InputError
@@ -14,8 +15,12 @@ from robench.files import StrPath
 from robench.importers import AgentLike, Context, EnvLike
 from robench.records import CERTIFICATES, CertificateRow
 from robench.reporting.folder import publish
+from robench.runner import poison as poison_runner
+from robench.runner.workers import Resources
+from robench.specs.base import validate
 from robench.specs.manifest import MANIFEST
-from robench.specs.suite import DEFAULT_SUITE
+from robench.specs.poison import is_poison, load_poison_suite
+from robench.specs.suite import DEFAULT_SUITE, DEFAULT_TIMEOUT, Budget
 
 
 @compute.one_thread()
@@ -34,7 +39,11 @@ def run(
     env_args: Mapping[str, Any] | None = None,
     config: StrPath | None = None,
     vecnormalize: StrPath | None = None,
+    bounds: str | Sequence[str] | None = None,
     jobs: int | None = None,
+    cluster: str | None = None,
+    device: str = "cpu",
+    timeout: float = DEFAULT_TIMEOUT,
     out: StrPath | None = None,
 ) -> Results:
     """Attack and certify agents, and write the run's folder. Calling it again resumes.
@@ -42,18 +51,29 @@ def run(
     `agent` is a folder, a zoo name, a checkpoint, a torch module or `package.module:factory`; without one, the zoo
     is measured. `env` is a Gymnasium id or a function that makes the task. These two, `attack` and `eps` take one
     value or a list. The other arguments are the options of `robench run`.
+
+    If some of the work fails, the rest is finished and written before RunError is raised.
     """
-    setup.check_jobs(jobs)
-    grid, loaded = setup.eps_of(many(eps)), setup.open_suite(suite)
-    protocol = setup.protocol_of(loaded, budget, episodes, seed, stochastic).model_copy(
-        update={"own_critics": own_critics}
-    )
-    agents = setup.open_agents(many(agent), many(env), Context(None, env_args or {}, config, vecnormalize), loaded)
-    subjects = setup.subjects_of(agents, loaded, protocol, grid, many(attack))
-    folder = Path("results", files.safe_name(loaded.name)) if out is None else Path(out)
+    resources, grid = Resources(jobs, cluster, device, timeout), setup.eps_of(many(eps))
+    context = Context(None, env_args or {}, config, vecnormalize)
+    if is_poison(suite):
+        if context != Context() or own_critics or bounds:
+            raise InputError(f"{suite} trains its own agents; leave out the options that describe or certify one")
+        trained = load_poison_suite(suite)
+        protocol = poison.protocol_of(trained, budget, grid, episodes, seed, stochastic)
+        measure = partial(
+            poison_runner.measure, poison.entries_of(trained, protocol, many(agent), many(env), many(attack))
+        )
+    else:
+        loaded = setup.open_suite(suite)
+        protocol = setup.protocol_of(loaded, budget, episodes, seed, stochastic, many(bounds), own_critics)
+        agents = setup.open_agents(many(agent), many(env), context, loaded)
+        measure = partial(runner.measure, setup.subjects_of(agents, loaded, protocol, grid, many(attack)))
+    folder = Path("results", files.safe_name(protocol.suite)) if out is None else Path(out)
     with files.exclusive(folder):
-        measured = runner.measure(subjects, protocol, folder, jobs)
+        measured, errors = measure(protocol, folder, resources)
         publish(measured)
+    setup.raise_failures(errors, folder)
     return Results(measured)
 
 
@@ -70,17 +90,22 @@ def certify(
     env_args: Mapping[str, Any] | None = None,
     config: StrPath | None = None,
     vecnormalize: StrPath | None = None,
+    states: int | None = None,
+    device: str = "cpu",
     out: StrPath | None = None,
 ) -> list[CertificateRow]:
     """The certificates that `run` would give, without the attacks. With `out`, they go to its certificates.csv."""
-    grid, loaded = setup.eps_of(many(eps)), setup.open_suite(suite)
+    resources, grid, loaded = Resources(1, device=device, timeout=1e8), setup.eps_of(many(eps)), setup.open_suite(suite)
     protocol = setup.protocol_of(loaded, budget, None, seed, stochastic=False, bounds=many(method))
+    if states is not None:
+        changed = validate(Budget, protocol.budget.plain() | {"certified_states": states}, "--states")
+        protocol = protocol.model_copy(update={"budget": changed})
     if out is not None and Path(out, MANIFEST).exists():
         raise InputError(f"{out}: holds a run, whose {CERTIFICATES} would be lost; choose another --out")
     agents = setup.open_agents(many(agent), many(env), Context(None, env_args or {}, config, vecnormalize), loaded)
     subjects = setup.subjects_of(agents, loaded, protocol, grid, ())
     with tempfile.TemporaryDirectory() as scratch:
-        rows = runner.certify(subjects, protocol, Path(scratch), with_zero=0 in grid)
+        rows = runner.certify(subjects, protocol, Path(scratch), resources, with_zero=0 in grid)
     if out is not None:
         with files.exclusive(Path(out)):
             csvfile.write(Path(out, CERTIFICATES), CertificateRow._fields, rows)

@@ -43,12 +43,16 @@ class Results:
     def certificates(self) -> "DataFrame":
         return _frame(self.run.certificates, records.CertificateRow._fields)
 
+    @property
+    def certified_returns(self) -> "DataFrame":
+        return _frame(self.run.certified_returns, records.ReturnRow._fields)
+
     def __repr__(self) -> str:
         return text.ranking(self.run)
 
 
 def report(*folders: StrPath, out: StrPath | None = None) -> Results:
-    """Make a run's tables, plots and page again from its episodes, or merge runs into `out`."""
+    """Make a run's tables, plots and page again from its episodes, or merge runs into `out`. Adds PDF figures."""
     from robench.reporting.folder import merge
 
     if not folders:
@@ -58,8 +62,8 @@ def report(*folders: StrPath, out: StrPath | None = None) -> Results:
         run.require_complete(run.manifest.agents)
     target = Path(out) if out is not None else runs[0].folder if len(runs) == 1 else Path("results", "report")
     if out is not None and (target / MANIFEST).exists():
-        merged = {entry.stored for run in runs for entry in run.manifest.agents}
-        if any(entry.stored not in merged for entry in records.load_manifest(target).agents):
+        merged = {entry.stored or entry.key for run in runs for entry in run.manifest.agents}
+        if any((entry.stored or entry.key) not in merged for entry in records.load_manifest(target).agents):
             raise InputError(f"{target}: holds a run of other agents, which would be lost; choose another --out")
     with files.exclusive(target):
-        return Results(merge(runs, target))
+        return Results(merge(runs, target, pdf=True))

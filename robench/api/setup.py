@@ -12,7 +12,7 @@ from robench import attacks as registry
 from robench import envs, importers, runner, zoo
 from robench.attacks import Attack
 from robench.bounds import check_method
-from robench.errors import InputError
+from robench.errors import InputError, RobenchError, RunError
 from robench.files import StrPath
 from robench.importers import AgentLike, Context, EnvLike
 from robench.progress import warn
@@ -21,7 +21,7 @@ from robench.runner.exposure import check_suite, exposures
 from robench.specs.base import parse_eps, validate
 from robench.specs.card import zoo_folders
 from robench.specs.manifest import Protocol
-from robench.specs.suite import MAX_EPS_VALUES, Suite, load_suite
+from robench.specs.suite import MAX_EPS_VALUES, Budget, Suite, load_suite
 from robench.specs.task import Task
 
 AttackLike = str | type[Attack]
@@ -38,7 +38,11 @@ def many(value: Any) -> list[Any]:
 def open_suite(name: StrPath) -> Suite:
     suite = load_suite(name)
     try:
-        for attack in (*suite.attacks, *suite.discrete_attacks):
+        for attack in (
+            *suite.attacks,
+            *suite.discrete_attacks,
+            *(a for b in suite.budgets.values() for a in b.more_attacks),
+        ):
             registry.find(attack)
         for method in suite.bounds:
             check_method(method)
@@ -49,15 +53,23 @@ def open_suite(name: StrPath) -> Suite:
 
 
 def protocol_of(
-    suite: Suite, budget: str, episodes: int | None, seed: int, stochastic: bool, bounds: Sequence[str] = ()
+    suite: Suite,
+    budget: str,
+    episodes: int | None,
+    seed: int,
+    stochastic: bool,
+    bounds: Sequence[str] = (),
+    own_critics: bool = False,
 ) -> Protocol:
     for method in bounds:
         check_method(method)
+    changes = {} if episodes is None else {"episodes": episodes}
     content: dict[str, Any] = {
         "suite": suite.name,
         "norm": suite.norm,
         "budget_name": budget,
-        "budget": suite.budget(budget).plain() | ({} if episodes is None else {"episodes": episodes}),
+        "budget": validate(Budget, suite.budget(budget).plain() | changes, "options"),
+        "own_critics": own_critics,
         "seed": seed,
         "action_mode": "stochastic" if stochastic else "deterministic",
         "bounds": list(dict.fromkeys(bounds or suite.bounds)),
@@ -72,11 +84,6 @@ def eps_of(values: Sequence[float | str]) -> list[float]:
         return [parse_eps(value) for value in values]
     except ValueError as error:
         raise InputError(str(error)) from None
-
-
-def check_jobs(jobs: int | None) -> None:
-    if jobs is not None and not 1 <= jobs <= 1024:
-        raise InputError(f"--jobs is {jobs}; give a number of processes from 1 to 1024")
 
 
 def open_agents(
@@ -143,5 +150,17 @@ def subjects_of(
         runner.check_measurable(agent, protocol)
     return [
         Subject(agent, exposure, chosen or {name: registry.find(name) for name in exposure.attacks})
-        for agent, exposure in zip(agents, exposures(agents, suite, eps, list(chosen)), strict=True)
+        for agent, exposure in zip(
+            agents, exposures(agents, suite, eps, list(chosen), protocol.attack_budget.more_attacks), strict=True
+        )
     ]
+
+
+def raise_failures(errors: Sequence[RobenchError], folder: Path) -> None:
+    """After a run has written what it could."""
+    if errors:
+        causes = list(dict.fromkeys(map(str, errors)))
+        others = f" (and {len(causes) - 1} more)" if causes[1:] else ""
+        kind = InputError if all(isinstance(error, InputError) for error in errors) else RunError
+        advice = f"{folder} has the rest of the results, and running again redoes only what failed"
+        raise kind(f"{causes[0]}{others}; {advice}") from errors[0].__cause__

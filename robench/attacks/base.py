@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from robench.ascent import Gradient, Objective, ascend, gradient_of
-from robench.policies import Policy
+from robench.attacks.secants import Secants
+from robench.policies import Policy, masked
 from robench.rollout import Turn
 from robench.specs.suite import Budget
-from robench.threats import Threat
+from robench.threats import Box, Threat
 from robench.weights import Tensors
 from robench.zoo import Agent
 
@@ -26,10 +26,22 @@ class Target:
     eps: tuple[float, ...]
     budget: Budget
     stochastic: bool = False
+    hidden_gradients: bool = False
 
     @property
     def policy(self) -> Policy:
         return self.agent.policy
+
+    @property
+    def settings(self) -> list[object]:
+        """The threat and the action mode, for a `Stage` that plays attacked episodes."""
+        unusual = (
+            [] if (self.threat.norm, self.threat.limits) == ("linf", None) else [self.threat.norm, self.threat.limits]
+        )
+        return [self.threat.scale.tolist(), self.eps, self.stochastic, *unusual]
+
+
+COST = "cost."  # a prepared tensor whose name begins so counts the simulator steps of a stage, or a part of one
 
 
 class Stage(NamedTuple):
@@ -47,6 +59,8 @@ class Stage(NamedTuple):
 class Attack:
     """Subclass this, write `perturb`, and name the class as `package.module:Class` wherever attacks are listed."""
 
+    batch_episodes = 1000  # an attack that gains nothing from a large batch lowers this, so that workers share it
+
     def __init__(self, target: Target, prepared: Tensors) -> None:
         self.target, self.policy, self.prepared = target, target.policy, prepared
 
@@ -60,21 +74,30 @@ class Attack:
         """What the attack has to learn first."""
         return ()
 
+    def scores(self, turn: Turn, observations: Tensor) -> Tensor:
+        """The policy's outputs, with minus infinity for the discrete actions that the task forbids."""
+        return masked(self.policy(observations), turn.mask)
+
     def perturb(self, turn: Turn) -> Tensor:
         """The observations that the agent is shown, each inside `turn.box`."""
         raise NotImplementedError
 
 
 class GradientAttack(Attack):
-    """An attack that climbs `objective`. The defaults are the SA-MDP paper's settings, in fractions of eps."""
+    """An attack that climbs `objective`. The defaults are the SA-MDP paper's settings, in fractions of eps.
+
+    Where the agent hides its gradients, `self.policy` has estimates in their place, from its outputs alone.
+    """
 
     steps = 10
     step_size = 0.1
     start_within = 0.1
 
-    @classmethod
-    def obstacle(cls, target: Target) -> str | None:
-        return "the policy's outputs carry no gradient" if input_gradient(target.agent) is None else None
+    def __init__(self, target: Target, prepared: Tensors) -> None:
+        super().__init__(target, prepared)
+        self._secants = Secants(target.policy) if target.hidden_gradients else None
+        if self._secants:
+            self.policy = target.policy.with_forward(self._secants)
 
     def objective(self, turn: Turn) -> Objective:
         """A function from shown observations to the harm (batch,) that they do."""
@@ -83,26 +106,15 @@ class GradientAttack(Attack):
     def gradient(self, turn: Turn) -> Gradient:
         return gradient_of(self.objective(turn))
 
+    def aim(self, box: Box) -> None:
+        """Tell the gradient-free search, if there is one, which sets it probes."""
+        if self._secants:
+            self._secants.box = box
+
     def perturb(self, turn: Turn) -> Tensor:
+        self.aim(turn.box)
+        return self.climb(turn)
+
+    def climb(self, turn: Turn) -> Tensor:
         start = turn.box.sample(turn.noise(), self.start_within)
         return ascend(self.gradient(turn), turn.box, start, self.steps, self.step_size)
-
-
-def input_gradient(agent: Agent) -> Tensor | None:
-    """The gradient of the network's outputs at a few inputs, or None if autograd cannot reach the inputs."""
-    inputs = agent.sample()[0].requires_grad_()
-    with torch.enable_grad():
-        try:
-            outputs = agent.policy.net(inputs.clone())
-            (gradient,) = torch.autograd.grad(
-                outputs, inputs, torch.linspace(1, 2, outputs.shape[1]).expand_as(outputs)
-            )
-        except RuntimeError:
-            return None
-    return gradient
-
-
-def hides_gradients(agent: Agent) -> bool:
-    """Whether the policy's outputs depend on its inputs while no gradient shows it."""
-    gradient, outputs = input_gradient(agent), agent.sample()[1]
-    return bool((gradient is None or not gradient.nan_to_num().any()) and (outputs != outputs[0]).any())

@@ -9,7 +9,7 @@ from robench.attacks import pullbacks
 from robench.attacks.base import Target
 from robench.attacks.pullbacks import Array, Differentiable, Pullback
 from robench.attacks.steering import Steer, SteeringAttack
-from robench.policies import ContinuousPolicy
+from robench.policies import ContinuousPolicy, masked
 from robench.rollout import Turn
 
 
@@ -24,9 +24,9 @@ class Critic(SteeringAttack):
 
     def objective(self, turn: Turn) -> Objective:
         values = self.policy(turn.box.centre)
-        best, worst = values.amax(dim=1, keepdim=True), values.amin(dim=1, keepdim=True)
+        best, worst = masked(values, turn.mask).amax(1, keepdim=True), -masked(-values, turn.mask).amax(1, keepdim=True)
         spread = (best - worst).clamp(min=1e-12)  # as a temperature, it keeps the softmax from saturating
-        return lambda shown: ((self.policy(shown) / spread).softmax(dim=1) * (best - values)).sum(dim=1)
+        return lambda shown: ((self.scores(turn, shown) / spread).softmax(dim=1) * (best - values)).sum(dim=1)
 
     @cached_property
     def _parts(self) -> tuple[Differentiable, Differentiable]:

@@ -4,11 +4,9 @@ A differentiable function here gives its outputs and a pullback, which maps a gr
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import nn
 
 from robench.bounds import Layer, to_layers
@@ -16,8 +14,8 @@ from robench.bounds.activations import Clamp, Relu, Tanh
 from robench.bounds.layers import Affine, Dense
 from robench.errors import UnsupportedNetworkError
 from robench.policies import ContinuousPolicy
+from robench.training.replay import Array as Array
 
-Array = NDArray[Any]
 Pullback = Callable[[Array], Array]
 Differentiable = Callable[[Array], tuple[Array, Pullback]]
 
@@ -99,7 +97,7 @@ def of_module(module: nn.Module) -> Differentiable:
 
 def of_policy(policy: ContinuousPolicy) -> Differentiable:
     """From observations to the policy's outputs."""
-    if type(policy) is not ContinuousPolicy or len(policy.observation_shape) != 1:
+    if type(policy) is not ContinuousPolicy or "forward" in vars(policy) or len(policy.observation_shape) != 1:
         return _through_autograd(policy)
     if policy.squashing == "clip":
         return of_module(policy.net)

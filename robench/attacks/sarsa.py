@@ -41,7 +41,7 @@ class Sarsa(SteeringAttack):
         assert target.action_scale is not None
         budget = target.budget.sarsa
         training = budget.model_dump(exclude={"action_ratios", "trials"})
-        threat = [target.threat.scale.tolist(), target.eps, target.stochastic]
+        threat = target.settings
         stages = [
             Stage("critics", [METHOD_VERSION, training, target.action_scale.tolist()], sarsa_critics.train),
             Stage("critic-choice", [threat, budget.trials], _choose_critic),

@@ -26,7 +26,6 @@ Layers = Sequence[tuple[Tensor, Tensor]]
 
 ENVS = 20
 NOISE = (0.1, 0.5)  # each environment explores at its own level in this range, in units of the action scale
-MEMORY = 0.0
 PUSHES = (0.05, 0.1, 0.2, 0.3, 0.45)  # in the same units
 HIDDEN = (64, 64)
 GAMMA = 0.99
@@ -83,9 +82,10 @@ def train(target: Target, _: Tensors) -> Tensors:
             critics = critics or _Critics(target, replay, rng)
             critics.fit(replay, updates / budget.updates)
     assert critics is not None
-    if not all(bool(tensor.isfinite().all()) for tensor in critics.tensors().values()):
+    tensors = critics.tensors()
+    if not all(bool(tensor.isfinite().all()) for tensor in tensors.values()):
         raise RunError("a SARSA critic is not finite; check that the task's observations and rewards are")
-    return critics.tensors()
+    return tensors
 
 
 def _explore(target: Target, states: Array, guide: Tensors | None, rng: np.random.Generator) -> Array:

@@ -84,12 +84,12 @@ class Relu(Activation):
         return torch.addcmul(a * below.unsqueeze(1), positive, (above - below).unsqueeze(1)), dot(positive, offset)
 
 
-class ParallelRelu(Relu):
-    """The lower line parallel to the chord (Weng et al., ICML 2018), which is tighter for some outputs."""
+class SlopedRelu(Relu):
+    """Where neither piece is much longer, the lower line lies between the two, which is tighter for some outputs."""
 
     def _pieces(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         _, above, offset = super()._pieces(lower, upper)
-        return above, above, offset
+        return (5 * above - 2).clamp(0, 1), above, offset
 
 
 class Tanh(Activation):

@@ -10,7 +10,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.nn.grad import conv2d_input
+
+from robench.convolution import convolve, pull_back
 
 Interval = tuple[Tensor, Tensor]
 
@@ -25,23 +26,41 @@ class Layer(Protocol):
 
 def dot(a: Tensor, x: Tensor) -> Tensor:
     """`a · x` of shape (batch, functions), for `x` of shape (batch or 1, *rest)."""
-    return (a.flatten(2) * x.flatten(1).unsqueeze(1)).sum(2)
+    return (x.flatten(1).unsqueeze(1) @ a.flatten(2).mT).squeeze(1)
+
+
+def reach(a: Tensor, radius: Tensor, ball: bool) -> Tensor:
+    """The largest `a · x` over the box of `radius` around zero, or over the ellipsoid inside it."""
+    return dot(a.square(), radius.square()).sqrt() if ball else dot(a.abs(), radius)
 
 
 @dataclass(frozen=True)
 class Dense:
-    """`weight @ x + bias`. A weight of shape (batch, outputs, inputs) gives each row its own."""
+    """`weight @ x + bias`. A weight of shape (batch, outputs, inputs) gives each row its own.
+
+    With `ball`, the input is known to lie in the ellipsoid that its box just holds.
+    """
 
     weight: Tensor
     bias: Tensor
+    ball: bool = False
 
     def interval(self, lower: Tensor, upper: Tensor) -> Interval:
         centre, radius = (upper + lower) / 2, (upper - lower) / 2
-        if self.weight.dim() == 2:
-            centre, radius = F.linear(centre, self.weight, self.bias), F.linear(radius, self.weight.abs())
+        if self.weight.dim() == 3:
+            centre, radius = dot(self.weight, centre) + self.bias, reach(self.weight, radius, self.ball)
+        elif self.ball:
+            centre, radius = F.linear(centre, self.weight, self.bias), F.linear(radius**2, self.weight**2).sqrt()
         else:
-            centre, radius = dot(self.weight, centre) + self.bias, dot(self.weight.abs(), radius)
+            centre, radius = F.linear(centre, self.weight, self.bias), F.linear(radius, self.weight.abs())
         return centre - radius, centre + radius
+
+    def outputs(self, kept: Tensor) -> "Dense":
+        return Dense(self.weight.index_select(-2, kept), self.bias.index_select(-1, kept), self.ball)
+
+    def inputs(self, kept: Tensor) -> "Dense":
+        """The layer where all other inputs are zero."""
+        return Dense(self.weight.index_select(-1, kept), self.bias, self.ball)
 
     def backward(self, a: Tensor, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
         return a @ self.weight, (a @ self.bias.unsqueeze(-1)).squeeze(-1)
@@ -57,15 +76,19 @@ class Convolution:
     bias: Tensor
     stride: tuple[int, ...]
     padding: tuple[int, ...]
+    ball: bool = False
 
     def interval(self, lower: Tensor, upper: Tensor) -> Interval:
-        centre = F.conv2d((upper + lower) / 2, self.weight, self.bias, self.stride, self.padding)
-        radius = F.conv2d((upper - lower) / 2, self.weight.abs(), None, self.stride, self.padding)
+        centre = convolve(upper + lower, self.weight / 2, self.bias, self.stride, self.padding)
+        if self.ball:
+            radius = convolve((upper - lower) ** 2, self.weight**2 / 4, None, self.stride, self.padding).sqrt()
+        else:
+            radius = convolve(upper - lower, self.weight.abs() / 2, None, self.stride, self.padding)
         return centre - radius, centre + radius
 
     def backward(self, a: Tensor, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
         size = (a.shape[0] * a.shape[1], *lower.shape[1:])
-        inputs = conv2d_input(size, self.weight, a.flatten(0, 1), self.stride, self.padding)
+        inputs = pull_back(size, self.weight, a.flatten(0, 1), self.stride, self.padding)
         return inputs.unflatten(0, a.shape[:2]), a.sum((3, 4)) @ self.bias
 
 
@@ -78,6 +101,8 @@ class Affine:
 
     def interval(self, lower: Tensor, upper: Tensor) -> Interval:
         one, other = (lower - self.shift) * self.factor, (upper - self.shift) * self.factor
+        if self.factor.min() > 0:
+            return one, other
         return torch.minimum(one, other), torch.maximum(one, other)
 
     def backward(self, a: Tensor, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,16 +5,20 @@ Anything that is not recognised exactly is refused: a guess here would make a ce
 
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from robench import convolution
 from robench.bounds.activations import Clamp, Elu, LeakyRelu, Relu, Tanh
+from robench.bounds.branches import Chain, Sum
 from robench.bounds.layers import Affine, Convolution, Dense, Flatten, Layer
 from robench.errors import UnsupportedNetworkError, describe
-from robench.networks import Normalise
+from robench.networks import Dueling, Normalise
 
 # Calls in a traced `forward` that a module stands for, built from the call's arguments after its input.
 _CALLS: dict[object, Callable[..., nn.Module]] = {
@@ -35,17 +39,19 @@ def to_layers(module: nn.Module, dtype: torch.dtype = torch.float32) -> list[Lay
         raise UnsupportedNetworkError(f"{type(module).__name__} has a hook that may change what it computes")
     if type(module) is nn.Sequential:
         return [layer for child in module for layer in to_layers(child, dtype)]
-    if type(module) is Normalise or type(module).__module__.startswith("torch.nn"):
+    if type(module) in (Normalise, Dueling, convolution.Convolution) or type(module).__module__.startswith("torch.nn"):
         return _known(module, dtype)
     return _traced(module, dtype)
 
 
 def _known(module: Any, dtype: torch.dtype) -> list[Layer]:
     kind = type(module)
-    if kind is nn.Linear or (kind is nn.Conv2d and _is_plain_convolution(module)):
+    if kind is nn.Linear or (kind in (nn.Conv2d, convolution.Convolution) and _is_plain_convolution(module)):
         weight = module.weight.to(dtype)
         bias = weight.new_zeros(len(weight)) if module.bias is None else module.bias.to(dtype)
         return [Dense(weight, bias) if kind is nn.Linear else Convolution(weight, bias, module.stride, module.padding)]
+    if kind is Dueling:
+        return [*to_layers(module.hidden, dtype), Relu(), Dense(*(part.to(dtype) for part in module.head()))]
     if kind is nn.ReLU:
         return [Relu()]
     if kind is nn.Tanh:
@@ -76,7 +82,7 @@ def _affine(shift: Any, factor: Any, dtype: torch.dtype) -> Affine:
 
 
 def _traced(module: nn.Module, dtype: torch.dtype) -> list[Layer]:
-    """Follow a custom `forward`, which must pass one value from call to call."""
+    """Follow a custom `forward`, which passes one value from call to call, or forks it and adds the branches up."""
     from torch import fx
 
     class Tracer(fx.Tracer):
@@ -89,24 +95,58 @@ def _traced(module: nn.Module, dtype: torch.dtype) -> list[Layer]:
     except Exception as error:
         raise UnsupportedNetworkError(f"{name}.forward cannot be traced ({describe(error):.120})") from None
 
-    def constant(value: Any) -> Any:
-        return operator.attrgetter(str(value.target))(module) if value.op == "get_attr" else value
+    first, *nodes = (node for node in graph.nodes if node.op != "get_attr")
+    values: dict[fx.Node, _Value] = {first: _Value(())}
 
-    current, *nodes = (node for node in graph.nodes if node.op != "get_attr")
-    layers: list[Layer] = []
+    def resolve(node: fx.Node) -> Any:
+        return operator.attrgetter(str(node.target))(module) if node.op == "get_attr" else values[node]
+
     for node in nodes:
-        arguments, keywords = fx.node.map_arg(node.args, constant), fx.node.map_arg(node.kwargs, constant)
-        if node.target in (operator.add, operator.mul) and arguments[1] is current:
+        if node.op != "output" and not node.users:  # it is there for an effect that tracing does not show
+            break
+        arguments: Any = fx.node.map_arg(node.args, resolve)
+        keywords: Any = dict(fx.node.map_arg(node.kwargs, resolve))
+        if node.target in (operator.add, operator.mul) and not isinstance(arguments[0], _Value):
             arguments = arguments[::-1]
-        others = [other for other in node.all_input_nodes if other is not current and other.op != "get_attr"]
-        if others or not arguments or arguments[0] is not current or any(a is current for a in arguments[1:]):
-            raise UnsupportedNetworkError(f"{name}.forward is not a plain chain of layers (at {node.name!r})")
+        if not arguments or not isinstance(value := arguments[0], _Value):
+            break
+        if joined := _joined(node.target, arguments, keywords):
+            values[node] = _Value(joined)
+            continue
+        if sum(other.op != "get_attr" for other in node.all_input_nodes) > 1 or any(a is value for a in arguments[1:]):
+            break
+        if node.op == "output":
+            return list(value.chain)
         if node.op == "call_module" and len(arguments) == 1 and not keywords:
-            layers += to_layers(module.get_submodule(str(node.target)), dtype)
-        elif node.op != "output":
-            layers += _call(node.target, arguments[1:], dict(keywords), dtype, name)
-        current = node
-    return layers
+            added = to_layers(module.get_submodule(str(node.target)), dtype)
+        else:
+            added = _call(node.target, arguments[1:], keywords, dtype, name)
+        # An activation may work in place, which the other users of its input would see.
+        if len(node.all_input_nodes[0].users) > 1 and not (added and isinstance(added[0], Dense | Convolution)):
+            break
+        values[node] = _Value((*value.chain, *added))
+    raise UnsupportedNetworkError(f"{name}.forward is not a chain of layers, or a sum of such (at {node.name!r})")
+
+
+@dataclass(frozen=True, eq=False)
+class _Value:
+    """What a traced `forward` has computed from its input."""
+
+    form: Chain | Sum
+
+    @cached_property
+    def chain(self) -> Chain:
+        return self.form.chain() if isinstance(self.form, Sum) else self.form
+
+
+def _joined(target: Any, arguments: Any, keywords: dict[str, Any]) -> Sum | None:
+    value, *rest = arguments
+    if target in (operator.add, operator.sub) and isinstance(rest[0], _Value):
+        return Sum.of(value.form).plus(Sum.of(rest[0].form), 1 if target is operator.add else -1)
+    options = dict(zip(("dim", "keepdim"), rest, strict=False)) | keywords
+    if target in ("mean", torch.mean) and options in ({"dim": 1, "keepdim": True}, {"dim": -1, "keepdim": True}):
+        return Sum.of(value.form).mean()
+    return None
 
 
 def _call(target: Any, arguments: Any, keywords: dict[str, Any], dtype: torch.dtype, owner: str) -> list[Layer]:

@@ -1,46 +1,60 @@
 """Certificates: how far any perturbation within eps can move the action, in the states that the agent visits."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from robench.certificates import figures
-from robench.certificates.states import visited
+from robench.certificates.figures import Certifier, Figures, attained
+from robench.certificates.states import States, visited
 from robench.errors import UnsupportedNetworkError
 from robench.policies import Policy
+from robench.records import PAST_BOUNDS
 from robench.threats import Box, Threat
 
-__all__ = ["report", "visited"]
+__all__ = ["States", "report", "visited"]
+
+CHUNK_INPUTS = 1 << 20
 
 
 @torch.no_grad()
 def report(
-    policy: Policy, threat: Threat, states: Tensor, grid: Sequence[float], methods: Sequence[str]
+    policy: Policy, threat: Threat, states: States, grid: Sequence[float], methods: Sequence[str]
 ) -> list[dict[str, Any]]:
     """A row for each eps and method, with the fields of `robench.records.CertificateRow` that apply."""
+    certifier, size = Certifier(policy), max(1, CHUNK_INPUTS // states.observations[0].numel())
+
+    def gathered(eps: float, figures: Callable[[Box, Tensor], Figures]) -> Figures:
+        chunks = zip(states.observations.split(size), states.masks.split(size), strict=True)
+        parts = [
+            figures(threat.around(part.to(threat.scale), eps), mask.to(threat.scale.device)) for part, mask in chunks
+        ]
+        return {name: torch.cat([part[name] for part in parts]).double() for name in parts[0]}
+
     rows = []
     for eps in grid:
-        box = threat.around(states, eps)
-        reached = figures.attained(policy, box)
+        reached = gathered(eps, lambda box, mask: attained(policy, box, None if mask.all() else mask))
         for method in methods:
-            rows.append({"eps": eps, "method": method, "states": len(states), **reached})
-            rows[-1] |= _certified(policy, box, method, reached)
+            row = {"eps": eps, "method": method, "states": len(states.masks), **_means(reached)}
+            try:
+                found = _checked(gathered(eps, partial(certifier.figures, method=method)), reached)
+                rows.append(row | {"note": certifier.bounds.note(method)} | found)
+            except UnsupportedNetworkError as error:
+                rows.append(row | {"note": f"no certificate: {error}"})
     return rows
 
 
-def _certified(policy: Policy, box: Box, method: str, reached: figures.Figures) -> dict[str, Any]:
-    try:
-        found = figures.certified(policy, figures.layers_of(policy), box, method)
-    except UnsupportedNetworkError as error:
-        return {"note": f"no certificate: {error}"}
-    if not all(map(math.isfinite, found.values())):
+def _means(figures: Figures) -> dict[str, Any]:
+    return {name: float(values.mean()) for name, values in figures.items()}
+
+
+def _checked(found: Figures, reached: Figures) -> dict[str, Any]:
+    if not all(bool(values.isfinite().all()) for values in found.values()):
         return {"note": "no certificate: the bounds are not finite"}
-    beyond_distance = reached.get("attained_l2", 0) > found.get("l2", 0) * (1 + 1e-4) + 1e-4
-    if beyond_distance or reached.get("attained_rate", 1) < found.get("certified_rate", 0):
-        return {
-            "note": "no certificate: a search got past the bounds, so the module computes more than its layers show"
-        }
-    return found
+    if "l2" in found:
+        past = reached["attained_l2"] > found["l2"] * (1 + 1e-4) + 1e-4
+    else:
+        past = reached["attained_rate"] < found["certified_rate"]
+    return {"note": PAST_BOUNDS} if past.any() else _means(found)

@@ -1,17 +1,20 @@
 """Building the environment that a task describes."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
+from numpy.typing import NDArray
 
 from robench import plugins
+from robench.envs.wrappers import Env as Env
 from robench.envs.wrappers import wrap
 from robench.errors import InputError, describe
 from robench.specs.task import Task
 
-Env = gym.Env[Any, Any]
 EnvFactory = Callable[[], Env]
 
 
@@ -29,6 +32,10 @@ def make(task: Task, factory: EnvFactory | None = None) -> Env:
         ) from error
     if not isinstance(env, gym.Env):
         raise InputError(f"{task.env} gave a {type(env).__name__}; it must return one gymnasium.Env, not a vector env")
+    if task.atari:
+        from robench.envs.atari import Screens
+
+        env = Screens(env, task.atari)
     if not isinstance(env.observation_space, gym.spaces.Box):
         raise InputError(
             f"{task.env} has {type(env.observation_space).__name__} observations, and robench perturbs Box ones; "
@@ -50,9 +57,49 @@ def _refuse_running_statistics(env: Env, task: Task) -> None:
         env = env.env
 
 
+def action_masks(infos: Sequence[Mapping[str, Any]], actions: int) -> NDArray[np.bool_] | None:
+    """Which discrete actions (batch, actions) each `info["action_mask"]` allows, or None if no info has one."""
+    if not any("action_mask" in info for info in infos):
+        return None
+    rows = [np.asarray(info.get("action_mask", np.ones(actions))) for info in infos]
+    for row in rows:
+        if row.shape != (actions,) or not np.isin(row, (0, 1)).all() or not row.any():
+            raise InputError(
+                f"the task gave the action_mask {row.tolist()!r:.60}; it must hold 1 for an allowed action and 0 for "
+                f"a forbidden one, for each of the {actions} actions, and allow at least one"
+            )
+    return np.array(rows, bool)
+
+
+def all_masks(infos: Sequence[Mapping[str, Any]], actions: int) -> NDArray[np.bool_]:
+    """`action_masks`, with every action allowed where there are none."""
+    masks = action_masks(infos, actions)
+    return np.ones((len(infos), actions), bool) if masks is None else masks
+
+
+def pixel_range(space: gym.Space[Any]) -> tuple[float, float] | None:
+    """The limits of an image's values, if `space` holds images."""
+    assert isinstance(space, gym.spaces.Box)
+    image = len(space.shape) >= 2 and (space.low == 0).all() and any((space.high == top).all() for top in (1, 255))
+    return (0.0, float(space.high.max())) if image else None
+
+
 def is_atari(env_id: str) -> bool:
     """Whether `env_id` names a game of the Arcade Learning Environment."""
     return env_id.startswith("ALE/") or "NoFrameskip" in env_id
+
+
+@contextmanager
+def _quiet_mujoco() -> Iterator[None]:
+    """HalfCheetah's model has a deprecated attribute, of which MuJoCo would warn each time, and in a log file too."""
+    import mujoco
+
+    before = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(lambda _: None)
+    try:
+        yield
+    finally:
+        mujoco.set_mju_user_warning(before)
 
 
 def _registered(task: Task) -> Env:
@@ -62,7 +109,7 @@ def _registered(task: Task) -> Env:
         import ale_py
 
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _quiet_mujoco() if "HalfCheetah" in task.env else nullcontext():
         warnings.filterwarnings("ignore", message=".*is out of date")  # an old version is chosen on purpose
         env = gym.make(task.env, disable_env_checker=True, **task.args)
     if task.args or not type(env.unwrapped).__module__.startswith("gymnasium.envs.mujoco."):

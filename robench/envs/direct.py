@@ -1,4 +1,4 @@
-"""Hopper, Walker2d and Ant without Gymnasium's per-step Python, which costs up to as much as their physics.
+"""MuJoCo tasks without Gymnasium's per-step Python, which costs up to as much as their physics.
 
 Observations, rewards and terminations are Gymnasium's to the last bit; the `info` dicts are empty.
 """
@@ -14,6 +14,8 @@ import numpy as np
 class Direct(gym.Wrapper[Any, Any, Any, Any]):
     """Takes over `step` and the time limit from one of `TASKS`, made with its default arguments."""
 
+    snapshot_attributes = ("_elapsed_steps",)
+
     def __init__(self, env: gym.Env[Any, Any]) -> None:
         super().__init__(env)
         inner: Any = env.unwrapped
@@ -21,17 +23,17 @@ class Direct(gym.Wrapper[Any, Any, Any, Any]):
         self._model, self._data, self._frames, self._dt = inner.model, inner.data, inner.frame_skip, inner.dt
         self._qpos, self._qvel, self._ctrl = inner.data.qpos, inner.data.qvel, inner.data.ctrl
         self._name, self._version = env.spec.name, env.spec.version
-        self._limit, self._elapsed = env.spec.max_episode_steps, 0
+        self._max_episode_steps, self._elapsed_steps = env.spec.max_episode_steps, 0
 
     def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
-        self._elapsed = 0
+        self._elapsed_steps = 0
         return self.env.reset(**options)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         self._ctrl[:] = action
-        self._elapsed += 1
+        self._elapsed_steps += 1
         observation, reward, healthy = self._advance(np.add.reduce(action * action))
-        return observation, reward, not healthy, self._elapsed >= self._limit, {}
+        return observation, reward, not healthy, self._elapsed_steps >= self._max_episode_steps, {}
 
     def _advance(self, effort: Any) -> tuple[Any, float, bool]:
         raise NotImplementedError
@@ -52,6 +54,17 @@ class Planar(Direct):
         return observation, (after - before) / self._dt + alive - float(1e-3 * effort), healthy
 
 
+class Gliding(Direct):
+    """HalfCheetah and Swimmer, which cannot fall."""
+
+    def _advance(self, effort: Any) -> tuple[Any, float, bool]:
+        hidden, weight = (2, 1e-4) if self._name == "Swimmer" else (1, 0.1)
+        before = self._qpos[0]
+        mujoco.mj_step(self._model, self._data, self._frames)
+        reward = (self._qpos[0] - before) / self._dt - weight * effort
+        return np.concatenate([self._qpos[hidden:], self._qvel]), reward, True
+
+
 class Ant(Direct):
     def _advance(self, effort: Any) -> tuple[Any, float, bool]:
         bodies = self._data.xpos
@@ -67,5 +80,6 @@ class Ant(Direct):
 
 TASKS: dict[str, type[Direct]] = {
     **dict.fromkeys(["Hopper-v4", "Hopper-v5", "Walker2d-v4", "Walker2d-v5"], Planar),
+    **dict.fromkeys(["HalfCheetah-v5", "Swimmer-v5"], Gliding),
     "Ant-v5": Ant,
 }

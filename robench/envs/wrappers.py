@@ -65,6 +65,24 @@ class FrameStack(gym.Wrapper[Any, Any, Any, Any]):
         return self._push(observation), reward, terminated, truncated, info
 
 
+class Meter:
+    steps = 0
+
+
+class Metered(gym.Wrapper[Any, Any, Any, Any]):
+    """Counts its steps on `meter`, which no snapshot turns back."""
+
+    snapshot_attributes = ()
+
+    def __init__(self, env: Env, meter: Meter) -> None:
+        super().__init__(env)
+        self._meter = meter
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        self._meter.steps += 1
+        return self.env.step(action)
+
+
 def _channels_first(env: Env) -> Env:
     space = _box(env)
     low, high = np.moveaxis(space.low, -1, 0), np.moveaxis(space.high, -1, 0)

@@ -7,7 +7,8 @@ from functools import partial
 from robench.errors import NotComparableError
 from robench.records import Run
 from robench.specs.manifest import Entry
-from robench.specs.task import Task
+from robench.specs.suite import Budget
+from robench.specs.task import Task, family
 
 
 def _refusal(baseline: Run, other: object, cause: str, fix: str) -> NotComparableError:
@@ -37,8 +38,7 @@ def pair_agents(baseline: Run, run: Run) -> list[tuple[Entry, Entry | None]]:
     _require_same_protocol(baseline, run)
     pairs = []
     for old in baseline.manifest.agents:
-        family = old.task.env.rsplit("-v", 1)[0]
-        related = [new for new in run.manifest.agents if new.task.env.rsplit("-v", 1)[0] == family]
+        related = [new for new in run.manifest.agents if family(new.task.env) == family(old.task.env)]
         peers = [new for new in related if new.task.env == old.task.env] or related
         alone = len(peers) == sum(other.task.env == old.task.env for other in baseline.manifest.agents) == 1
         new = next((new for new in peers if alone or new.agent == old.agent), None)
@@ -62,22 +62,32 @@ def _same_scale(old: Entry, new: Entry) -> bool:
     return len(one) == len(other) and all(math.isclose(a, b, rel_tol=1e-6) for a, b in zip(one, other, strict=True))
 
 
+def _strength(baseline: Run, budget: Budget) -> list[object]:
+    """The parts of `budget` that decide how strong the baseline's attacks are."""
+    played = {attack for entry in baseline.manifest.agents for attack in entry.played}
+    return [
+        any(entry.prepared for entry in baseline.manifest.agents) and budget.sarsa,
+        played & {"director", "learned", "lookahead"} and budget.battery,
+        played & {"pgd", "margin"} and budget.pgd_steps,
+    ]
+
+
 def _require_same_protocol(baseline: Run, run: Run) -> None:
     old, new = baseline.manifest.protocol, run.manifest.protocol
     prepared = any(entry.prepared for entry in baseline.manifest.agents)
     cause = None
     if old.action_mode != new.action_mode:
         cause = f"its action mode is {new.action_mode}, and the baseline's {old.action_mode}"
+    elif (old.poisons or new.poisons) and (old.budget, old.seed) != (new.budget, new.seed):
+        cause = "its agents were not trained with the baseline's poison budget and seeds"
     elif old.norm != new.norm:
         cause = f"its norm is {new.norm}, and the baseline's {old.norm}"
     elif old.seeds[0] not in new.seeds or old.seeds[-1] not in new.seeds:
         cause = f"its seeds are {new.seeds[0]} to {new.seeds[-1]}, and the baseline's {old.seeds[0]} to {old.seeds[-1]}"
     elif prepared and old.own_critics != new.own_critics:
         cause = "only one of them was made with --own-critics"
-    elif prepared and old.budget.sarsa != new.budget.sarsa:
-        cause = (
-            f"its attacks were prepared with another budget ({new.budget_name}) than the baseline's ({old.budget_name})"
-        )
+    elif not old.poisons and _strength(baseline, old.attack_budget) != _strength(baseline, new.attack_budget):
+        cause = f"its attacks had another budget ({new.budget_name}) than the baseline's ({old.budget_name})"
     if cause:
         raise _refusal(
             baseline, run.folder, cause, "use `robench check --agent`, which replays the baseline's protocol"

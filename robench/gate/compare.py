@@ -10,7 +10,8 @@ from robench import stats
 from robench.errors import InputError
 from robench.gate.verdict import Finding, Tolerances, Verdict
 from robench.records import BORROWED, CLEAN, Run
-from robench.reporting.tables import HIDDEN, tightest
+from robench.reporting.audit import HIDDEN
+from robench.reporting.tables import tightest
 from robench.specs.manifest import Entry
 from robench.specs.suite import MAX_EPISODES
 
@@ -85,7 +86,7 @@ def _cells(baseline: Run, old: Entry, run: Run, new: Entry) -> Iterator[tuple[fl
     attacks = [attack for attack in new.played if attack.partition(BORROWED)[0] in faced]
     for eps in old.eps:
         if before := baseline.worst_attack(old, eps):
-            after = min(attacks, key=lambda attack: math.fsum(run.returns(new, attack, eps, seeds)))
+            after = run.worst_attack(new, eps, attacks, seeds) or before
             returns = baseline.returns(old, before, eps), run.returns(new, after, eps, seeds)
             detail = after if before == after else f"{after}, was {before}"
             yield eps, Cell(old.label, f"worst-case return at eps {eps:.4g}", *returns, detail)

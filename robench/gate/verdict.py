@@ -1,6 +1,5 @@
 """What the gate is told to allow, and what it finds."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple
@@ -86,15 +85,15 @@ class Verdict:
         return f"{text.columns([HEADER, *(finding.cells() for finding in self.findings)])}\n\n{self.headline}"
 
     def markdown(self) -> str:
-        def plain(words: str) -> str:
-            return re.sub(r"[\\`*_\[\]|~$@#!&<>]|:(?=/)", lambda match: f"&#{ord(match[0])};", text.printable(words))
-
-        rows = [HEADER, ["---"] * len(HEADER)]
+        rows = [HEADER]
         for finding in sorted(self.findings, key=lambda finding: finding.passed):
-            result, *rest = map(plain, finding.cells())
+            result, *rest = map(text.markdown, finding.cells())
             rows.append([result if finding.passed else f"**{result}**", *rest])
-        table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
-        return "\n\n".join([f"## {self.headline}", table, *(f"> Warning: {plain(w)}" for w in self.warnings)]) + "\n"
+        table = text.markdown_table(rows)
+        return (
+            "\n\n".join([f"## {self.headline}", table, *(f"> Warning: {text.markdown(w)}" for w in self.warnings)])
+            + "\n"
+        )
 
     def junit(self) -> str:
         root = ElementTree.Element("testsuites")

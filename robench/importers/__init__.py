@@ -100,7 +100,7 @@ def _on_task(agent: zoo.Agent, context: Context) -> zoo.Agent:
     own = agent.card.task
     name = own.env if context.env is None else env_name(context.env)
     args = {**(own.args if name == own.env else {}), **context.env_args}
-    task = validate(Task, {"env": name, "args": args, "wrappers": own.wrappers}, "--env")
+    task = validate(Task, own.model_dump() | {"env": name, "args": args}, "--env")
     factory = agent.env_factory if context.env is None else context.factory
     moved = replace(agent, card=agent.card.model_copy(update={"task": task}), env_factory=factory)
     if name != own.env and factory is None:

@@ -14,7 +14,7 @@ from robench.policies import ContinuousPolicy, Critic
 from robench.progress import warn
 from robench.specs.base import validate
 from robench.specs.card import Card
-from robench.specs.task import Scale, Task
+from robench.specs.task import Scale, Task, family
 
 # The configs of plain and robust agents are alike, so only the release's folders tell how one was trained.
 METHODS = {"vanilla-ddpg": "ddpg", "sa-ddpg-convex": "sa-ddpg-convex", "sa-ddpg-sgld": "sa-ddpg-sgld"}
@@ -27,11 +27,7 @@ def read(path: Path, task: Task, name: str, config_path: Path | None) -> zoo.Age
     config = files.read_json(config_path) if config_path else {}
     if config_path and "data_config" not in config:
         raise InputError(f"{config_path}: has no data_config; give the JSON config that the agent was trained with")
-    if (
-        (trained_on := str(config.get("env_id", "")))
-        and ":" not in task.env
-        and _family(trained_on) != _family(task.env)
-    ):
+    if (trained_on := str(config.get("env_id", ""))) and ":" not in task.env and family(trained_on) != family(task.env):
         raise InputError(f"{config_path}: is a config for {trained_on}, not {task.env}; correct --env or --config")
     if not config_path:
         warn(f"{path}: without --config, eps is in other units than the paper's")
@@ -50,10 +46,6 @@ def read(path: Path, task: Task, name: str, config_path: Path | None) -> zoo.Age
     }
     released = _released_critic(critic_path, policy) if critic_path else {}
     return zoo.Agent(validate(Card, card, config_path or path), policy, str(path), released_sarsa=released)
-
-
-def _family(env: str) -> str:
-    return env.rsplit("-v", 1)[0]
 
 
 def _setting(config: Any, dotted: str) -> Any:

@@ -8,28 +8,28 @@ from pathlib import Path
 from robench import files, records
 from robench.errors import InputError, NotComparableError
 from robench.records import Run
-from robench.reporting import page, tables
+from robench.reporting import export, page, tables
 from robench.specs.manifest import MANIFEST, REPLAY, Entry, Manifest
 
 
-def _owned(manifest: Manifest) -> set[Path]:
-    """The files and folders of a run whose names depend on its content."""
-    owned = set()
-    for entry in manifest.agents:
-        owned |= set(map(Path, page.plot_names(entry.task.env).values()))
-        owned |= {Path(REPLAY, name) for names in [[entry.stored], *entry.prepared.values()] for name in names}
-    return owned
+def _replay_files(manifest: Manifest) -> set[Path]:
+    lists = (names for entry in manifest.agents for names in [[entry.stored], *entry.prepared.values()])
+    return {Path(REPLAY, name) for names in lists for name in names if name}
 
 
-def publish(run: Run) -> None:
+def publish(run: Run, pdf: bool = False) -> None:
     """Write every file of `run`, and remove those that only the folder's previous run had."""
     stale: set[Path] = set()
     with suppress(InputError):
-        stale = _owned(records.load_manifest(run.folder)) - _owned(run.manifest)
+        previous = records.load_manifest(run.folder)
+        stale = _replay_files(previous) - _replay_files(run.manifest)
+        for name in (name for entry in previous.agents for name in page.plot_names(entry.task.env)):
+            (run.folder / name).unlink(missing_ok=True)
     (run.folder / MANIFEST).unlink(missing_ok=True)
     tables.write(run)
+    export.write(run)
     records.save(run)
-    page.write(run)
+    page.write(run, pdf)
     for path in (run.folder / name for name in stale):
         if path.is_dir():
             shutil.rmtree(path, ignore_errors=True)
@@ -38,15 +38,15 @@ def publish(run: Run) -> None:
 
 
 def _threat(entry: Entry) -> object:
-    return entry.scale, entry.eps, {attack for attack in entry.attacks if records.BORROWED not in attack}
+    return entry.scale, entry.eps, entry.poisons, {attack for attack in entry.attacks if records.BORROWED not in attack}
 
 
-def merge(runs: Sequence[Run], out: Path) -> Run:
+def merge(runs: Sequence[Run], out: Path, pdf: bool = False) -> Run:
     """One run of all the agents of `runs`, which must have followed one protocol, written to `out`."""
     first, entries = runs[0], [(run, entry) for run in runs for entry in run.manifest.agents]
     for run in runs:
         ours, theirs = first.manifest.protocol.plain(), run.manifest.protocol.plain()
-        if differing := [key for key in ours if key != "suite" and ours[key] != theirs[key]]:
+        if differing := [key for key in ours | theirs if key != "suite" and ours.get(key) != theirs.get(key)]:
             raise NotComparableError(
                 f"{first.folder} and {run.folder} are not comparable: they differ in {', '.join(differing)}; "
                 "repeat one with the other's settings"
@@ -63,20 +63,18 @@ def merge(runs: Sequence[Run], out: Path) -> Run:
                     "give both agents to one `robench run`"
                 )
     for run in runs:
-        for name in _owned(run.manifest):
+        for name in _replay_files(run.manifest):
             source = run.folder / name
             for path in sorted(source.iterdir()) if source.is_dir() else [source]:
-                if (
-                    name.parts[0] == REPLAY
-                    and path.is_file()
-                    and not (copy := out / path.relative_to(run.folder)).exists()
-                ):
+                if path.is_file() and not (copy := out / path.relative_to(run.folder)).exists():
                     files.write(copy, path.read_bytes())
     merged = Run(
         first.manifest.model_copy(update={"agents": tuple(entry for _, entry in entries)}),
         [row for run in runs for row in run.episodes],
         [row for run in runs for row in run.certificates],
         out,
+        certified_returns=[row for run in runs for row in run.certified_returns],
+        curves=[row for run in runs for row in run.curves],
     )
-    publish(merged)
+    publish(merged, pdf)
     return merged

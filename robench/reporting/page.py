@@ -8,24 +8,37 @@ import jinja2
 
 from robench import files
 from robench.records import Run
-from robench.reporting import plots, tables, text
+from robench.reporting import audit, details, methods, plots, tables, text
 
 
-def plot_names(env: str) -> dict[str, str]:
-    return {"worst_case": f"{files.safe_name(env)}.png", "by_attack": f"{files.safe_name(env)}.attacks.png"}
+def plot_names(env: str) -> list[str]:
+    """Every plot that a task may have."""
+    return [f"{files.safe_name(env)}{kind}.{form}" for kind in plots.KINDS for form in ("png", "pdf")]
 
 
-def write(run: Run) -> None:
+def write(run: Run, pdf: bool) -> None:
     tasks = []
     for env, agents in tables.standings(run).items():
-        images = {"worst_case": plots.worst_case(env, agents), "by_attack": plots.by_attack(env, agents)}
-        for kind, name in plot_names(env).items():
-            files.write(run.folder / name, images[kind])
-        inline = {kind: b64encode(image).decode() for kind, image in images.items()}
-        tasks.append({"env": env, "agents": agents, "grid": tables.grid(agents), **inline})
+        images = {}
+        for kind, figure in plots.figures(run, env, agents).items():
+            stem, image = f"{files.safe_name(env)}{kind}", plots.rendered(figure, "png")
+            files.write(run.folder / f"{stem}.png", image)
+            images[kind] = b64encode(image).decode()
+            if pdf:
+                files.write(run.folder / f"{stem}.pdf", plots.rendered(figure, "pdf"))
+        tasks.append({"env": env, "agents": agents, "grid": tables.grid(agents), "images": images})
     templates = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     templates.filters |= {"number": text.number, "with_interval": text.with_interval}
     page = templates.from_string(Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")).render(
-        manifest=run.manifest, protocol=run.manifest.protocol, tasks=tasks, tightest=partial(tables.tightest, run)
+        manifest=run.manifest,
+        protocol=run.manifest.protocol,
+        tasks=tasks,
+        tightest=partial(tables.tightest, run),
+        certified_return=partial(details.certified_return, run),
+        flags=audit.flags(run),
+        costs=details.costs(run),
+        filters=details.filters(run),
+        methods=[row for row in methods.by_task(run) if row.train_seeds > 1],
+        overall=methods.overall(run),
     )
     files.write(run.folder / "report.html", page)

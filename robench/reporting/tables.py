@@ -1,14 +1,13 @@
 """From episodes to the leaderboard and the ranking."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from statistics import fmean
 from typing import NamedTuple
 
 from robench import csvfile, stats
 from robench.records import CLEAN, LEADERBOARD, WORST, CertificateRow, Run
+from robench.reporting import audit, details, methods
 from robench.specs.manifest import Entry
-
-HIDDEN = "the policy hides its gradients, so these figures flatter it"
 
 
 class LeaderboardRow(NamedTuple):
@@ -36,22 +35,51 @@ class Standing(NamedTuple):
 
 
 def _rows(run: Run, entry: Entry) -> list[LeaderboardRow]:
-    def row(attack: str, eps: float, played: str | None, note: str) -> LeaderboardRow:
-        start = (*entry.key, entry.method, 1, attack, eps)
-        if played is None:
-            return LeaderboardRow(*start, 0, note=f"not applicable: {note}")
-        returns = run.returns(entry, played, eps)
-        return LeaderboardRow(*start, len(returns), *stats.summarise(returns), note)
+    trained = len(entry.train_seeds) or 1
 
-    rows = [row(CLEAN, 0.0, CLEAN, "")]
+    def row(attack: str, eps: float, played: str | None, note: str) -> LeaderboardRow:
+        start = (*entry.key, entry.method, trained, attack, eps)
+        if played is None:
+            return LeaderboardRow(*start, 0, note=note)
+        summary = stats.summarise(run.returns(entry, played, eps))
+        return LeaderboardRow(*start, trained * len(run.manifest.protocol.seeds), *summary, note)
+
+    absent = {attack: f"not applicable: {why}" for attack, why in entry.not_applicable.items()}
+    absent |= {attack: f"failed: {cause}" for attack, cause in entry.failed.items()}
+    rows = [row(CLEAN, 0.0, None if CLEAN in absent else CLEAN, absent.get(CLEAN, ""))]
     for eps in entry.eps:
         for attack in entry.attacks:
-            obstacle = entry.not_applicable.get(attack)
-            rows.append(row(attack, eps, None if obstacle else attack, obstacle or entry.notes.get(attack, "")))
-        worst = run.worst_attack(entry, eps)
-        note = (worst or "no attack applies") + (f"; {HIDDEN}" if entry.hides_gradients else "")
-        rows.append(row(WORST, eps, worst, note))
+            rows.append(row(attack, eps, None if attack in absent else attack, (entry.notes | absent).get(attack, "")))
+        if lost := [attack for attack in entry.attacks if attack in entry.failed]:  # the others alone would flatter
+            rows.append(row(WORST, eps, None, f"failed: {', '.join(lost)} did not finish"))
+        else:
+            worst = run.worst_attack(entry, eps)
+            note = (worst or "not applicable: no attack applies") + (
+                f"; {audit.HIDDEN}" if entry.hides_gradients else ""
+            )
+            rows.append(row(WORST, eps, worst, note))
     return rows
+
+
+def _pooled(run: Run) -> Iterator[LeaderboardRow]:
+    """Clean and worst rows over the agents that differ only in their training seed, with intervals over those."""
+    for (env, method), samples in methods.groups(run).items():
+        seeds = [e.train_seed for e in run.manifest.agents if (e.task.env, e.method) == (env, method)]
+        if len(samples) > 1 and None not in seeds and len(set(seeds)) == len(samples):
+            start, episodes = (
+                (env, f"{method} ({len(seeds)} seeds)", method, len(seeds)),
+                len(run.manifest.protocol.seeds),
+            )
+            for eps in samples[0].curve:
+                summary = stats.summarise([sample.curve[eps] for sample in samples])
+                yield LeaderboardRow(
+                    *start,
+                    WORST if eps else CLEAN,
+                    eps,
+                    len(seeds) * episodes,
+                    *summary,
+                    "each agent's own" if eps else "",
+                )
 
 
 def standings(run: Run) -> dict[str, list[Standing]]:
@@ -78,7 +106,7 @@ def _score(agent: Standing, grid: set[float]) -> float:
 
 def leaderboard(run: Run) -> list[LeaderboardRow]:
     """The rows of `leaderboard.csv`."""
-    return [row for agents in standings(run).values() for agent in agents for row in agent.rows]
+    return [*(row for agents in standings(run).values() for agent in agents for row in agent.rows), *_pooled(run)]
 
 
 def grid(agents: list[Standing]) -> list[float]:
@@ -96,9 +124,20 @@ def tightest(run: Run, entry: Entry, eps: float, methods: Collection[str] = ()) 
 
 
 def write(run: Run) -> None:
-    """Write `leaderboard.csv` and `reward_vs_eps.csv`."""
+    """Write the CSV files that are computed from the records."""
     agents = [agent for task in standings(run).values() for agent in task]
-    csvfile.write(run.folder / LEADERBOARD, LeaderboardRow._fields, [row for agent in agents for row in agent.rows])
+    csvfile.write(run.folder / LEADERBOARD, LeaderboardRow._fields, leaderboard(run))
+    csvfile.write(run.folder / "methods.csv", methods.MethodRow._fields, methods.by_task(run))
+    csvfile.write(run.folder / "overall.csv", methods.OverallRow._fields, methods.overall(run))
+    for name, kind, rows in (
+        ("audit.csv", audit.Flag, audit.flags(run)),
+        ("costs.csv", details.CostRow, details.costs(run)),
+        ("filter.csv", details.FilterRow, details.filters(run)),
+    ):
+        if run.manifest.protocol.poisons == (kind is details.FilterRow):
+            csvfile.write(run.folder / name, kind._fields, rows)
+        else:
+            (run.folder / name).unlink(missing_ok=True)
     values = grid(agents)
     csvfile.write(
         run.folder / "reward_vs_eps.csv",

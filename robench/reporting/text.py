@@ -1,9 +1,10 @@
-"""Tables for a terminal."""
+"""Tables as text."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 
 from robench.records import CertificateRow, Run
-from robench.reporting import tables
+from robench.reporting import audit, methods, tables
 
 
 def number(value: float | None) -> str:
@@ -14,7 +15,11 @@ def number(value: float | None) -> str:
 
 
 def with_interval(row: tables.LeaderboardRow) -> str:
-    return number(row.mean) + ("" if row.ci_low is None else f" [{number(row.ci_low)}, {number(row.ci_high)}]")
+    return "failed" if row.note.startswith("failed:") else _interval(row.mean, row.ci_low, row.ci_high)
+
+
+def _interval(value: float | None, low: float | None, high: float | None) -> str:
+    return number(value) + ("" if low is None else f" [{number(low)}, {number(high)}]")
 
 
 def printable(text: str) -> str:
@@ -27,19 +32,57 @@ def columns(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(printable("  ".join(map(str.ljust, row, widths))).rstrip() for row in rows)
 
 
-def ranking(run: Run) -> str:
-    """The reward-versus-eps table of each task."""
-    protocol = run.manifest.protocol
-    parts = [f"{protocol.suite}: worst-case return, mean [95% interval] of {len(protocol.seeds)} episodes"]
+def markdown(words: str) -> str:
+    """`words` with whatever Markdown would act on written as character references."""
+    return re.sub(
+        r"[\\`*_|~$@#!&<>]|\[(?!-?\d)|(?<=\])\(|:(?=/)", lambda match: f"&#{ord(match[0])};", printable(words)
+    )
+
+
+def markdown_table(rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]])
+
+
+def headline(run: Run) -> str:
+    protocol, trained = run.manifest.protocol, len(run.manifest.agents[0].train_seeds)
+    over = f"{trained} training seeds" if trained else f"{len(protocol.seeds)} episodes"
+    return f"{protocol.suite}: worst-case return, mean [95% interval] of {over}"
+
+
+def sections(run: Run) -> Iterator[tuple[str, list[list[str]]]]:
+    """Titles and tables: reward against eps on each task, then the methods."""
     for env, agents in tables.standings(run).items():
         grid = tables.grid(agents)
         rows = [["#", "agent", "method", *(f"eps {eps:.4g}" if eps else "eps 0 (clean)" for eps in grid)]]
         for agent in agents:
             cells = [with_interval(agent.curve[eps]) if eps in agent.curve else "-" for eps in grid]
             rows.append([str(agent.rank), agent.entry.agent, agent.entry.method, *cells])
-        hidden = [printable(f"{a.entry.agent}: {tables.HIDDEN}") for a in agents if a.entry.hides_gradients]
-        parts.append("\n".join([printable(env), columns(rows), *hidden]))
-    return "\n\n".join(parts)
+        yield env, rows
+    if grouped := [row for row in methods.by_task(run) if row.train_seeds > 1 and not run.manifest.protocol.poisons]:
+        rows = [["task", "method", "agents", "eps", "median agent", "its return", "IQM"]]
+        for row in grouped:
+            median = row.median_agent, number(row.median_agent_mean)
+            rows.append([row.env, row.method, str(row.train_seeds), f"{row.eps:.4g}", *median, _iqm(row)])
+        yield "Methods, over their agents", rows
+    if len(overall := methods.overall(run)) > 1 and max(row.tasks for row in overall) > 1:
+        rows = [[str(row.rank or "-"), row.method, str(row.tasks), number(row.score), _iqm(row)] for row in overall]
+        yield (
+            "Overall, where a random policy scores 0 and the reference 1",
+            [["#", "method", "tasks", "score", "IQM"], *rows],
+        )
+
+
+def _iqm(row: methods.MethodRow | methods.OverallRow) -> str:
+    return _interval(row.iqm, row.ci_low, row.ci_high)
+
+
+def ranking(run: Run) -> str:
+    """Every section, and what the self-audit found."""
+    parts = [headline(run), *(f"{printable(title)}\n{columns(rows)}" for title, rows in sections(run))]
+    flags = [
+        [f"{f.env}/{f.agent}", f.flag, "" if f.eps is None else f"eps {f.eps:.4g}", f.detail] for f in audit.flags(run)
+    ]
+    return "\n\n".join(parts + [f"Self-audit\n{columns(flags)}"] * bool(flags))
 
 
 def certificates(rows: Sequence[CertificateRow]) -> str:

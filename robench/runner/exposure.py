@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import gymnasium as gym
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,8 +13,8 @@ from robench.errors import InputError
 from robench.policies import ContinuousPolicy
 from robench.progress import say, warn
 from robench.rollout import HIDDEN_SEEDS, Episode, play
-from robench.specs.manifest import Exposure
-from robench.specs.suite import Suite
+from robench.specs.manifest import Exposure, Protocol
+from robench.specs.suite import Suite, find_listed
 from robench.specs.task import Scale, Task
 from robench.threats import Threat
 from robench.zoo import Agent
@@ -52,8 +51,13 @@ def _check_scale(scale: Scale, env: envs.Env, place: str) -> None:
         raise InputError(f"{place} is zero everywhere, so nothing would be perturbed; give a scale in a suite file")
 
 
-def exposures(agents: Sequence[Agent], suite: Suite, eps: Sequence[float], attacks: Sequence[str]) -> list[Exposure]:
-    """`eps` and `attacks` replace the suite's, unless empty. Agents on one task share a threat if they can."""
+def exposures(
+    agents: Sequence[Agent], suite: Suite, eps: Sequence[float], attacks: Sequence[str], more: Sequence[str]
+) -> list[Exposure]:
+    """`eps` and `attacks` replace the suite's, unless empty; `more` then joins its attacks.
+
+    Agents on one task share a threat if they can.
+    """
     stated = [_stated_units(agent, suite) for agent in agents]
     shared: dict[str, _Units] = {}
     for agent, units in zip(agents, stated, strict=True):
@@ -68,14 +72,17 @@ def exposures(agents: Sequence[Agent], suite: Suite, eps: Sequence[float], attac
         grid = _grid(eps) if eps else default
         ships_attacks = agent.folder is not None and (agent.folder / SHIPPED).is_dir()
         discrete = () if isinstance(agent.policy, ContinuousPolicy) else suite.discrete_attacks
+        listings = [listed for listed in (suite.find(agent.card.task), find_listed(agent.card.task)) if listed]
         found.append(
             Exposure(
                 scale=scale,
                 scale_source=source,
                 limits=_pixel_range(agent),
+                floor=next((listed.floor for listed in listings if listed.floor), None),
+                span=next((listed.span for listed in listings if listed.span), None),
                 eps=grid,
                 prepared_eps=default if ships_attacks and set(grid) <= set(default) else grid,
-                attacks=tuple(dict.fromkeys(attacks or (*suite.attacks, *discrete))),
+                attacks=tuple(dict.fromkeys(attacks or (*suite.attacks, *discrete, *more))),
             )
         )
     return found
@@ -88,9 +95,7 @@ def _grid(values: Sequence[float]) -> tuple[float, ...]:
 def _pixel_range(agent: Agent) -> tuple[float, float] | None:
     with agent.make_env() as env:
         space = env.observation_space
-    assert isinstance(space, gym.spaces.Box)
-    image = len(space.shape) >= 2 and (space.low == 0).all() and any((space.high == top).all() for top in (1, 255))
-    return (0.0, float(space.high.max())) if image else None
+    return envs.pixel_range(space)
 
 
 def _stated_units(agent: Agent, suite: Suite) -> _Units | None:
@@ -138,7 +143,7 @@ def _measured_units(agent: Agent, suite: Suite) -> _Units:
     card, policy, states, actions = agent.card, agent.policy, _Spread(), _Spread()
     say(f"{suite.name} does not list {card.task}, so eps multiplies the spread of {card.name}'s own observations")
 
-    def watch(observations: Tensor, chosen: Tensor) -> None:
+    def watch(observations: Tensor, chosen: Tensor, _: object) -> None:
         states.add(observations)
         actions.add(chosen)
 
@@ -164,9 +169,10 @@ def _half_range(policy: ContinuousPolicy) -> Tensor:
     return half.where(half.isfinite() & (half > 0), 1.0)
 
 
-def threat_of(agent: Agent, exposure: Exposure) -> Threat:
-    scale = torch.tensor(exposure.scale.state)
-    return Threat(scale.reshape(agent.policy.observation_shape) if len(scale) > 1 else scale, exposure.limits)
+def threat_of(agent: Agent, exposure: Exposure, protocol: Protocol) -> Threat:
+    return Threat.of(
+        exposure.scale.state, agent.policy.observation_shape, exposure.limits, norm=protocol.norm or "linf"
+    )
 
 
 def action_scale_of(agent: Agent, exposure: Exposure) -> Tensor | None:

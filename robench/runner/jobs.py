@@ -12,6 +12,12 @@ from robench.progress import warn
 from robench.specs.base import FORMAT_VERSION, check_version
 
 T = TypeVar("T")
+JOBS = ".jobs"
+
+
+def open_store(out: Path) -> None:
+    """Make the folder of a run that keeps its finished jobs."""
+    files.write(out / JOBS / ".gitignore", "*\n")
 
 
 @dataclass(frozen=True)

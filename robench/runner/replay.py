@@ -27,6 +27,8 @@ def restore(run: Path, entry: Entry, successor: zoo.Agent) -> zoo.Agent | None:
 
     A user's module is rebuilt with the successor's code. That gives None if the code has changed.
     """
+    if entry.stored is None:
+        return None
     folder = run / REPLAY / entry.stored
     if (folder / CARD).is_file():
         stored = zoo.load(folder)

@@ -5,25 +5,37 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from robench.progress import progress
+from robench.errors import RobenchError
+from robench.progress import progress, warn
 from robench.runner.jobs import Chain, Job, T
 from robench.runner.workers import Workers
 
 
 def complete(chains: Sequence[Chain[T]], workers: Workers, title: str) -> list[T]:
-    """What each chain returns."""
+    """What each chain returns. If any failed, the first error is raised once the others have finished."""
+    results = attempt(chains, workers, title)
+    for result in results:
+        if isinstance(result, RobenchError):
+            raise result
+    return [result for result in results if not isinstance(result, RobenchError)]
+
+
+def attempt(chains: Sequence[Chain[T]], workers: Workers, title: str) -> list[T | RobenchError]:
+    """What each chain returns, or the error of a job that it needed."""
     results: dict[Path, Any] = {}
     queued: dict[Path, Job] = {}
     running: set[Path] = set()
     waiting: dict[int, Sequence[Job]] = {}
-    returned: dict[int, T] = {}
+    returned: dict[int, T | RobenchError] = {}
 
     def advance(index: int) -> None:
         while all(job.file in results for job in waiting.get(index, ())):
-            given = waiting.pop(index, None)
+            given = [results[job.file] for job in waiting.pop(index)] if index in waiting else None
+            if errors := [result for result in given or () if isinstance(result, RobenchError)]:
+                returned[index] = errors[0]
+                return
             try:
-                chain = chains[index]
-                waiting[index] = next(chain) if given is None else chain.send([results[job.file] for job in given])
+                waiting[index] = next(chains[index]) if given is None else chains[index].send(given)
             except StopIteration as end:
                 returned[index] = end.value
                 return
@@ -35,19 +47,27 @@ def complete(chains: Sequence[Chain[T]], workers: Workers, title: str) -> list[T
                 else:
                     results[job.file] = result
 
-    for index in range(len(chains)):
-        advance(index)
-    with closing(workers), progress(title, len(chains), len(returned)) as report:
-        while waiting:
-            while queued and workers.free:
-                job = queued.pop(max(queued, key=lambda file: queued[file].priority))
-                running.add(job.file)
-                workers.start(job)
-            job, result = workers.finished()
-            job.keep(result)
-            running.remove(job.file)
-            results[job.file] = result
-            for index in list(waiting):
-                advance(index)
-            report(len(returned), job.title)
+    with closing(workers):
+        for index in range(len(chains)):
+            advance(index)
+        with progress(title, len(chains), len(returned)) as report:
+            while waiting:
+                while queued and workers.free:
+                    job = queued.pop(max(queued, key=lambda file: queued[file].priority))
+                    running.add(job.file)
+                    workers.start(job)
+                if (finished := workers.finished()) is None:
+                    continue
+                job, result = finished
+                if isinstance(result, RobenchError):
+                    cause, result = result, type(result)(f"{job.title}: {result}")
+                    result.__cause__ = cause
+                    warn(str(result))
+                else:
+                    job.keep(result)
+                running.remove(job.file)
+                results[job.file] = result
+                for index in list(waiting):
+                    advance(index)
+                report(len(returned), job.title)
     return [returned[index] for index in range(len(chains))]

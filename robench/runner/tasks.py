@@ -4,7 +4,7 @@ import numpy as np
 
 from robench import codeprint, envs, files, plugins
 from robench.progress import warn
-from robench.zoo import Agent
+from robench.specs.task import Task
 
 SAMPLE_STEPS = 20
 
@@ -20,13 +20,13 @@ def _sample(env: envs.Env) -> tuple[float, ...]:
     return tuple(np.nan_to_num(np.array(seen, float)).tolist())
 
 
-def behaviour(agent: Agent) -> tuple[str, tuple[float, ...]]:
+def behaviour(task: Task, factory: envs.EnvFactory | None = None) -> tuple[str, tuple[float, ...]]:
     """A key for the task's code and behaviour, and what a few seeded steps of it give.
 
     Both are empty for a stock task, which a package version pins.
     """
-    task = agent.card.task.model_copy(update={"wrappers": ()})
-    factory = agent.env_factory or (plugins.resolve(task.env) if plugins.is_reference(task.env) else None)
+    task = task.model_copy(update={"wrappers": ()})
+    factory = factory or (plugins.resolve(task.env) if plugins.is_reference(task.env) else None)
     with envs.make(task, factory) as env, envs.make(task, factory) as twin:
         kind = type(env.unwrapped)
         if factory is None and not task.args and not codeprint.of_files(kind):

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from robench import files
-from robench.specs.base import FORMAT_VERSION, Count, Eps, Fraction, Spec
+from robench.specs.base import FORMAT_VERSION, Count, Eps, Fraction, Spec, read_toml, validate
 from robench.specs.task import Scale, Task
 
 CARD = "agent.toml"
@@ -23,6 +23,7 @@ class Architecture(Spec):
     critic_encoder: tuple[str, ...] = ()
     critic_layers: tuple[str, ...] = ()
     critic_heads: int = 0
+    decoder_layers: tuple[str, ...] | None = None
 
 
 class Training(Spec):
@@ -57,6 +58,10 @@ class Card(Spec):
     training: Training | None = None
     sarsa: ReleasedSarsa | None = None
     source: dict[str, Any] = {}
+
+
+def read_card(folder: Path) -> Card:
+    return validate(Card, read_toml(folder / CARD), folder / CARD)
 
 
 def zoo_folders() -> dict[str, Path]:

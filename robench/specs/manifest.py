@@ -1,12 +1,14 @@
 """`run.json`: the protocol of a run, complete enough to replay it on other weights."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from robench.specs.base import FORMAT_VERSION, Positive, Seed, Spec
-from robench.specs.suite import Budget
+from robench.specs.poison import PoisonBudget
+from robench.specs.suite import Budget, Norm, RewardFloor, Span
 from robench.specs.task import Scale, Task
+from robench.specs.trpo import Poison
 
 MANIFEST = "run.json"
 REPLAY = "replay"  # the folder of a run that holds its agents' weights and its prepared attacks
@@ -17,13 +19,22 @@ class Protocol(Spec):
     """What all agents of a run share. The episodes' seeds count up from `seed`."""
 
     suite: str
-    norm: Literal["linf"]
+    norm: Norm | None = None  # a poison suite has none
     budget_name: str
-    budget: Budget
+    budget: Budget | PoisonBudget
     seed: Seed
     action_mode: Literal["deterministic", "stochastic"]
-    bounds: tuple[str, ...]
+    bounds: tuple[str, ...] = ()
     own_critics: bool = False
+
+    @property
+    def poisons(self) -> bool:
+        return isinstance(self.budget, PoisonBudget)
+
+    @property
+    def attack_budget(self) -> Budget:
+        assert isinstance(self.budget, Budget)
+        return self.budget
 
     @property
     def seeds(self) -> range:
@@ -33,29 +44,50 @@ class Protocol(Spec):
 class Exposure(Spec):
     """The threat that one agent faces. `eps` leaves out 0, and attacks are prepared for all of `prepared_eps`."""
 
-    scale: Scale
-    scale_source: str
+    scale: Scale = Scale(state=())
+    scale_source: str = ""
     limits: tuple[float, float] | None = None
+    floor: RewardFloor | None = None
+    span: Span | None = None
     eps: tuple[Positive, ...]
-    prepared_eps: tuple[Positive, ...]
+    prepared_eps: tuple[Positive, ...] = ()
     attacks: tuple[str, ...]
 
 
+class HugeEps(Spec):
+    """The mean return of the first episodes under the `action` attack at an eps that no agent should survive."""
+
+    eps: float
+    episodes: int
+    mean: float
+
+
 class Entry(Exposure):
-    """One agent of a run. `stored` and the files of `prepared` lie in the run's replay folder."""
+    """One agent of a run. `stored` and the files of `prepared` lie in the run's replay folder.
+
+    In a poison suite the agent is a `recipe`, trained once for each of `train_seeds`. `costs` gives each attack's
+    simulator steps by stage, and `failed` the cause for each attack, or other work, that did not finish.
+    """
 
     agent: str
     method: str
     task: Task
     train_seed: int | None = None
-    weights_sha256: str
+    train_seeds: tuple[int, ...] = ()
+    recipe: dict[str, Any] | None = None
+    poisons: dict[str, Poison] = {}
+    weights_sha256: str = ""
     structure: str = ""  # of a user's own module
     task_sample: tuple[float, ...] = ()  # what a few seeded steps give, unless it is a stock task
     hides_gradients: bool = False
-    stored: FileName
+    constant: bool = False
+    huge_eps: HugeEps | None = None
+    stored: FileName | None = None
     prepared: dict[str, tuple[FileName, ...]] = {}
     not_applicable: dict[str, str] = {}
     notes: dict[str, str] = {}
+    costs: dict[str, dict[str, int]] = {}
+    failed: dict[str, str] = {}
 
     @property
     def key(self) -> tuple[str, str]:
@@ -67,8 +99,8 @@ class Entry(Exposure):
 
     @property
     def played(self) -> list[str]:
-        """The attacks that applied."""
-        return [attack for attack in self.attacks if attack not in self.not_applicable]
+        """The attacks that applied, and finished."""
+        return [attack for attack in self.attacks if attack not in self.not_applicable | self.failed]
 
 
 class Manifest(Spec):

@@ -1,9 +1,10 @@
 """A suite: tasks with their scales and eps, attacks, and budgets."""
 
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from robench import files
 from robench.errors import InputError, unknown
@@ -25,6 +26,17 @@ from robench.specs.task import Scale, Task
 MAX_EPISODES = 10_000
 MAX_EPS_VALUES = 50
 DEFAULT_SUITE = "mujoco-linf"
+DEFAULT_TIMEOUT = 7200.0  # seconds for one job
+Norm = Literal["linf", "l2"]
+
+
+def _rising(span: tuple[float, float]) -> tuple[float, float]:
+    if span[0] >= span[1]:
+        raise ValueError("give a random policy's return, and then a higher one for reference")
+    return span
+
+
+Span = Annotated[tuple[float, float], AfterValidator(_rising)]
 
 
 class SarsaBudget(Spec):
@@ -39,21 +51,46 @@ class SarsaBudget(Spec):
     seed: Seed = 0
 
 
+class BatteryBudget(Spec):
+    """Simulator steps at each eps: for the `learners`, which race for them, and for each episode's look-ahead."""
+
+    steps: Annotated[int, Field(ge=1000, le=10**9)] = 100_000
+    learners: Annotated[tuple[Literal["director", "learned"], ...], Field(min_length=1)] = ("director",)
+    lookahead_steps: Annotated[int, Field(ge=100, le=10**8)] = 5000
+    seed: Seed = 0
+
+
 class Budget(Spec):
-    """How much work a run does."""
+    """How much work a run does. `more_attacks` join the suite's own."""
 
     episodes: Annotated[int, Field(ge=1, le=MAX_EPISODES)]
     certified_states: Annotated[int, Field(ge=1, le=100_000)]
     sarsa: SarsaBudget
+    battery: BatteryBudget = BatteryBudget()
+    pgd_steps: Annotated[int, Field(ge=1, le=10_000)] = 20
+    search_nodes: Annotated[int, Field(ge=0, le=10**7)] = 10_000
+    more_attacks: tuple[str, ...] = ()
+
+
+class RewardFloor(Spec):
+    """By a task's rules: the least reward of one `step`, and the most that a whole episode's `losses` cost."""
+
+    step: float
+    losses: Weight | None = None
 
 
 class SuiteTask(Spec):
-    """A task as a suite lists it; `eps` is what the suite's multiples multiply."""
+    """A task as a suite lists it; `eps` is what the suite's multiples multiply.
+
+    The overall rank counts the first return of `span`, a random policy's, as 0, and the second as 1.
+    """
 
     env: str
     args: dict[str, Any] = {}
     eps: Eps
     scale: Scale
+    floor: RewardFloor | None = None
+    span: Span | None = None
 
     def covers(self, task: Task) -> bool:
         """Whether `task` is this one, whatever the agent's wrappers add to it."""
@@ -67,7 +104,7 @@ class Suite(Spec):
     name: str
     description: str = ""
     kind: Literal["observation"] = "observation"
-    norm: Literal["linf"] = "linf"
+    norm: Norm = "linf"
     attacks: Annotated[tuple[str, ...], Field(min_length=1)]
     discrete_attacks: tuple[str, ...] = ()
     bounds: Annotated[tuple[str, ...], Field(min_length=1)] = ("ibp", "crown")
@@ -99,14 +136,40 @@ def builtin_suites() -> dict[str, Path]:
     return {path.stem: path for path in sorted(files.data_folder("threat_models").glob("*.toml"))}
 
 
-def load_suite(name: files.StrPath) -> Suite:
-    """A built-in suite by name, or a suite file. Budgets that a file leaves out are the default suite's."""
+def find_listed(task: Task) -> SuiteTask | None:
+    """`task` as a built-in linf suite lists it."""
+    return next(filter(None, (suite.find(task) for suite in _linf_suites())), None)
+
+
+@cache
+def _linf_suites() -> list[Suite]:
+    return [load_suite(name) for name in builtin_suites() if name.endswith("-linf")]
+
+
+def read_suite(name: files.StrPath) -> tuple[dict[str, Any], Path]:
+    """The content and the file of a built-in suite by name, or of a suite file."""
     builtin = builtin_suites()
     path = builtin.get(str(name), Path(name))
     if not path.is_file():
         raise InputError(f"unknown suite {str(name)!r}; give a TOML file or one of: {', '.join(builtin)}")
-    content = read_toml(path)
-    budgets = read_toml(builtin[DEFAULT_SUITE])["budgets"]
+    return {"name": path.stem} | read_toml(path), path
+
+
+def load_suite(name: files.StrPath) -> Suite:
+    """An observation suite. Budgets that it leaves out are the default suite's, and scales those of built-in ones."""
+    content, path = read_suite(name)
+    if content.get("kind") == "poison":
+        raise InputError(f"{name}: a poison suite trains its own agents, and serves only `robench run`; choose another")
+    budgets = {key: budget | {"more_attacks": []} for key, budget in read_suite(DEFAULT_SUITE)[0]["budgets"].items()}
     if isinstance(content.get("budgets"), dict):
         budgets = dict.fromkeys(content["budgets"], budgets["standard"]) | budgets
-    return validate(Suite, overlay({"name": path.stem, "budgets": budgets}, content), path)
+    if isinstance(tasks := content.get("tasks"), list):
+        content["tasks"] = list(map(_completed, tasks))
+    return validate(Suite, overlay({"budgets": budgets}, content), path)
+
+
+def _completed(task: Any) -> Any:
+    if not isinstance(task, dict) or "scale" in task or task.get("args"):
+        return task
+    listed = find_listed(Task(env=str(task.get("env"))))
+    return listed.model_dump(include={"scale", "floor", "span"}) | task if listed else task

@@ -14,8 +14,8 @@ from robench import envs
 from robench.errors import InputError
 from robench.networks import Normalise, describe_layers, mlp
 from robench.policies import ContinuousPolicy, Critic
-from robench.specs.recipe import DDPGRecipe
-from robench.specs.suite import DEFAULT_SUITE, load_suite
+from robench.specs.ddpg import DDPGRecipe
+from robench.specs.suite import DEFAULT_SUITE, find_listed
 from robench.specs.task import Scale
 from robench.threats import Box
 from robench.training import ddpg_losses
@@ -60,7 +60,7 @@ class DDPG:
         self.exploration = Exploration(recipe.noise, (recipe.envs, count), self.rng)
 
     def _suite_scale(self) -> Scale | None:
-        listed = load_suite(DEFAULT_SUITE).find(self.recipe.task)
+        listed = find_listed(self.recipe.task)
         return listed.scale if listed else None
 
     def _threat_scale(self, states: gym.spaces.Box) -> Scale | None:
@@ -206,21 +206,20 @@ class DDPG:
 
     def state(self) -> dict[str, Array]:
         return {
-            "counters": np.array([self.step, self.learner.updates, self.replay.added]),
+            "counters": np.array([self.step, self.learner.updates]),
             "rng": np.array(json.dumps(self.rng.bit_generator.state)),
             **{name: tensor.cpu().numpy() for name, tensor in self._live().items()},
-            **{f"replay.{name}": column[: len(self.replay)] for name, column in self.replay.columns.items()},
-            **{f"envs.{name}": value for name, value in self.collector.state().items()},
+            **self.replay.state(),
+            **self.collector.state(),
         }
 
     def restore(self, state: Mapping[str, Array]) -> None:
-        self.step, self.learner.updates, self.replay.added = map(int, state["counters"])
+        self.step, self.learner.updates = map(int, state["counters"])
         self.rng.bit_generator.state = json.loads(str(state["rng"]))
         for name, tensor in self._live().items():
             tensor.copy_(torch.from_numpy(state[name]))
-        for name, column in self.replay.columns.items():
-            column[: len(self.replay)] = state[f"replay.{name}"]
-        self.collector.restore({name[5:]: state[name] for name in state if name.startswith("envs.")})
+        self.replay.restore(state)
+        self.collector.restore(state)
 
     def close(self) -> None:
         self.collector.close()

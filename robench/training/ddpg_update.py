@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from robench.specs.recipe import ACTOR_PENALTIES, DDPGRecipe
+from robench.specs.ddpg import ACTOR_PENALTIES, DDPGRecipe
 from robench.threats import Box
 from robench.training import ddpg_losses as losses
 from robench.training.flat import FlatAdam, FlatGroup

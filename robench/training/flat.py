@@ -85,8 +85,8 @@ class FlatGroup(FlatVector):
 class FlatAdam:
     """Adam on one vector, through torch's fused kernel."""
 
-    def __init__(self, group: FlatVector) -> None:
-        self._group = group
+    def __init__(self, group: FlatVector, eps: float = 1e-8) -> None:
+        self._group, self._eps = group, eps
         self.state = {
             "mean": torch.zeros_like(group.vector),
             "square": torch.zeros_like(group.vector),
@@ -98,5 +98,5 @@ class FlatAdam:
         mean, square, steps = ([value] for value in self.state.values())
         torch._fused_adam_(
             [self._group.vector], [self._group.gradient], mean, square, [], steps,
-            lr=rate, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=1e-8, amsgrad=False, maximize=False,
+            lr=rate, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=self._eps, amsgrad=False, maximize=False,
         )  # fmt: skip

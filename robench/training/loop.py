@@ -24,7 +24,6 @@ from robench.specs.task import Scale
 from robench.training.replay import Array
 
 CHECKPOINT = "checkpoint.npz"
-CARD_EPISODES = 50
 HEALTH_EVERY = 200  # steps
 
 
@@ -76,7 +75,7 @@ class Session:
                     report(trainer.step, f"return {self.history[-1]['return']:.4g}" if self.history else "")
         finally:
             torch.set_flush_denormal(False)
-        self._save_agent(mean_return(self.best, self.make_env, range(CARD_EPISODES)), CARD_EPISODES)
+        self._save_agent(mean_return(self.best, self.make_env, range(recipe.card_episodes)), recipe.card_episodes)
         write_metrics(self.folder, self.history, trainer.metric_names, plot=f"{recipe.env}: {recipe.method}")
 
     def _advance(self) -> None:

@@ -11,9 +11,11 @@ from robench.errors import InputError, unknown
 from robench.specs.base import overlay, read_toml, validate
 from robench.specs.recipe import RECIPE, Recipe, builtin_recipes
 from robench.training.ddpg import DDPG
+from robench.training.dqn import DQN
 from robench.training.loop import Session
+from robench.training.trpo import TRPO
 
-TRAINERS = {"sa-ddpg": DDPG}
+TRAINERS: dict[str, Any] = {"sa-ddpg": DDPG, "sa-dqn": DQN, "trpo": TRPO}
 
 
 def load_recipe(name: files.StrPath, changes: Mapping[str, Any]) -> tuple[Recipe, Path]:
@@ -41,7 +43,7 @@ def train(name: files.StrPath, out: Path, changes: Mapping[str, Any], device: st
         pretrained = zoo.load(folder)
     with compute.one_thread():
         try:
-            trainer = TRAINERS[recipe.trainer](recipe, target, pretrained)  # type: ignore[arg-type]
+            trainer = TRAINERS[recipe.trainer](recipe, target, pretrained)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
         with closing(trainer), files.exclusive(out):

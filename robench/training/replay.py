@@ -1,11 +1,13 @@
 """A replay buffer for several environments stepped together, sampled as n-step transitions."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+PART_ROWS = 20_000
 
 
 class Transitions(NamedTuple):
@@ -18,21 +20,18 @@ class Transitions(NamedTuple):
     discounts: Array
 
 
-class Replay:
-    """A ring in which a transition's successor lies `stride` places on, as each round adds one per environment."""
+class Ring:
+    """Columns in which a transition's successor lies `stride` places on, as each round adds one per environment.
 
-    def __init__(self, capacity: int, stride: int, observation_size: int, actions: int) -> None:
-        self.capacity = max(1, -(-capacity // stride)) * stride
+    Transitions are numbered from the run's start. `shapes` gives each further column's shape and type.
+    """
+
+    def __init__(self, capacity: int, stride: int, **shapes: tuple[tuple[int, ...], Any]) -> None:
+        self.capacity = max(2, -(-capacity // stride)) * stride
         self.stride = stride
         self.added = 0
-        self.columns: dict[str, Array] = {
-            "observations": np.zeros((self.capacity, observation_size), np.float32),
-            "actions": np.zeros((self.capacity, actions), np.float32),
-            "rewards": np.zeros(self.capacity, np.float32),
-            "next_observations": np.zeros((self.capacity, observation_size), np.float32),
-            "terminated": np.zeros(self.capacity, bool),
-            "ended": np.zeros(self.capacity, bool),
-        }
+        shapes |= {"rewards": ((), np.float32), "terminated": ((), bool), "ended": ((), bool)}
+        self.columns = {name: np.zeros((self.capacity, *shape), dtype) for name, (shape, dtype) in shapes.items()}
 
     def __len__(self) -> int:
         return min(self.added, self.capacity)
@@ -44,21 +43,50 @@ class Replay:
             stored[first : first + self.stride] = columns[name]
         self.added += self.stride
 
-    def sample(self, count: int, rng: np.random.Generator, gamma: float, n_step: int) -> Transitions:
-        return self.gather(rng.integers(self.added - len(self), self.added, count), gamma, n_step)
+    def walk(self, numbers: Array, gamma: float, n_step: int) -> tuple[Array, Array, Array]:
+        """Up to `n_step` steps on from each transition: the last one's number, the rewards, and the discount.
 
-    def gather(self, numbers: Array, gamma: float, n_step: int) -> Transitions:
-        """Up to `n_step` steps from each numbered transition. A time limit does not stop the bootstrap."""
-        data = self.columns
-        first = last = numbers % self.capacity
-        rewards, discounts = data["rewards"][first], np.full(len(first), gamma, np.float32)
+        A time limit does not stop the bootstrap.
+        """
+        data, last = self.columns, numbers % self.capacity
+        rewards, discounts = data["rewards"][last], np.full(len(last), gamma, np.float32)
         for _ in range(n_step - 1):
-            going = ~data["ended"][last] & (numbers + self.stride < self.added)
+            going = ~(data["ended"][last] | data["terminated"][last]) & (numbers + self.stride < self.added)
             numbers = numbers + going * self.stride
             last = numbers % self.capacity
             rewards = rewards + going * discounts * data["rewards"][last]
             discounts = np.where(going, discounts * gamma, discounts)
-        discounts = discounts * ~data["terminated"][last]
-        return Transitions(
-            data["observations"][first], data["actions"][first], rewards, data["next_observations"][last], discounts
-        )
+        return numbers, rewards, discounts * ~data["terminated"][last]
+
+    def _parts(self) -> dict[str, Array]:
+        """Views of the stored rows, small enough that reading one back takes little memory."""
+        return {
+            f"replay.{name}.{first}": column[first : min(first + PART_ROWS, len(self))]
+            for name, column in self.columns.items()
+            for first in range(0, len(self), PART_ROWS)
+        }
+
+    def state(self) -> dict[str, Array]:
+        return {"replay.added": np.array(self.added), **self._parts()}
+
+    def restore(self, state: Mapping[str, Array]) -> None:
+        self.added = int(state["replay.added"])
+        for name, part in self._parts().items():
+            part[:] = state[name]
+
+
+class Replay(Ring):
+    """For flat observations and continuous actions."""
+
+    def __init__(self, capacity: int, stride: int, observation_size: int, actions: int) -> None:
+        seen = (observation_size,), np.float32
+        super().__init__(capacity, stride, observations=seen, next_observations=seen, actions=((actions,), np.float32))
+
+    def sample(self, count: int, rng: np.random.Generator, gamma: float, n_step: int) -> Transitions:
+        return self.gather(rng.integers(self.added - len(self), self.added, count), gamma, n_step)
+
+    def gather(self, numbers: Array, gamma: float, n_step: int) -> Transitions:
+        last, rewards, discounts = self.walk(numbers, gamma, n_step)
+        data, first = self.columns, numbers % self.capacity
+        following = data["next_observations"][last % self.capacity]
+        return Transitions(data["observations"][first], data["actions"][first], rewards, following, discounts)

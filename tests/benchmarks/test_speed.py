@@ -8,7 +8,7 @@ from stable_baselines3 import DDPG as TheirDDPG
 
 from robench import compute
 from robench.networks import mlp
-from robench.specs.recipe import DDPGRecipe
+from robench.specs.ddpg import DDPGRecipe
 from robench.threats import Box
 from robench.training import ddpg_losses as losses
 from robench.training.ddpg import DDPG

@@ -8,11 +8,12 @@ from safetensors.torch import load_file
 from torch import nn
 
 import robench
-from robench.bounds import METHODS, engine
+from robench.bounds import backward, methods
 from robench.networks import Normalise, mlp
 from tests import lirpa
 from tests.support import SHARED, needs_shared
 
+METHODS = ["ibp", "crown-ibp", "crown"]
 ACTIVATIONS = [nn.ReLU, nn.Tanh, nn.Sigmoid, nn.LeakyReLU, nn.ELU, nn.Hardtanh]
 
 
@@ -97,7 +98,8 @@ def test_gradients_equal_finite_differences(method):
 def test_chunks_change_nothing(monkeypatch):
     net, centre = network("relu")
     whole = robench.output_bounds(net, centre - 0.1, centre + 0.1)
-    monkeypatch.setattr(engine, "CHUNK_ELEMENTS", 1)
+    monkeypatch.setattr(methods, "CHUNK_ELEMENTS", 1)
+    monkeypatch.setattr(backward, "CHUNK_ELEMENTS", 1)
     torch.testing.assert_close(robench.output_bounds(net, centre - 0.1, centre + 0.1), whole)
 
 
@@ -127,7 +129,8 @@ def test_a_custom_forward_is_followed(method):
     assert_sound(Scaled(), centre - 0.7, centre + 0.7, method)
 
 
-def test_what_is_not_known_exactly_is_refused():
+def test_what_is_not_known_exactly_is_refused(monkeypatch):
+    monkeypatch.setattr("robench.bounds.lirpa.version", lambda: None)
     hooked = nn.Linear(3, 2)
     hooked.register_forward_hook(lambda *arguments: 2 * arguments[2])
     for module in (Residual(), Shifted(3, 2), hooked, nn.LayerNorm(3), nn.GELU(), nn.Dropout()):

@@ -43,10 +43,12 @@ def test_a_module_without_bounds_is_attacked_and_left_untouched(suite):
     assert module.training and module[0].weight.requires_grad
 
 
-def test_a_module_without_gradients_is_flagged(suite, capsys):
-    board = robench.run(suite, agent=Wrapping(lambda x: x[:, :1].detach()), env=TRACK, jobs=1).leaderboard
-    assert "flatter" in capsys.readouterr().err
-    assert board[board.attack == "action"].note.str.contains("no gradient").all()
+@pytest.mark.parametrize("hide", [torch.Tensor.detach, lambda x: (100 * x).round() / 100])
+def test_a_module_that_hides_its_gradients_is_flagged_and_loses_as_much(suite, hide):
+    results = robench.run(suite, agent=Wrapping(lambda x: hide(x)[:, :1]), env=TRACK, attack="action", jobs=1)
+    assert "zero-gradients" in str(results) and "zero-gradients" in (results.folder / "audit.csv").read_text()
+    worst = results.leaderboard.query("attack == 'worst'")
+    assert worst["mean"].tolist() == pytest.approx([9, 8], abs=0.15)  # as without hiding: ten steps, each eps off
 
 
 def test_a_changed_closure_is_not_served_from_old_results(suite):

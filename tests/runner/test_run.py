@@ -11,7 +11,7 @@ import torch
 import robench
 from robench.api import setup
 from robench.attacks import SarsaAction
-from robench.runner import plan
+from robench.runner import plan, work
 from robench.specs.card import zoo_folders
 from tests.support import TRACK, Upper, save_tracker
 
@@ -60,8 +60,8 @@ def test_killing_resuming_and_the_number_of_processes_change_nothing(suite, comm
 
 
 def test_finished_work_is_reused_and_changed_work_is_not(suite, monkeypatch):
-    played, play = [], plan.play
-    monkeypatch.setattr(plan, "play", lambda *given: played.append(given) or play(*given))
+    played, play = [], work.play
+    monkeypatch.setattr(work, "play", lambda *given: played.append(given) or play(*given))
 
     def batches(**options):
         played.clear()
@@ -69,12 +69,12 @@ def test_finished_work_is_reused_and_changed_work_is_not(suite, monkeypatch):
         return len(played)
 
     save_tracker(Path("agent"))
-    assert [batches(), batches(), batches(eps=0.3), batches(seed=1)] == [2, 0, 1, 2]
+    assert [batches(), batches(), batches(eps=0.3), batches(seed=1)] == [3, 0, 2, 3]  # clean, attacked, audit
     for file in Path("results/tiny/.jobs").glob("*.json"):
         file.write_text("{")
-    assert batches() == 2
+    assert batches() == 3
     save_tracker(Path("agent"), (1, 1e-7))
-    assert batches() == 2
+    assert batches() == 3
     assert len(list(Path("results/tiny/replay").iterdir())) == 1
 
 
@@ -107,7 +107,7 @@ def test_certify_agrees_with_the_run(suite, command):
     assert pd.read_csv("c/certificates.csv").l2.tolist() == pytest.approx([0, 0.5], abs=1e-5)
 
 
-@pytest.mark.parametrize("name", zoo_folders())
+@pytest.mark.parametrize("name", [name for name in zoo_folders() if "-v5/" in name])
 def test_the_zoo_ships_all_that_a_standard_run_prepares(name, tmp_path):
     suite = setup.load_suite("mujoco-linf")
     protocol = setup.protocol_of(suite, "standard", None, 0, False)

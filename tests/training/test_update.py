@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from robench.networks import mlp
-from robench.specs.recipe import DDPGRecipe, Noise, Schedule
+from robench.specs.ddpg import DDPGRecipe, Noise, Schedule
 from robench.threats import Box
 from robench.training import ddpg_losses as losses
 from robench.training.collect import Exploration

@@ -1,0 +1,76 @@
+"""The gradient-free search: for a policy whose gradients are useless, differences of its outputs stand in."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from robench.threats import Box
+from robench.zoo import Agent
+
+Forward = Callable[[Tensor], Tensor]
+MAX_PROBES = 128  # with more inputs than this, each probe moves a random group of them
+PROBED_VALUES = 1 << 22
+USELESS = 1e-3  # a gradient below this share of the secants' slope says nothing of the policy
+
+
+def slopes(forward: Forward, points: Tensor, box: Box, cotangent: Tensor, seed: int = 0) -> Tensor:
+    """Like the gradient of `cotangent · forward` at `points`, but across the whole `box`, along each coordinate."""
+    generator, inputs = torch.Generator().manual_seed(seed), points[0].numel()
+    probes = min(inputs, MAX_PROBES)
+    groups = torch.randperm(inputs, generator=generator).view(points.shape[1:]) % probes
+    up = (torch.rand(points.shape[1:], generator=generator) < 0.5) | (inputs == probes)
+    one, other, changes = box.upper.where(up, box.lower), box.lower.where(up, box.upper), []
+    for chunk in torch.arange(probes).split(max(1, PROBED_VALUES // points.numel())):
+        moved = groups == chunk.view(-1, *[1] * points.dim())
+        ends = [forward(side.where(moved, points).flatten(0, 1)) for side in (one, other)]
+        changes.append(((ends[0] - ends[1]).view(len(chunk), *cotangent.shape) * cotangent).sum(2))
+    return (torch.cat(changes).T[:, groups] / (one - other)).nan_to_num(0, 0, 0)
+
+
+class _Estimated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, points: Tensor, secants: "Secants") -> Tensor:
+        ctx.points, ctx.secants = points, secants
+        return secants.forward(points)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None]:
+        ctx.secants.calls += 1
+        cotangent = cotangent.where(cotangent.any(1, keepdim=True), 1)  # on a plateau, any way off it will do
+        return slopes(ctx.secants.forward, ctx.points, ctx.secants.box, cotangent, ctx.secants.calls), None
+
+
+class Secants:
+    """`forward`, with `slopes` across the current `box` as its gradient."""
+
+    def __init__(self, forward: Forward) -> None:
+        self.forward, self.calls = forward, 0
+        self.box: Box | None = None
+
+    def __call__(self, points: Tensor) -> Tensor:
+        outputs: Tensor = _Estimated.apply(points, self)
+        return outputs
+
+
+def hides_gradients(agent: Agent) -> bool:
+    """Whether the policy's outputs depend on some input while the gradient does not show it."""
+    inputs, outputs = agent.sample()
+    cotangent = torch.linspace(1, 2, outputs.shape[1]).expand_as(outputs)
+    try:
+        with torch.enable_grad():
+            (gradient,) = torch.autograd.grad(
+                agent.policy(points := inputs.clone().requires_grad_()), points, cotangent
+            )
+    except RuntimeError:  # autograd does not reach the inputs at all
+        return True
+    shown = gradient.nan_to_num(0, 0, 0).abs().amax(0)
+    if inputs[0].numel() > MAX_PROBES or not shown.any():
+        return bool(not shown.any() and (outputs != outputs[0]).any())
+    try:
+        with torch.no_grad():
+            found = slopes(agent.policy, inputs, Box.around(inputs, torch.tensor(0.5)), cotangent).abs().amax(0)
+    except Exception:  # a module may insist on the task's range
+        return False
+    return bool(((shown < USELESS * found) & (found > USELESS * found.max())).any())

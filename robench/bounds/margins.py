@@ -1,0 +1,21 @@
+"""Bounds on the differences between a network's scores, with the differences folded into its last layer."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from robench.bounds.layers import Dense, Layer
+
+
+def differences(chosen: Tensor, actions: int, dtype: torch.dtype) -> Tensor:
+    """Matrices (batch, actions, actions) that give each row's `chosen` score less each score."""
+    eye = torch.eye(actions, dtype=dtype, device=chosen.device)
+    return eye[chosen][:, None, :] - eye
+
+
+def followed_by(layers: Sequence[Layer], rows: Tensor) -> list[Layer]:
+    """`layers`, and then a matrix for each row of the batch."""
+    if layers and isinstance(last := layers[-1], Dense):
+        return [*layers[:-1], last.then(rows)]
+    return [*layers, Dense(rows, rows.new_zeros(rows.shape[:2]))]

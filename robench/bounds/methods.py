@@ -1,0 +1,134 @@
+"""Bounds on a torch module by any method: checked, in double precision, in chunks, and rounded outwards."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from robench.bounds import lirpa
+from robench.bounds.engine import intersect, intervals, over_ball, propagate
+from robench.bounds.layers import Dense, Interval, Layer
+from robench.bounds.lowering import to_layers
+from robench.bounds.margins import differences, followed_by
+from robench.bounds.split import DEFAULT_EFFORT, split_bounds
+from robench.errors import InputError, UnsupportedNetworkError, describe, unknown
+from robench.threats import Ball, Box
+
+BUILT_IN = ("ibp", "crown-ibp", "crown", "split")
+METHODS = (*BUILT_IN, "auto_lirpa", "alpha-crown")
+CHUNK_ELEMENTS = 1 << 18  # of the widest layer, over the rows that are bounded together
+
+
+def check_method(method: str) -> None:
+    if method not in METHODS:
+        raise unknown("bound method", method, METHODS)
+    if method not in BUILT_IN:
+        lirpa.require()
+
+
+def output_bounds(
+    module: nn.Module, lower: Tensor, upper: Tensor, method: str = "crown", *, effort: float = DEFAULT_EFFORT
+) -> Interval:
+    """Bounds on `module(x)` for every x between `lower` and `upper`, of shape (batch, ...).
+
+    Those of `ibp`, `crown-ibp` and `crown` are differentiable in the box and the weights. `effort` scales the
+    budget of `split`. A module that the built-in engine refuses goes to auto_LiRPA if that is installed; if
+    neither can bound it, this raises UnsupportedNetworkError.
+    """
+    lower, upper = torch.as_tensor(lower), torch.as_tensor(upper)
+    if lower.shape != upper.shape or lower.numel() == 0 or lower.dim() == 0:
+        raise InputError(f"lower and upper need one shape (batch, ...), not {[*lower.shape]} and {[*upper.shape]}")
+    if lower.dim() == 1:
+        low, high = output_bounds(module, lower[None], upper[None], method, effort=effort)
+        return low[0], high[0]
+    return Bounds(module, effort).between(lower, upper, method)
+
+
+class Bounds:
+    """A module whose weights stay as they are, lowered once for many boxes."""
+
+    def __init__(self, module: nn.Module, effort: float = DEFAULT_EFFORT) -> None:
+        if not 0 <= effort <= 1e4:
+            raise InputError(f"effort is {effort}; give a number from 0 to 10000")
+        self.module, self.effort, self._refusal = module, effort, ""
+        self._sizes: dict[torch.Size, int] = {}
+
+    @cached_property
+    def _layers(self) -> list[Layer]:
+        return to_layers(self.module, torch.float64)
+
+    def note(self, method: str) -> str:
+        """What a report should say of the bounds that `method` has given."""
+        return f"by auto_lirpa, since {self._refusal}" if self._refusal and method in BUILT_IN else ""
+
+    def over(self, box: Box, method: str, rows: Tensor | None = None) -> Interval:
+        return self.between(box.lower, box.upper, method, rows, box if isinstance(box, Ball) else None)
+
+    def margins(self, box: Box, chosen: Tensor, actions: int, method: str) -> Tensor:
+        """Lower bounds (batch, actions) on the `chosen` score less each score."""
+        return self.over(box, method, differences(chosen, actions, torch.float64))[0]
+
+    def between(
+        self, lower: Tensor, upper: Tensor, method: str, rows: Tensor | None = None, ball: Ball | None = None
+    ) -> Interval:
+        """Bounds on the output, or on `rows @ output`, over the box or the part of it that lies in `ball`."""
+        check_method(method)
+        size = max(1, CHUNK_ELEMENTS // lower[0].numel())
+        for low, high in zip(lower.split(size), upper.split(size), strict=True):
+            if not ((width := (high.double() - low).detach().aminmax()).min >= 0 and width.max < torch.inf):
+                raise InputError("lower and upper must be finite, and lower must not exceed upper")
+        found = self._built_in(lower, upper, method, rows, ball) if method in BUILT_IN else None
+        low, high = found or self._by_lirpa(lower, upper, method, rows)
+        dtype = lower.dtype if lower.is_floating_point() else torch.float32
+        return -_round_up(-low, dtype), _round_up(high, dtype)
+
+    def _built_in(
+        self, lower: Tensor, upper: Tensor, method: str, rows: Tensor | None, ball: Ball | None
+    ) -> Interval | None:
+        try:
+            size, parts = self._chunk_rows(lower[:1].detach().double()), []
+        except UnsupportedNetworkError as error:
+            self._refusal = str(error)
+            if lirpa.version() is None:
+                raise UnsupportedNetworkError(f"{error}; auto_LiRPA may bound it, after `{lirpa.INSTALL}`") from None
+            return None
+        for part in (slice(first, first + size) for first in range(0, len(lower), size)):
+            layers = self._layers if rows is None else followed_by(self._layers, rows[part])
+            found = self._propagate(layers, lower[part].double(), upper[part].double(), method)
+            if ball is not None:
+                inner = over_ball(layers, ball[part].centre.double(), ball[part].radius.double())
+                found = intersect(found, self._propagate(*inner, method))
+            parts.append(found)
+        low, high = (torch.cat(side) for side in zip(*parts, strict=True))
+        return low, high
+
+    def _propagate(self, layers: Sequence[Layer], lower: Tensor, upper: Tensor, method: str) -> Interval:
+        if method == "split":
+            return split_bounds(layers, lower, upper, self.effort)
+        return propagate(layers, lower, upper, method)
+
+    def _by_lirpa(self, lower: Tensor, upper: Tensor, method: str, rows: Tensor | None) -> Interval:
+        try:
+            return lirpa.lirpa_bounds(self.module, lower, upper, rows, alpha=method in ("split", "alpha-crown"))
+        except UnsupportedNetworkError as error:
+            raise UnsupportedNetworkError(f"{self._refusal}, and {error}".removeprefix(", and ")) from None
+
+    def _chunk_rows(self, sample: Tensor) -> int:
+        if sample.shape not in self._sizes:
+            layers = self._layers
+            try:
+                shapes = [low.shape[1:] for low, _ in intervals(layers, sample, sample)]
+            except RuntimeError as error:
+                shape = ["batch", *sample.shape[1:]]
+                raise InputError(f"a box of shape {shape} does not fit the module ({describe(error)})") from None
+            if any(isinstance(layer, Dense) and len(shape) != 1 for layer, shape in zip(layers, shapes, strict=False)):
+                raise UnsupportedNetworkError("a linear layer gets inputs of more than one axis; flatten them first")
+            self._sizes[sample.shape] = max(1, CHUNK_ELEMENTS // max(shape.numel() for shape in shapes))
+        return self._sizes[sample.shape]
+
+
+def _round_up(values: Tensor, dtype: torch.dtype) -> Tensor:
+    nearest = values.to(dtype)
+    fixed = nearest.detach()
+    return nearest + torch.where(fixed < values, fixed.nextafter(fixed.new_tensor(torch.inf)) - fixed, 0)

@@ -1,0 +1,70 @@
+"""Atari games as agents see them. Training, attacks and certificates share this one pipeline.
+
+It is Gymnasium's `AtariPreprocessing` and frame stack with three additions: a crop, a choice of actions, and
+snapshots. Rewards are raw and an episode is a whole game.
+"""
+
+from typing import Any
+
+import cv2
+import gymnasium as gym
+import numpy as np
+
+from robench.envs.wrappers import Env
+from robench.errors import InputError
+from robench.specs.task import Atari
+
+
+class Screens(gym.Wrapper[Any, Any, Any, Any]):
+    """Observations are (frames, size, size) bytes, oldest first. The first frame stands for those before it."""
+
+    snapshot_attributes = ("stack",)
+
+    def __init__(self, env: Env, settings: Atari) -> None:
+        super().__init__(env)
+        game: Any = env.unwrapped
+        if not hasattr(game, "ale") or game._frameskip != 1:
+            raise InputError(
+                "the atari preprocessing skips frames itself, so it needs a game that does not; "
+                "give an id such as PongNoFrameskip-v4, or the task argument frameskip = 1"
+            )
+        offered = list(game._action_set)
+        if settings.actions and max(settings.actions) >= len(offered):
+            raise InputError(
+                f"atari.actions names action {max(settings.actions)}; this game has 0 to {len(offered) - 1}"
+            )
+        self.ale, self.settings = game.ale, settings
+        self.sticky = self.ale.getFloat("repeat_action_probability") > 0
+        self._actions = [offered[index] for index in settings.actions or range(len(offered))]
+        self.action_space = gym.spaces.Discrete(len(self._actions))
+        self.observation_space = gym.spaces.Box(0, 255, (settings.frames, settings.size, settings.size), np.uint8)
+        self._screens = np.zeros((2, *self.ale.getScreenDims()), np.uint8)
+        self._start: Any = None
+        self.stack = np.zeros(self.observation_space.shape, np.uint8)
+
+    def _frame(self, screen: Any) -> Any:
+        rows, size = slice(*self.settings.crop or (None,)), self.settings.size
+        return cv2.resize(screen[rows], (size, size), interpolation=cv2.INTER_AREA)[None]
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        # A seeded reset loads the game again, which takes as long as 500 steps. Only sticky actions need that.
+        if self._start is None or self.sticky:
+            self.env.reset(seed=seed, options=options)
+            self._start = self.ale.cloneState()
+        else:
+            self.ale.restoreState(self._start)
+            if seed is not None:
+                self.env.unwrapped.np_random = np.random.default_rng(np.random.SeedSequence(seed).generate_state(2)[0])
+        for _ in range(self.env.unwrapped.np_random.integers(1, self.settings.noops + 1)):
+            self.ale.act(0)
+        self.stack = np.repeat(self._frame(self.ale.getScreenGrayscale()), self.settings.frames, axis=0)
+        return self.stack, {"lives": self.ale.lives()}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        ale, chosen, reward = self.ale, self._actions[action], 0.0
+        for left in reversed(range(self.settings.skip)):
+            reward += ale.act(chosen)
+            if left < 2:  # objects flicker, so the brighter of the last two screens counts
+                ale.getScreenGrayscale(self._screens[left])
+        self.stack = np.concatenate([self.stack[1:], self._frame(np.maximum(*self._screens))])
+        return self.stack, reward, ale.game_over(with_truncation=False), ale.game_truncated(), {"lives": ale.lives()}

@@ -1,0 +1,75 @@
+"""The smaller tables of a run: what each attack cost, what a filter caught, and certified returns on average."""
+
+from statistics import fmean
+from typing import NamedTuple
+
+from robench.records import CurveRow, Run
+from robench.specs.manifest import Entry
+
+ALL = "all"
+
+
+class CostRow(NamedTuple):
+    """Simulator steps beside the reported episodes, over the whole eps grid. `all` counts shared stages once."""
+
+    env: str
+    agent: str
+    attack: str
+    simulator_steps: int
+    stages: str
+
+
+class FilterRow(NamedTuple):
+    """Over all batches and training seeds: the share of poisoned steps dropped, and of dropped steps poisoned."""
+
+    env: str
+    agent: str
+    attack: str
+    eps: float
+    dropped_share: float
+    recall: float | None
+    precision: float | None
+
+
+class ReturnMeans(NamedTuple):
+    certified: float | None
+    greedy: float | None
+    exhaustive: int
+    episodes: int
+    note: str
+
+
+def costs(run: Run) -> list[CostRow]:
+    rows = []
+    for entry in run.manifest.agents:
+        shared = {stage: steps for stages in entry.costs.values() for stage, steps in stages.items()}
+        for attack, stages in [*((attack, entry.costs.get(attack, {})) for attack in entry.played), (ALL, shared)]:
+            listed = "; ".join(f"{stage} {steps}" for stage, steps in stages.items())
+            rows.append(CostRow(*entry.key, attack, sum(stages.values()), listed))
+    return [] if run.manifest.protocol.poisons else rows
+
+
+def filters(run: Run) -> list[FilterRow]:
+    cells: dict[tuple[str, str, str, float], list[CurveRow]] = {}
+    for row in run.curves:
+        cells.setdefault((row.env, row.agent, row.attack, row.eps), []).append(row)
+    sizes = {entry.key: entry.recipe["batch_size"] for entry in run.manifest.agents if "sever" in (entry.recipe or {})}  # type: ignore[index]
+    rows = []
+    for key, batches in cells.items():
+        poisoned, dropped, caught = (
+            sum(getattr(b, name) for b in batches) for name in ("poisoned", "dropped", "caught")
+        )
+        if size := sizes.get(key[:2]):
+            recall, precision = (caught / total if poisoned and total else None for total in (poisoned, dropped))
+            rows.append(FilterRow(*key, dropped / (size * len(batches)), recall, precision))
+    return rows
+
+
+def certified_return(run: Run, entry: Entry, eps: float) -> ReturnMeans | None:
+    """A mean is given only if every episode has the figure."""
+    if not (rows := run.returns_certified(entry, eps)):
+        return None
+    columns = [row.certified_return for row in rows], [row.greedy_worst_case for row in rows]
+    certified, greedy = (None if None in column else fmean(value or 0 for value in column) for column in columns)
+    note = next((row.note for row in rows if row.certified_return is None), "")
+    return ReturnMeans(certified, greedy, sum(bool(row.exhaustive) for row in rows), len(rows), note)

@@ -1,0 +1,92 @@
+"""A Dask cluster as a pool of workers. Jobs and results travel through it, so it needs no shared disk."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
+from robench.errors import InputError, RobenchError, RunError, describe
+from robench.progress import say
+from robench.runner.provenance import software
+
+CONNECT_SECONDS = 15
+_ALONE = threading.Lock()  # torch's thread count and random state belong to the whole process
+
+
+def _alone(receive: Callable[[bytes], Any], parcel: bytes, expected: dict[str, str]) -> tuple[Any, Exception | None]:
+    """Errors come back as values, so that Dask's own stand apart."""
+    if differing := [name for name, version in software().items() if expected.get(name) != version]:
+        return None, RunError(f"a Dask worker has another {' and '.join(differing)} than the driver; install the same")
+    try:
+        with _ALONE:
+            return receive(parcel), None
+    except Exception as error:
+        return None, error
+
+
+class Cluster:
+    """One job for each worker process, and at most `limit` at a time. Dask repeats a job whose worker died."""
+
+    def __init__(self, address: str, receive: Callable[[bytes], Any], limit: int | None) -> None:
+        try:
+            from distributed import Client
+        except ImportError:
+            raise InputError("--cluster needs Dask; install it with `pip install distributed`") from None
+        logging.getLogger("distributed").setLevel(logging.CRITICAL)
+        try:
+            self._client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+        except Exception as error:
+            raise InputError(
+                f"cannot reach a Dask scheduler at {address!r} ({describe(error):.120}); start one, or fix --cluster"
+            ) from None
+        self._receive, self._limit = receive, limit or 10**6
+        self._tasks: dict[Future[Any], Any] = {}
+        self._busy: dict[Future[Any], str | None] = {}  # the worker of each job under way, or hanging
+        self._workers: list[str] = []
+        self._counted = -float("inf")
+
+    @property
+    def size(self) -> int:
+        if time.monotonic() - self._counted > 1:
+            try:
+                self._workers, self._counted = sorted(self._client.nthreads()), time.monotonic()
+            except Exception as error:
+                raise RunError(f"lost the Dask scheduler ({describe(error):.120}); run the command again") from None
+        hanging = {worker for future, worker in self._busy.items() if future not in self._tasks}
+        return min(self._limit, len(set(self._workers) - hanging))
+
+    def submit(self, parcel: bytes) -> Future[Any]:
+        self._busy = {future: worker for future, worker in self._busy.items() if not future.done()}
+        self._tasks = {future: task for future, task in self._tasks.items() if not future.done()}
+        if not self.size:
+            say("waiting for a Dask worker")
+        idle = next((worker for worker in self._workers if worker not in self._busy.values()), None)
+        task = self._client.submit(
+            _alone, self._receive, parcel, software(), pure=False, workers=idle, allow_other_workers=idle is not None
+        )
+        future: Future[Any] = Future()
+        self._tasks[future], self._busy[future] = task, idle
+
+        def finish(task: Any) -> None:
+            if future not in self._tasks:
+                return
+            try:
+                result, error = task.result()
+            except BaseException as lost:
+                result, error = None, RunError(f"the cluster lost it ({describe(lost):.120})")
+            future.set_exception(error) if error else future.set_result(result)
+
+        task.add_done_callback(finish)
+        return future
+
+    def abandon(self, future: Future[Any]) -> None:
+        """Dask cannot stop a running job, so its worker is no longer counted."""
+        self._tasks.pop(future).cancel()
+
+    def close(self) -> None:
+        self._tasks.clear()
+        with suppress(OSError, RobenchError, TimeoutError):
+            self._client.close()

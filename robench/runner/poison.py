@@ -1,0 +1,86 @@
+"""The jobs of a poison suite: each trains one agent from one seed, and plays its last policy on the true task."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from robench import compute, envs, files
+from robench.errors import RobenchError, RunError
+from robench.records import CLEAN, CurveRow, EpisodeRow, Run
+from robench.rollout import Episode, play
+from robench.runner import Measured, tasks
+from robench.runner.jobs import JOBS, Chain, Job, open_store
+from robench.runner.provenance import software, versions
+from robench.runner.schedule import attempt
+from robench.runner.workers import Resources, Workers
+from robench.specs.manifest import Entry, Manifest, Protocol
+from robench.specs.trpo import Poison, TRPORecipe
+from robench.training.trpo import TRPO
+
+Rows = tuple[list[EpisodeRow], list[CurveRow]]
+
+
+def _train(recipe: TRPORecipe, device: str, seeds: Sequence[int], stochastic: bool) -> Any:
+    """The last policy counts, not the best: choosing by true returns would be a defence of its own."""
+    curve = []
+    with closing(TRPO(recipe, compute.find_device(device), None)) as trainer:
+        while trainer.step < recipe.steps:
+            trainer.advance()
+            curve.append([trainer.metrics().get(name) for name in CurveRow._fields[6:]])
+        if not trainer.healthy():
+            raise RunError("training diverged; lower delta, or the value function's learning rate")
+        return play(
+            trainer.policy(), partial(envs.make, recipe.task), list(map(Episode, seeds)), None, stochastic
+        ), curve
+
+
+def _under(recipe: TRPORecipe, poison: Poison, fraction: float, seed: int) -> TRPORecipe:
+    sever = recipe.sever and recipe.sever.model_copy(update={"assumed": max(recipe.sever.assumed, fraction)})
+    return recipe.model_copy(
+        update={"poison": poison.model_copy(update={"fraction": fraction}), "sever": sever, "seed": seed}
+    )
+
+
+def _cells(entry: Entry, attack: str, protocol: Protocol, out: Path, device: str) -> Chain[Rows]:
+    recipe, seeds, stochastic = (
+        TRPORecipe.model_validate(entry.recipe),
+        protocol.seeds,
+        protocol.action_mode == "stochastic",
+    )
+    runs = [(eps, seed) for eps in ([0.0] if attack == CLEAN else entry.eps) for seed in entry.train_seeds]
+    jobs, behaviour = [], tasks.behaviour(entry.task)[0]
+    for eps, seed in runs:
+        settings = _under(recipe, entry.poisons.get(attack, Poison()), eps, seed), device, list(seeds), stochastic
+        key = files.digest(settings[0].plain(), settings[1:], behaviour, software())
+        title = f"{entry.label}, {attack} {eps:g}, seed {seed}"
+        jobs.append(Job(title, partial(_train, *settings), out / JOBS / f"{key}.json"))
+    rows: Rows = [], []
+    for (eps, seed), (outcomes, curve) in zip(runs, (yield jobs), strict=True):
+        start = *entry.key, seed, attack, eps
+        rows[0].extend(EpisodeRow(*start, episode, *outcome) for episode, outcome in zip(seeds, outcomes, strict=True))
+        rows[1].extend(CurveRow(*start, batch, *values) for batch, values in enumerate(curve, start=1))
+    return rows
+
+
+def measure(entries: Sequence[Entry], protocol: Protocol, out: Path, resources: Resources) -> Measured:
+    """Train and play every entry, going on from whatever `out` holds of this work already."""
+    open_store(out)
+    cells = [(entry, attack) for entry in entries for attack in (CLEAN, *entry.attacks)]
+    chains = [_cells(entry, attack, protocol, out, resources.device) for entry, attack in cells]
+    results = attempt(chains, Workers(resources, (entry.task.env for entry in entries)), "training")
+    done = [result for result in results if not isinstance(result, RobenchError)]
+
+    def failures(entry: Entry) -> Mapping[str, str]:
+        pairs = zip(cells, results, strict=True)
+        return {
+            attack: str(result) for (own, attack), result in pairs if own is entry and isinstance(result, RobenchError)
+        }
+
+    agents = tuple(entry.model_copy(update={"failed": failures(entry)}) for entry in entries)
+    manifest = Manifest(protocol=protocol, agents=agents, versions=versions())
+    run = Run(
+        manifest, [row for rows, _ in done for row in rows], [], out, curves=[row for _, rows in done for row in rows]
+    )
+    return Measured(run, [result for result in results if isinstance(result, RobenchError)])
