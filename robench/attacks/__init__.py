@@ -2,8 +2,10 @@
 
 from robench import plugins
 from robench.attacks.base import Attack, GradientAttack, Stage, Target
+from robench.attacks.battery import Director, Learned
 from robench.attacks.critic import Critic
 from robench.attacks.divergence import Action, CrossEntropy, Margin
+from robench.attacks.lookahead import Lookahead
 from robench.attacks.noise import Random
 from robench.attacks.sarsa import Sarsa, SarsaAction
 from robench.errors import InputError, unknown
@@ -19,6 +21,9 @@ ATTACKS: dict[str, type[Attack]] = {
     "sarsa_action": SarsaAction,
     "pgd": CrossEntropy,
     "margin": Margin,
+    "director": Director,
+    "lookahead": Lookahead,
+    "learned": Learned,
 }
 
 

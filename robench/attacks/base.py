@@ -27,6 +27,7 @@ class Target:
     budget: Budget
     stochastic: bool = False
     hidden_gradients: bool = False
+    played_eps: tuple[float, ...] = ()  # those of `eps` that this run plays, if it leaves some out
 
     @property
     def policy(self) -> Policy:
@@ -49,11 +50,13 @@ class Stage(NamedTuple):
 
     The result is cached under the agent, the task, the earlier stages and `settings`, which must therefore hold
     (as JSON values) everything else that it depends on. Attacks with a stage in common prepare it once.
+    If all of an attack's stages stand `alone`, they get no tensors, and run side by side.
     """
 
     name: str
     settings: object
     run: Callable[[Target, Tensors], Tensors]
+    alone: bool = False
 
 
 class Attack:

@@ -95,9 +95,14 @@ def of_module(module: nn.Module) -> Differentiable:
         return _through_autograd(module)
 
 
+def is_plain(policy: ContinuousPolicy) -> bool:
+    """Whether its outputs are just those of its network, squashed, on flat observations."""
+    return type(policy) is ContinuousPolicy and "forward" not in vars(policy) and len(policy.observation_shape) == 1
+
+
 def of_policy(policy: ContinuousPolicy) -> Differentiable:
     """From observations to the policy's outputs."""
-    if type(policy) is not ContinuousPolicy or "forward" in vars(policy) or len(policy.observation_shape) != 1:
+    if not is_plain(policy):
         return _through_autograd(policy)
     if policy.squashing == "clip":
         return of_module(policy.net)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from robench import codeprint, files, weights
-from robench.attacks import Attack, Target
+from robench.attacks import Attack, Stage, Target
 from robench.attacks.divergence import Action
 from robench.attacks.secants import hides_gradients
 from robench.records import CertificateRow, EpisodeRow, ReturnRow
@@ -67,6 +67,7 @@ class Plan:
             protocol.attack_budget,
             protocol.action_mode == "stochastic",
             hides_gradients(agent),
+            exposure.eps,
         )
         self.names = agent.card.task.env, agent.card.name
         task_key, self.task_sample = tasks.behaviour(agent.card.task, agent.env_factory)
@@ -84,14 +85,22 @@ class Plan:
         """The attack's tensors, and the names of their files in the replay folder."""
         prepared: Tensors = {}
         names: tuple[str, ...] = ()
-        for stage in kind.stages(self.target):
-            inputs = weights.fingerprint(prepared), stage.settings, codeprint.of_code(stage.run)
-            names += (f"{files.safe_name(stage.name)}-{files.digest(self._identity, names, inputs)}.safetensors",)
-            title, file = f"{'/'.join(self.names)}, preparing {stage.name}", self.out / REPLAY / names[-1]
-            call = partial(work.prepare, self.target, self.device, stage, prepared)
-            (added,) = yield [Job(title, call, file, np.inf, self.shelves, files.cache_folder())]
-            prepared = prepared | added
+        stages = kind.stages(self.target)
+        for group in [stages] if all(stage.alone for stage in stages) else [[stage] for stage in stages]:
+            jobs = [self._stage(stage, prepared, names) for stage in group]
+            for added in (yield jobs):
+                prepared = prepared | added
+            names += tuple(job.file.name for job in jobs)
         return prepared, names
+
+    def _stage(self, stage: Stage, prepared: Tensors, earlier: tuple[str, ...]) -> Job:
+        inputs = weights.fingerprint(prepared), stage.settings, codeprint.of_code(getattr(stage.run, "func", stage.run))
+        name = f"{files.safe_name(stage.name)}-{files.digest(self._identity, earlier, inputs)}.safetensors"
+        title, call = (
+            f"{'/'.join(self.names)}, preparing {stage.name}",
+            partial(work.prepare, self.target, self.device, stage, prepared),
+        )
+        return Job(title, call, self.out / REPLAY / name, np.inf, self.shelves, files.cache_folder())
 
     def _play(
         self, name: str, kind: type[Attack] | None, prepared: Tensors, episodes: Sequence[Episode]

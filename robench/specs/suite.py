@@ -156,11 +156,15 @@ def read_suite(name: files.StrPath) -> tuple[dict[str, Any], Path]:
 
 
 def load_suite(name: files.StrPath) -> Suite:
-    """An observation suite. Budgets that it leaves out are the default suite's, and scales those of built-in ones."""
+    """An observation suite. Budgets that it leaves out are the default suite's, and scales those of built-in ones.
+
+    Only `full` adds attacks to those that the file names, unless it says otherwise.
+    """
     content, path = read_suite(name)
     if content.get("kind") == "poison":
         raise InputError(f"{name}: a poison suite trains its own agents, and serves only `robench run`; choose another")
-    budgets = {key: budget | {"more_attacks": []} for key, budget in read_suite(DEFAULT_SUITE)[0]["budgets"].items()}
+    budgets = read_suite(DEFAULT_SUITE)[0]["budgets"]
+    budgets["standard"]["more_attacks"] = []
     if isinstance(content.get("budgets"), dict):
         budgets = dict.fromkeys(content["budgets"], budgets["standard"]) | budgets
     if isinstance(tasks := content.get("tasks"), list):

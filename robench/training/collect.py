@@ -29,6 +29,10 @@ class Collector:
         observation, self.infos[index] = self._envs[index].reset(seed=self._seeds[index])
         return observation
 
+    def restart(self, index: int) -> None:
+        """Break off one environment's episode."""
+        self.observations[index] = self._reset(index)
+
     def step(self, actions: Array) -> dict[str, Array]:
         """One step of each environment, as columns for a `Replay` (all but the actions)."""
         observations, rewards, terminated, truncated, infos = zip(

@@ -1,0 +1,83 @@
+"""The perturbation that pushes a policy's action in a given direction, found in a few gradient steps."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from robench.ascent import ascend, gradient_of
+from robench.attacks import pullbacks
+from robench.attacks.base import Target
+from robench.attacks.pullbacks import Array
+from robench.attacks.secants import Secants
+from robench.policies import ContinuousPolicy, masked
+from robench.threats import Box, per_row
+
+STEPS = (1.0, 1.0)  # in radii
+DISCRETE_STEPS, DISCRETE_GOALS = 4, 3
+LEAK = 1e-3  # of the gradient, which passes even where the action is at its limit
+
+
+class Pusher:
+    """A direction (batch, actions) is the harm of a unit of each continuous action, or of each discrete one.
+
+    `reach` is how far a push tends to move the network's outputs. Slopes are taken over that distance, so that a
+    saturated tanh or a clipped action does not hide what lies within it.
+    """
+
+    def __init__(self, target: Target) -> None:
+        policy = target.policy
+        self._secants = Secants(policy) if target.hidden_gradients else None
+        self.policy = policy = policy.with_forward(self._secants) if self._secants else policy
+        if isinstance(policy, ContinuousPolicy):
+            self._low, self._high = policy.low.numpy(), policy.high.numpy()
+            self._before_tanh = policy.squashing == "tanh" and pullbacks.is_plain(policy)
+            self.outputs = pullbacks.of_module(policy.net) if self._before_tanh else pullbacks.of_policy(policy)
+
+    def _squashed(self, outputs: Array) -> Array:
+        low, high = self._low, self._high
+        if self._before_tanh:
+            return np.asarray((high + low) / 2 + np.tanh(outputs) * ((high - low) / 2))
+        return np.asarray(np.minimum(np.maximum(outputs, low), high))
+
+    def actions(self, shown: Tensor, mask: Tensor | None) -> Array:
+        if isinstance(self.policy, ContinuousPolicy):
+            return self._squashed(self.outputs(shown.numpy())[0])
+        return masked(self.policy(shown), mask).argmax(1).numpy()
+
+    def __call__(self, box: Box, directions: Array, mask: Tensor | None, reach: float | Array) -> Tensor:
+        if self._secants:
+            self._secants.box = box
+        if not isinstance(self.policy, ContinuousPolicy):
+            return self._towards_worst(box, torch.from_numpy(directions), mask)
+        points, ahead, sizes = box.centre, reach * np.sign(directions), np.abs(directions)
+        for size in STEPS:
+            outputs, pullback = self.outputs(points.numpy())
+            slopes = self._squashed(outputs + ahead) - self._squashed(outputs) + LEAK * ahead
+            points = box.step(points, torch.from_numpy(pullback(sizes * slopes)), size)
+        return points
+
+    def _towards_worst(self, box: Box, harms: Tensor, mask: Tensor | None) -> Tensor:
+        """Aims at each of the most harmful actions in turn, and keeps the worst that the agent then takes."""
+
+        def harm(points: Tensor) -> Tensor:
+            return harms.gather(1, torch.from_numpy(self.actions(points, mask))[:, None]).squeeze(1)
+
+        best, most = box.centre, harm(box.centre)
+        for goal in masked(harms, mask).topk(min(DISCRETE_GOALS, harms.shape[1] - 1)).indices.split(1, dim=1):
+
+            def lead(points: Tensor, goal: Tensor = goal) -> Tensor:
+                scores: Tensor = self.policy(points)
+                return scores.gather(1, goal).squeeze(1) - masked(scores, mask).scatter(1, goal, -torch.inf).amax(1)
+
+            if (harms.gather(1, goal).squeeze(1) > most).any():
+                points = ascend(gradient_of(lead), box, box.centre, DISCRETE_STEPS, 2 / DISCRETE_STEPS)
+                found = harm(points)
+                best, most = torch.where(per_row(found > most, best), points, best), torch.maximum(found, most)
+        return best
+
+    def reach(self, box: Box, rng: np.random.Generator) -> float:
+        """How far pushes in random directions move a continuous policy's outputs, on average."""
+        if not isinstance(self.policy, ContinuousPolicy):
+            return 1.0
+        shown = self(box, rng.standard_normal((len(box.centre), self.policy.actions), dtype=np.float32), None, 1.0)
+        return max(1e-3, float(np.abs(self.outputs(shown.numpy())[0] - self.outputs(box.centre.numpy())[0]).mean()))
