@@ -19,7 +19,7 @@ gate: .venv/.installed
 	$(BIN)/robench check --baseline .ci/baseline --agent Reacher-v5/convex --agent InvertedPendulum-v5/convex
 
 bench: .venv/.installed-tests
-	$(BIN)/pytest tests/benchmarks/test_speed.py --benchmark-columns=median,min,max,rounds
+	$(BIN)/pytest tests/benchmarks/test_*.py --benchmark-columns=median,min,max,rounds
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from robench.api.agents import import_agent, load_agent, train
     from robench.api.checking import check
+    from robench.api.film import replay
     from robench.api.listing import list_agents, list_attacks, list_recipes, list_suites
     from robench.api.measure import certify, run
     from robench.api.results import Results, report
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "api.agents": ["import_agent", "load_agent", "train"],
     "api.checking": ["check"],
+    "api.film": ["replay"],
     "api.listing": ["list_agents", "list_attacks", "list_recipes", "list_suites"],
     "api.measure": ["certify", "run"],
     "api.results": ["Results", "report"],
@@ -33,8 +35,8 @@ _HOMES = {
 __all__ = [
     "ContinuousPolicy", "Critic", "DiscretePolicy", "InputError", "NotComparableError", "Policy", "Results",
     "RobenchError", "RunError", "UnsupportedNetworkError", "Verdict", "certify", "check", "import_agent",
-    "list_agents", "list_attacks", "list_recipes", "list_suites", "load_agent", "output_bounds", "report", "run",
-    "train",
+    "list_agents", "list_attacks", "list_recipes", "list_suites", "load_agent", "output_bounds", "replay",
+    "report", "run", "train",
 ]  # fmt: skip
 
 

@@ -216,6 +216,19 @@ def report(
     _show(robench.report(*run_dirs, out=out))
 
 
+@app.command()
+def replay(
+    run_dir: Annotated[Path, Argument(help="The folder of a finished run.")],
+    agent: Annotated[str | None, Option(metavar="NAME", help="One of its agents, if it has several.")] = None,
+    attack: Annotated[str | None, Option(metavar="NAME", help="By default the worst.")] = None,
+    eps: Annotated[str | None, Option(metavar="X", help="By default the run's largest.")] = None,
+    seed: Annotated[int | None, Option(metavar="N", help="The episode's seed; by default the first.")] = None,
+    out: Annotated[Path | None, Option(metavar="FILE", help="By default a GIF in the run's folder.")] = None,
+) -> None:
+    """Film a clean and an attacked episode side by side."""
+    print(robench.replay(run_dir, agent=agent, attack=attack, eps=eps, seed=seed, out=out))
+
+
 Listing = StrEnum("Listing", ["agents", "suites", "attacks", "recipes"])
 
 

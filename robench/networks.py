@@ -32,14 +32,17 @@ class Dueling(nn.Module):
         self.hidden = nn.Linear(inputs, 2 * hidden)  # both streams', side by side
         self.value, self.advantage = nn.Linear(hidden, 1), nn.Linear(hidden, actions)
 
-    def head(self) -> tuple[Tensor, Tensor]:
+    def head(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The weight and bias that take the hidden units to Q."""
-        weight, bias = self.advantage.weight, self.advantage.bias
-        value = self.value.weight.expand(len(weight), -1)
+        weight, bias = self.advantage.weight.to(dtype), self.advantage.bias.to(dtype)
+        value = self.value.weight.to(dtype).expand(len(weight), -1)
         return torch.cat([value, weight - weight.mean(0)], 1), self.value.bias + bias - bias.mean()
 
     def forward(self, x: Tensor) -> Tensor:
-        return nn.functional.linear(self.hidden(x).relu(), *self.head())
+        hidden, half = self.hidden(x).relu(), self.value.in_features
+        advantages = self.advantage(hidden[:, half:])
+        values: Tensor = self.value(hidden[:, :half]) + advantages - advantages.mean(1, keepdim=True)
+        return values
 
 
 PARAMETER_FREE: dict[str, type[nn.Module]] = {

@@ -11,14 +11,10 @@ import math
 from pathlib import Path
 
 import pandas as pd
+from release import imported
 
 import robench
 
-FAMILIES = {
-    "vanilla": ("vanilla-ddpg", "vanilla"),
-    "convex": ("sa-ddpg-convex", "robust"),
-    "sgld": ("sa-ddpg-sgld", "robust_sgld"),
-}
 EPISODES = 50
 
 
@@ -31,15 +27,15 @@ def main() -> None:
     options = parser.parse_args()
     reference, matches = pd.read_csv(options.reference), 0
     for (env, family, eps), rows in reference.groupby(["env", "family", "eps"]):
-        models, config = FAMILIES[family]
-        robench.import_agent(
-            options.release / "models" / models / f"ddpg_{env}-v2" / "model_best.model",
-            env=f"{env}-v4",
-            env_args={"use_contact_forces": True} if env == "Ant" else {},
-            config=options.release / "config" / f"{env}_{config}.json",
-            out=(agent := options.out / "agents" / env / family),
+        agent = imported(options.release, env, family, options.out)
+        run = robench.run(
+            agent=agent,
+            attack=sorted(set(rows.attack) - {"none"}),
+            eps=eps,
+            episodes=EPISODES,
+            jobs=options.jobs,
+            out=options.out / env / family,
         )
-        run = robench.run(agent=agent, eps=eps, episodes=EPISODES, jobs=options.jobs, out=options.out / env / family)
         board = run.leaderboard.set_index("attack")
         for row in rows.itertuples():
             mean, std = board["mean"][row.attack], board["std"][row.attack]

@@ -30,6 +30,7 @@ eps_multiples = [0, 1, 2]
 episodes = 6
 certified_states = 16
 sarsa = {{ steps = 1000, updates = 60, boxes = [0.1], weights = [0.1, 1], action_ratios = [0.5, 0.9], trials = 1 }}
+battery = {{ steps = 8000, lookahead_steps = 400 }}
 [[tasks]]
 env = "{TRACK}"
 eps = 0.1

@@ -13,7 +13,7 @@ from robench.bounds import Layer, to_layers
 from robench.bounds.activations import Clamp, Relu, Tanh
 from robench.bounds.layers import Affine, Dense
 from robench.errors import UnsupportedNetworkError
-from robench.policies import ContinuousPolicy
+from robench.policies import ContinuousPolicy, DiscretePolicy, Policy
 from robench.training.replay import Array as Array
 
 Pullback = Callable[[Array], Array]
@@ -95,16 +95,17 @@ def of_module(module: nn.Module) -> Differentiable:
         return _through_autograd(module)
 
 
-def is_plain(policy: ContinuousPolicy) -> bool:
+def is_plain(policy: Policy) -> bool:
     """Whether its outputs are just those of its network, squashed, on flat observations."""
-    return type(policy) is ContinuousPolicy and "forward" not in vars(policy) and len(policy.observation_shape) == 1
+    stock = type(policy) in (ContinuousPolicy, DiscretePolicy)
+    return stock and "forward" not in vars(policy) and len(policy.observation_shape) == 1
 
 
-def of_policy(policy: ContinuousPolicy) -> Differentiable:
+def of_policy(policy: Policy) -> Differentiable:
     """From observations to the policy's outputs."""
     if not is_plain(policy):
         return _through_autograd(policy)
-    if policy.squashing == "clip":
+    if not isinstance(policy, ContinuousPolicy) or policy.squashing == "clip":
         return of_module(policy.net)
     middle, half = ((policy.high + policy.low) / 2).numpy(), ((policy.high - policy.low) / 2).numpy()
     stretch = [affine(-middle / half, half)] if middle.any() or (half != 1).any() else []

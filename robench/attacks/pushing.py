@@ -4,17 +4,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from robench.ascent import ascend, gradient_of
 from robench.attacks import pullbacks
 from robench.attacks.base import Target
 from robench.attacks.pullbacks import Array
 from robench.attacks.secants import Secants
-from robench.policies import ContinuousPolicy, masked
-from robench.threats import Box, per_row
+from robench.policies import ContinuousPolicy
+from robench.threats import Box
 
 STEPS = (1.0, 1.0)  # in radii
-DISCRETE_STEPS, DISCRETE_GOALS = 4, 3
+DISCRETE_STEPS, DISCRETE_GOALS = (1.0, 1.0, 0.5), 3
 LEAK = 1e-3  # of the gradient, which passes even where the action is at its limit
+
+
+def _allowed(values: Array, mask: Tensor | None) -> Array:
+    return values if mask is None else np.where(mask.numpy(), values, -np.inf)
 
 
 class Pusher:
@@ -28,10 +31,11 @@ class Pusher:
         policy = target.policy
         self._secants = Secants(policy) if target.hidden_gradients else None
         self.policy = policy = policy.with_forward(self._secants) if self._secants else policy
+        self.outputs = pullbacks.of_policy(policy)
         if isinstance(policy, ContinuousPolicy):
             self._low, self._high = policy.low.numpy(), policy.high.numpy()
             self._before_tanh = policy.squashing == "tanh" and pullbacks.is_plain(policy)
-            self.outputs = pullbacks.of_module(policy.net) if self._before_tanh else pullbacks.of_policy(policy)
+            self.outputs = pullbacks.of_module(policy.net) if self._before_tanh else self.outputs
 
     def _squashed(self, outputs: Array) -> Array:
         low, high = self._low, self._high
@@ -40,15 +44,16 @@ class Pusher:
         return np.asarray(np.minimum(np.maximum(outputs, low), high))
 
     def actions(self, shown: Tensor, mask: Tensor | None) -> Array:
-        if isinstance(self.policy, ContinuousPolicy):
-            return self._squashed(self.outputs(shown.numpy())[0])
-        return masked(self.policy(shown), mask).argmax(1).numpy()
+        outputs = self.outputs(shown.numpy())[0]
+        return (
+            self._squashed(outputs) if isinstance(self.policy, ContinuousPolicy) else _allowed(outputs, mask).argmax(1)
+        )
 
     def __call__(self, box: Box, directions: Array, mask: Tensor | None, reach: float | Array) -> Tensor:
         if self._secants:
             self._secants.box = box
         if not isinstance(self.policy, ContinuousPolicy):
-            return self._towards_worst(box, torch.from_numpy(directions), mask)
+            return self._towards_worst(box, directions, mask)
         points, ahead, sizes = box.centre, reach * np.sign(directions), np.abs(directions)
         for size in STEPS:
             outputs, pullback = self.outputs(points.numpy())
@@ -56,24 +61,19 @@ class Pusher:
             points = box.step(points, torch.from_numpy(pullback(sizes * slopes)), size)
         return points
 
-    def _towards_worst(self, box: Box, harms: Tensor, mask: Tensor | None) -> Tensor:
+    def _towards_worst(self, box: Box, harms: Array, mask: Tensor | None) -> Tensor:
         """Aims at each of the most harmful actions in turn, and keeps the worst that the agent then takes."""
-
-        def harm(points: Tensor) -> Tensor:
-            return harms.gather(1, torch.from_numpy(self.actions(points, mask))[:, None]).squeeze(1)
-
-        best, most = box.centre, harm(box.centre)
-        for goal in masked(harms, mask).topk(min(DISCRETE_GOALS, harms.shape[1] - 1)).indices.split(1, dim=1):
-
-            def lead(points: Tensor, goal: Tensor = goal) -> Tensor:
-                scores: Tensor = self.policy(points)
-                return scores.gather(1, goal).squeeze(1) - masked(scores, mask).scatter(1, goal, -torch.inf).amax(1)
-
-            if (harms.gather(1, goal).squeeze(1) > most).any():
-                points = ascend(gradient_of(lead), box, box.centre, DISCRETE_STEPS, 2 / DISCRETE_STEPS)
-                found = harm(points)
-                best, most = torch.where(per_row(found > most, best), points, best), torch.maximum(found, most)
-        return best
+        rows, eye = np.arange(len(harms)), np.eye(harms.shape[1], dtype=np.float32)
+        best, most = box.centre.numpy(), harms[rows, self.actions(box.centre, mask)]
+        for goals in (-_allowed(harms, mask)).argsort(1).T[: min(DISCRETE_GOALS, len(eye) - 1)]:
+            points = box.centre
+            for size in DISCRETE_STEPS if (harms[rows, goals] > most).any() else ():
+                scores, pullback = self.outputs(points.numpy())
+                rivals = np.where(eye[goals], -np.inf, _allowed(scores, mask)).argmax(1)
+                points = box.step(points, torch.from_numpy(pullback(eye[goals] - eye[rivals])), size)
+            found = harms[rows, self.actions(points, mask)]
+            best, most = np.where((found > most)[:, None], points.numpy(), best), np.maximum(found, most)
+        return torch.from_numpy(best)
 
     def reach(self, box: Box, rng: np.random.Generator) -> float:
         """How far pushes in random directions move a continuous policy's outputs, on average."""

@@ -1,7 +1,7 @@
 """auto_LiRPA (Xu et al., NeurIPS 2020) as a back end, and all that its releases need to run.
 
 Every release asks for an older torch than robench does, so it is installed without its dependencies. For PyPI's
-0.3, `load` also puts back the four names that NumPy and torch have dropped since.
+0.3, `load` also makes up for what NumPy and torch have dropped or changed since.
 """
 
 import copy
@@ -29,6 +29,7 @@ INSTALL = f"pip install --no-deps {' '.join(PACKAGES)}"
 ROUNDING = 1e-5  # it computes in single precision, so its bounds are widened by this share of their size
 CHUNK_INPUTS = 1 << 12
 ALPHA_STEPS = 20
+DENSE = {"sparse_features_alpha": False, "sparse_spec_alpha": False}  # in 0.3 the sparse ones fail on convolutions
 
 
 def version() -> str | None:
@@ -48,6 +49,9 @@ def load() -> Any:
         _restore_names()
     with warnings.catch_warnings(action="ignore"):
         package = importlib.import_module("auto_LiRPA")
+    if version() == "0.3":  # torch now passes this method an argument that its override lacks
+        members = package.BoundedModule._named_members
+        package.BoundedModule._named_members = lambda *given, remove_duplicate=True, **more: members(*given, **more)
     logging.getLogger("auto_LiRPA.utils").disabled = True  # its errors are raised too, and reported once from there
     return package
 
@@ -97,7 +101,7 @@ def lirpa_bounds(module: nn.Module, lower: Tensor, upper: Tensor, rows: Tensor |
 
 @torch.no_grad()
 def _chunk(module: nn.Module, lower: Tensor, upper: Tensor, rows: Tensor | None, alpha: bool) -> Interval:
-    graph = traced(module, lower, optimize_bound_args={"iteration": ALPHA_STEPS})
+    graph = traced(module, lower, optimize_bound_args={"iteration": ALPHA_STEPS}, **DENSE)
     low, high = intersect(compute(graph, lower, upper, "IBP", rows), compute(graph, lower, upper, "CROWN", rows))
     if alpha:
         with torch.enable_grad():

@@ -51,7 +51,7 @@ def _known(module: Any, dtype: torch.dtype) -> list[Layer]:
         bias = weight.new_zeros(len(weight)) if module.bias is None else module.bias.to(dtype)
         return [Dense(weight, bias) if kind is nn.Linear else Convolution(weight, bias, module.stride, module.padding)]
     if kind is Dueling:
-        return [*to_layers(module.hidden, dtype), Relu(), Dense(*(part.to(dtype) for part in module.head()))]
+        return [*to_layers(module.hidden, dtype), Relu(), Dense(*module.head(dtype))]
     if kind is nn.ReLU:
         return [Relu()]
     if kind is nn.Tanh:

@@ -77,6 +77,14 @@ def all_masks(infos: Sequence[Mapping[str, Any]], actions: int) -> NDArray[np.bo
     return np.ones((len(infos), actions), bool) if masks is None else masks
 
 
+def random_action(env: Env, info: Mapping[str, Any]) -> Any:
+    """A draw from the action space, among the actions that `info` allows."""
+    space = env.action_space
+    if isinstance(space, gym.spaces.Discrete) and (masks := action_masks([info], int(space.n))) is not None:
+        return space.sample(masks[0].astype(np.int8))
+    return space.sample()
+
+
 def pixel_range(space: gym.Space[Any]) -> tuple[float, float] | None:
     """The limits of an image's values, if `space` holds images."""
     assert isinstance(space, gym.spaces.Box)

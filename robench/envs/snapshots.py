@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from robench.envs import Env, EnvFactory
+from robench.envs import Env, EnvFactory, random_action
 from robench.errors import describe
 
 CHECKED_STEPS = 40
@@ -106,19 +106,19 @@ def obstacle(make_env: EnvFactory) -> str | None:
             core.ale.getFloat("repeat_action_probability") or type(core._frameskip) is not int
         ):
             return "the game has sticky actions or random frame skips, which a snapshot does not hold"
-        env.reset(seed=0), twin.reset(seed=1), env.action_space.seed(0), twin.action_space.seed(1)
+        info, other = env.reset(seed=0)[1], twin.reset(seed=1)[1]
+        env.action_space.seed(0), twin.action_space.seed(1)
         try:
             for _ in range(CHECKED_STEPS):
-                if any(twin.step(twin.action_space.sample())[2:4]):  # whatever it remembers must not matter
+                if any(twin.step(random_action(twin, other))[2:4]):  # whatever it remembers must not matter
                     twin.reset(seed=1)
-                snapshot, action = save(env), env.action_space.sample()
+                snapshot, action = save(env), random_action(env, info)
                 ours: Any = env.step(action)
                 restore(twin, snapshot)
                 theirs: Any = twin.step(action)
                 if not all(map(np.array_equal, ours[:4], theirs[:4])):
                     return "the task does not repeat its steps from a snapshot of its attributes"
-                if any(theirs[2:4]):
-                    env.reset(), twin.reset()
+                info, other = (env.reset()[1], twin.reset()[1]) if any(theirs[2:4]) else (ours[4], theirs[4])
         except Exception as error:
             return f"the task's state cannot be saved ({describe(error):.100})"
     return None

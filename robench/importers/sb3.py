@@ -61,7 +61,7 @@ class Model:
                 "use a feed-forward policy, with a frame stack if it needs memory"
             )
         if "maskable" in module:
-            raise InputError(f"{self.path}: a MaskablePPO policy, and robench has no action masks; use plain PPO")
+            raise InputError(f"{self.path}: a MaskablePPO policy, whose masks robench cannot rebuild; {OWN_CODE}")
         if module and not module.startswith(("stable_baselines3.", "sb3_contrib.")):
             raise InputError(f"{self.path}: its policy class is defined in {module:.60}, not in the zip; {OWN_CODE}")
 

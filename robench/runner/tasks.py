@@ -10,10 +10,11 @@ SAMPLE_STEPS = 20
 
 
 def _sample(env: envs.Env) -> tuple[float, ...]:
-    seen = [(env.spec and env.spec.max_episode_steps) or 0, np.abs(env.reset(seed=0)[0]).sum(dtype=float)]
+    observation, info = env.reset(seed=0)
+    seen = [(env.spec and env.spec.max_episode_steps) or 0, np.abs(observation).sum(dtype=float)]
     env.action_space.seed(0)
     for _ in range(SAMPLE_STEPS):
-        observation, reward, terminated, truncated, _ = env.step(env.action_space.sample())
+        observation, reward, terminated, truncated, info = env.step(envs.random_action(env, info))
         seen += [np.abs(observation).sum(dtype=float), reward]
         if terminated or truncated:
             break

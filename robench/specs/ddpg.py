@@ -96,12 +96,9 @@ class DDPGRecipe(Recipe):
 
     @property
     def method(self) -> str:
-        base = "td3" if self.twin_critics else "ddpg"
         if self.robust is None:
-            return base
-        if set(self.robust.strategies) == {"adv_training"}:
-            return f"{base}-adv"
-        return f"sa-{base}-{self.robust.solver}"
+            return "ddpg"
+        return "ddpg-adv" if set(self.robust.strategies) == {"adv_training"} else f"sa-ddpg-{self.robust.solver}"
 
     @property
     def selectable_from(self) -> int:

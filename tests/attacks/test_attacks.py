@@ -1,9 +1,15 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
+from robench import zoo
+from robench.ascent import ascend_adaptively
 from robench.attacks import ATTACKS, Turn, pullbacks, sarsa, sarsa_critics
+from robench.attacks.battery import Raced
+from robench.certificates.figures import Certifier
 from robench.errors import RunError
 from robench.networks import Normalise, mlp
 from robench.policies import ContinuousPolicy, DiscretePolicy
@@ -34,15 +40,16 @@ def discrete_policy():
     return DiscretePolicy(mlp([4, 16, 2]), [4], 2, stochastic=False)
 
 
-@pytest.mark.parametrize("name", ATTACKS)
+@pytest.mark.parametrize("name", [name for name, kind in ATTACKS.items() if not issubclass(kind, Raced)])
 @pytest.mark.parametrize("eps", [0.0, 0.1, 50.0])
-def test_every_attack_stays_in_its_set_and_repeats(name, eps):
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+def test_every_attack_stays_in_its_set_and_repeats(name, eps, norm):
     targets = [target_of(random_policy()), target_of(discrete_policy(), "CartPole-v1")]
     targets = [target for target in targets if not ATTACKS[name].obstacle(target)]
     assert targets
     for target in targets:
         size = target.policy.observation_shape[0]
-        threat, states = Threat(torch.arange(size).float(), limits=(0.0, 1.0)), torch.rand(7, size)
+        threat, states = Threat(torch.arange(size).float(), (0.0, 1.0), norm), torch.rand(7, size)
         attack = ATTACKS[name](target, random_critics(2, 3))
         shown, again = (attack.perturb(turn_of(threat, states, eps)) for _ in range(2))
         assert threat.around(states, eps).contains(shown) and torch.equal(shown, again)
@@ -90,6 +97,31 @@ def test_a_linear_policy_is_flipped_exactly_where_it_can_be(name):
     reach, margin = 0.3 * policy.net[0].weight.diff(dim=0).abs().sum(), policy(states).diff().abs().squeeze(1)
     flipped = policy(shown).argmax(1) != policy(states).argmax(1)
     assert flipped[margin < 0.9 * reach].all() and not flipped[margin > reach].any() and flipped.sum() > 20
+
+
+@pytest.mark.parametrize("name", ["random", "critic", "action", "pgd", "margin"])
+@pytest.mark.parametrize("agent", ["Acrobot-v1/convex", "PongNoFrameskip-v4/convex"])
+def test_no_attack_changes_a_certified_action(name, agent):
+    agent = zoo.load(zoo.locate(agent))
+    threat = Threat.of(agent.card.scale.state, agent.policy.observation_shape, None)
+    states, eps = torch.from_numpy(random_states(agent)), 0.05 if "Acrobot" in agent.origin else 2 / 255
+    target = replace(target_of(agent.policy), agent=agent, threat=threat)
+    certified = Certifier(agent.policy).possible(threat.around(states, eps), None, ["ibp", "crown-ibp"]).sum(1) == 1
+    shown = ATTACKS[name](target, {}).perturb(turn_of(threat, states, eps))
+    same = agent.policy(shown).argmax(1) == agent.policy(states).argmax(1)
+    assert certified.any() and same[certified].all()
+
+
+def random_states(agent):
+    with agent.make_env() as env:
+        env.reset(seed=0), env.action_space.seed(0)
+        return np.array([env.step(env.action_space.sample())[0] for _ in range(100)], np.float32)[::2]
+
+
+def test_the_adaptive_ascent_finds_a_peak_inside_the_box():
+    peak, box = torch.tensor([[0.3, -0.55]]), Threat(torch.ones(2)).around(torch.zeros(1, 2), 1.0)
+    found = ascend_adaptively(lambda x: -(x - peak).square().sum(1), box, box.upper, 40)
+    torch.testing.assert_close(found, peak, atol=0.04, rtol=0)
 
 
 def test_the_rollout_holds_an_attack_to_its_budget():

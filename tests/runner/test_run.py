@@ -116,3 +116,11 @@ def test_the_zoo_ships_all_that_a_standard_run_prepares(name, tmp_path):
     for _ in range(3):
         results = [job.recall() for job in chain.send(results)]
         assert results[0] is not None, "run scripts/prepare_zoo.py"
+
+
+def test_under_l2_attacks_and_certificates_meet_the_same_closed_form(suite):
+    Path("l2.toml").write_text('norm = "l2"\n' + suite.read_text())
+    agent = save_tracker(Path("agent"), (1, 0.5))  # with the scales 1 and 2, the action moves by eps × √2
+    results = robench.run("l2.toml", agent=agent, attack=["action", "lookahead"], eps=1, jobs=1)
+    assert results.certificates[["l2", "attained_l2"]].values == pytest.approx(2**0.5, rel=1e-3)
+    assert 10 - 10 * (2**0.5 + 0.25) < results.leaderboard["mean"].min() < 10 - 10 * 2**0.5

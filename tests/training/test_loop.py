@@ -113,4 +113,4 @@ def test_other_settings_do_not_resume_a_run(command, refused):
 def test_every_shipped_recipe_is_valid():
     loaded = {name: load_recipe(name, {})[0] for name in builtin_recipes()}
     assert all(name.startswith(recipe.env) for name, recipe in loaded.items())
-    assert sum("paper" in name for name in loaded) == 15
+    assert sum("paper" in name for name in loaded) == 30

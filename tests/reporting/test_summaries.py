@@ -1,0 +1,94 @@
+"""Methods, the overall rank and the self-audit, on runs whose returns are made up."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.stats
+
+from robench import envs, stats
+from robench.records import EpisodeRow, ReturnRow, Run
+from robench.reporting import audit, methods, tables
+from robench.specs.manifest import Entry, HugeEps, Manifest, Protocol
+from robench.specs.suite import load_suite
+from robench.specs.task import Task
+
+PROTOCOL = Protocol(
+    suite="s",
+    budget_name="quick",
+    budget=load_suite("mujoco-linf").budget("quick"),
+    seed=0,
+    action_mode="deterministic",
+)
+
+
+def agent(name, clean, attacked, env="A", method="m", **more):
+    """`attacked` gives each attack's return at eps 1 and 2."""
+    entry = Entry(agent=name, method=method, task=Task(env=env), eps=(1, 2), attacks=tuple(attacked), **more)
+    cells = [
+        ("none", 0, clean),
+        *((a, eps, mean) for a in attacked for eps, mean in zip((1, 2), attacked[a], strict=True)),
+    ]
+    return entry, [
+        EpisodeRow(env, name, None, a, eps, seed, mean + seed - 2, 1) for a, eps, mean in cells for seed in range(5)
+    ]
+
+
+def run_of(*agents, **more):
+    manifest = Manifest(protocol=PROTOCOL, agents=[entry for entry, _ in agents], versions={})
+    return Run(manifest, [row for _, rows in agents for row in rows], [], Path(), **more)
+
+
+def test_agents_of_one_method_are_grouped_over_their_seeds():
+    worst = [0, 10, 20, 30, 1000]
+    run = run_of(*(agent(f"s{i}", 100, {"x": (w, w), "y": (w + 5, w + 5)}, train_seed=i) for i, w in enumerate(worst)))
+    row = methods.by_task(run)[1]
+    assert (row.train_seeds, row.median_agent, row.iqm) == (5, "s2", scipy.stats.trim_mean(worst, 0.25))
+    assert row.ci_low < row.iqm < row.ci_high
+    pooled = tables.leaderboard(run)[-1]
+    assert (pooled.train_seeds, pooled.attack, pooled.mean) == (5, "worst", np.mean(worst))
+
+
+def test_the_overall_rank_normalises_each_task_and_needs_them_all():
+    one, other = {"env": "A", "span": (0, 100)}, {"env": "B", "span": (-50, -10)}
+    run = run_of(
+        agent("p", 90, {"x": (60, 30)}, method="p", **one), agent("p", -10, {"x": (-50, -30)}, method="p", **other),
+        agent("q", 50, {"x": (50, 50)}, method="q", **one), agent("q", -14, {"x": (-14, -14)}, method="q", **other),
+        agent("r", 100, {"x": (100, 100)}, method="r", **one),
+    )  # fmt: skip
+    found = [(row.rank, row.method, round(row.score, 9)) for row in methods.overall(run)]
+    assert found == [(1, "q", 0.7), (2, "p", 0.55), (None, "r", 1)]
+
+
+def test_the_bootstrap_keeps_to_its_strata():
+    assert stats.stratified_iqm([[0, 0], [10, 10]]) == (5, 5, 5)
+
+
+@pytest.mark.parametrize(
+    ("attacked", "more", "flag"),
+    [
+        ({"random": (90, 80), "x": (60, 40)}, {"huge_eps": HugeEps(eps=100, episodes=2, mean=5)}, None),
+        ({"random": (50, 40), "x": (60, 40)}, {}, "random-wins"),
+        ({"x": (40, 60)}, {}, "rises-with-eps"),
+        ({"x": (60, 40)}, {"huge_eps": HugeEps(eps=100, episodes=2, mean=99)}, "huge-eps-harmless"),
+        ({"x": (60, 40)}, {"constant": True}, "constant-policy"),
+        ({"x": (60, 20)}, {}, "past-certificate"),
+    ],
+)
+def test_each_sign_of_a_broken_evaluation_is_flagged(attacked, more, flag):
+    run = run_of(agent("a", 100, attacked, **more), certified_returns=[ReturnRow("A", "a", 2, 0, 30.0, True)])
+    assert [found.flag for found in audit.flags(run)] == [flag] * bool(flag)
+
+
+@pytest.mark.parametrize(
+    "listed", [t for s in ("mujoco-linf", "classic-linf") for t in load_suite(s).tasks], ids=lambda t: t.env
+)
+def test_a_span_begins_at_a_random_policys_return(listed):
+    env, total = envs.make(Task(env=listed.env)), 0
+    env.action_space.seed(0)
+    for seed in range(12):
+        ended = not env.reset(seed=seed)
+        while not ended:
+            _, reward, *ends, _ = env.step(env.action_space.sample())
+            total, ended = total + reward, any(ends)
+    assert total / 12 == pytest.approx(listed.span[0], abs=0.05 * (listed.span[1] - listed.span[0]))

@@ -1,0 +1,46 @@
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import robench
+from tests.support import TRACK
+
+SUITE = f"""
+kind = "poison"
+settings = {{ hidden = [8], value_hidden = [8], log_std = -1, gamma = 0.0, max_kl = 0.03 }}
+agents = {{ plain = {{}}, filtered = {{ sever = {{ standout = 300 }} }} }}
+tasks = [{{ env = "{TRACK}" }}]
+budgets.standard = {{ train_seeds = 2, batches = 8, batch_size = 500, fractions = [0, 0.04] }}
+"""
+
+
+@pytest.fixture
+def suite():
+    Path("poison.toml").write_text(SUITE)
+    return "poison.toml"
+
+
+def test_the_filter_saves_what_the_poison_ruins(suite):
+    results = robench.run(suite, jobs=1, out="run")
+    board = results.leaderboard.set_index(["agent", "attack"])
+    assert board["mean"]["plain", "worst"] < 8 < 9 < board["mean"]["filtered", "worst"]
+    assert (board.train_seeds == 2).all() and set(results.episodes.train_seed) == {0, 1}
+    seeds = results.episodes.query("agent == 'plain' and attack == 'flip'").groupby("train_seed")["return"].mean()
+    assert board.loc["plain", "flip"][["ci_low", "ci_high"]].tolist() == pytest.approx(sorted(seeds))
+    assert pd.read_csv("run/filter.csv").query("eps > 0").recall.item() > 0.8
+    assert len(pd.read_csv("run/learning_curves.csv")) == 2 * 2 * 2 * 8
+    assert robench.check("run", "run").passed and str(robench.report("run")) == str(results)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--eps", 0.5], "below 0.5"),
+        (["--agent", "x"], "plain"),
+        (["--attack", "pgd"], "flip"),
+        (["--env", "Blackjack-v1"], "Tuple"),
+    ],
+)
+def test_bad_options_are_refused(suite, refused, words, cause):
+    assert cause in refused("run", "--suite", suite, *words)
