@@ -60,7 +60,7 @@ def main() -> None:
     parser.add_argument("--states", type=int, default=64, help="for split and alpha-CROWN; 0 times CROWN alone")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    reference, speeds, ratios, wins = load_file(options.reference), [], [], 0
+    reference, speeds, ratios, wins = load_file(options.reference), [], list[float](), 0
     for env, family in sorted({tuple(key.split("/")[:2]) for key in reference}):
         net = robench.load_agent(checkpoint(options.release, env, family)).net
         states, radius, *reached = (

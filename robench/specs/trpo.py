@@ -35,12 +35,14 @@ class Sever(Spec):
 
     With `standout`, a round drops only samples whose score is that many times the typical one, and the filter
     stops when there are none. With `neighbours`, that many steps on each side of a dropped one go too.
+    With `trigger`, a batch is treated as plain TRPO would, unless some advantage is that many times the typical one.
     """
 
     assumed: Minority = 0.01
     rounds: Annotated[int, Field(ge=1, le=20)] = 4
     standout: Positive | None = None
     neighbours: Steps = 0
+    trigger: Positive | None = None
 
 
 class TRPORecipe(Recipe):

@@ -31,6 +31,12 @@ class Filtered(NamedTuple):
     direction: Tensor | None = None
 
 
+def suspicious(advantages: Tensor, settings: Sever) -> bool:
+    """Whether robustly standardised `advantages` call for the filter."""
+    sizes = advantages.abs()
+    return bool(sizes.max() > (settings.trigger or 0) * sizes.quantile(TYPICAL_QUANTILE))
+
+
 def outlier_scores(gradients: Gradients, residuals: Tensor, kept: Tensor) -> Tensor:
     """The squared projections of the kept samples' centred gradients on their top singular vector."""
 

@@ -14,7 +14,7 @@ from robench.training.distributions import Distribution
 from robench.training.flat import FlatAdam, FlatVector
 from robench.training.natural import Scores, TanhNetwork, conjugate_gradient
 from robench.training.replay import Array
-from robench.training.sever import Filtered, sever
+from robench.training.sever import Filtered, sever, suspicious
 
 SHRINK = 0.7
 ACCEPTED_SHARE = 0.1  # of the gain that the gradient promises
@@ -57,13 +57,15 @@ class Update:
         return estimates.gae(rewards, batch.values, batch.next_values, batch.stops, self.recipe.gamma, lam)
 
     def defended(self, rewards: Array) -> Defended:
-        recipe = self.recipe
-        scaled, failed = estimates.standardised(self.advantages(rewards, recipe.gae_lambda), recipe.robust_scaling)
+        recipe, raw = self.recipe, self.advantages(rewards, self.recipe.gae_lambda)
+        scaled, failed = estimates.standardised(raw, recipe.robust_scaling)
         advantages = torch.from_numpy(scaled).to(self.vector)
-        if recipe.sever is None or not scaled.any():
-            return Defended(advantages, Filtered(torch.ones_like(advantages, dtype=torch.bool)), failed)
-        segments = torch.from_numpy(self.batch.segments).to(advantages.device)
-        return Defended(advantages, sever(self.scores, advantages, segments, recipe.sever, recipe.damping), failed)
+        if recipe.sever and suspicious(advantages, recipe.sever):
+            segments = torch.from_numpy(self.batch.segments).to(advantages.device)
+            return Defended(advantages, sever(self.scores, advantages, segments, recipe.sever, recipe.damping), failed)
+        if recipe.sever:
+            advantages = torch.from_numpy(estimates.standardised(raw, robust=False)[0]).to(self.vector)
+        return Defended(advantages, Filtered(torch.ones_like(advantages, dtype=torch.bool)), failed)
 
     def full_step(self, defended: Defended) -> tuple[Tensor, Tensor]:
         """The gradient on the kept samples, and the natural step that a quadratic model puts at the KL limit."""

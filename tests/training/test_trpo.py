@@ -136,6 +136,11 @@ def test_the_filter_that_stops_keeps_a_clean_batch_whole():
     assert sever(Matrix(gradients), targets, torch.zeros(2000), Sever(standout=1000), 0.01).kept.all()
 
 
+def test_a_trigger_leaves_clean_batches_to_plain_trpo_and_fires_on_poison():
+    assert torch.equal(trainer(3, sever={"trigger": 20}).vector, trainer(3).vector)
+    assert trainer(1, sever={"trigger": 20}, poison={"fraction": 0.01}).metrics()["caught"] >= 4
+
+
 def test_each_kind_of_poison():
     rewards, segments = np.full(1000, 2.0), np.arange(1000) // 10
 
