@@ -1,8 +1,8 @@
 """Prepare the zoo's learned attacks for the standard budget, so that a first run trains nothing.
 
-    python scripts/prepare_zoo.py [ZOO_NAME]...
+    python scripts/prepare_zoo.py [--suite NAME] [ZOO_NAME]...
 
-Run it after changing an agent's weights, the suite's scales or SARSA budget, or `sarsa.METHOD_VERSION`.
+Run it after changing an agent's weights, the suite's scales or budget, or an attack's `METHOD_VERSION`.
 """
 
 import argparse
@@ -23,9 +23,10 @@ from robench.specs.suite import DEFAULT_SUITE
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("agents", nargs="*")
+    parser.add_argument("--suite", default=DEFAULT_SUITE)
     parser.add_argument("--jobs", type=int)
     options = parser.parse_args()
-    suite = setup.open_suite(DEFAULT_SUITE)
+    suite = setup.open_suite(options.suite)
     protocol = setup.protocol_of(suite, "standard", episodes=None, seed=0, stochastic=False)
     subjects = setup.subjects_of(setup.open_agents(options.agents, [], Context(), suite), suite, protocol, [], [])
     with tempfile.TemporaryDirectory() as scratch:

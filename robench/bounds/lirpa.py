@@ -29,7 +29,8 @@ INSTALL = f"pip install --no-deps {' '.join(PACKAGES)}"
 ROUNDING = 1e-5  # it computes in single precision, so its bounds are widened by this share of their size
 CHUNK_INPUTS = 1 << 12
 ALPHA_STEPS = 20
-DENSE = {"sparse_features_alpha": False, "sparse_spec_alpha": False}  # in 0.3 the sparse ones fail on convolutions
+# In 0.3 the sparse forms fail on many networks.
+DENSE = {"conv_mode": "matrix", "sparse_features_alpha": False, "sparse_spec_alpha": False}
 
 
 def version() -> str | None:
@@ -73,7 +74,7 @@ def traced(module: nn.Module, example: Tensor, **options: Any) -> Any:
     lirpa = load()
     with warnings.catch_warnings(action="ignore"):
         warnings.filterwarnings("error", "Converting a tensor to a (Python|NumPy)")
-        return lirpa.BoundedModule(copy.deepcopy(module), example, bound_opts={"conv_mode": "matrix", **options})
+        return lirpa.BoundedModule(copy.deepcopy(module), example, bound_opts=DENSE | options)
 
 
 def compute(graph: Any, lower: Tensor, upper: Tensor, method: str, rows: Tensor | None = None) -> Interval:
@@ -101,7 +102,7 @@ def lirpa_bounds(module: nn.Module, lower: Tensor, upper: Tensor, rows: Tensor |
 
 @torch.no_grad()
 def _chunk(module: nn.Module, lower: Tensor, upper: Tensor, rows: Tensor | None, alpha: bool) -> Interval:
-    graph = traced(module, lower, optimize_bound_args={"iteration": ALPHA_STEPS}, **DENSE)
+    graph = traced(module, lower, optimize_bound_args={"iteration": ALPHA_STEPS})
     low, high = intersect(compute(graph, lower, upper, "IBP", rows), compute(graph, lower, upper, "CROWN", rows))
     if alpha:
         with torch.enable_grad():
