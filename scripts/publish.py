@@ -37,7 +37,7 @@ BOARDS = {
         "--attack flip-adaptive"
     ],
     "mujoco-poison-filters": [
-        f"{POISON} --env Hopper-v5 --env HalfCheetah-v5 --eps 0.01 --agent trpo --agent trpo-sever "
+        f"{POISON} --env HalfCheetah-v5 --eps 0.01 --agent trpo --agent trpo-sever "
         "--agent trpo-sever-neighbours --agent trpo-sever-stop --agent trpo-sever-published"
     ],
 }

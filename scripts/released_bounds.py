@@ -69,7 +69,8 @@ def main() -> None:
         box = states - radius, states + radius
         graph = lirpa.traced(copy.deepcopy(net), states)
         pair = partial(robench.output_bounds, net, *box), partial(lirpa.compute, graph, *box, "CROWN")
-        ours, theirs = map(min, zip(*([timed(work)[1] for work in pair] for _ in range(9)), strict=True))
+        rounds = [[min(timed(work)[1] for _ in range(5)) for work in pair] for _ in range(3)]
+        ours, theirs = map(min, zip(*rounds, strict=True))
         speeds.append(theirs / ours)
         print(f"{env} {family}: CROWN {1000 * ours:.1f} ms, {speeds[-1]:.1f} times auto_LiRPA's speed", flush=True)
         if count := options.states:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from robench import compute
 from robench.bounds import Layer, to_layers
 from robench.bounds.activations import Clamp, Relu, Tanh
 from robench.bounds.layers import Affine, Dense
@@ -20,12 +21,19 @@ Pullback = Callable[[Array], Array]
 Differentiable = Callable[[Array], tuple[Array, Pullback]]
 
 
+def _times(x: Array, weight: Array) -> Array:
+    if compute.is_large(len(x), weight.size) and x.dtype == weight.dtype == np.float32:
+        return compute.linear(torch.from_numpy(x), torch.from_numpy(weight.T), None).numpy()
+    result: Array = x.dot(weight)
+    return result
+
+
 def dense(weight: Array, bias: Array) -> Differentiable:
     """`x @ weight + bias`. A weight of shape (batch, inputs, outputs) gives each row its own."""
     back = weight.swapaxes(-1, -2)
     if weight.ndim == 3:
         return lambda x: ((x[:, None] @ weight)[:, 0] + bias, lambda g: (g[:, None] @ back)[:, 0])
-    return lambda x: (x.dot(weight) + bias, lambda g: g.dot(back))
+    return lambda x: (_times(x, weight) + bias, lambda g: _times(g, back))
 
 
 def relu(x: Array) -> tuple[Array, Pullback]:

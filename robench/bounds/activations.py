@@ -89,7 +89,7 @@ class SlopedRelu(Relu):
 
     def _pieces(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         _, above, offset = super()._pieces(lower, upper)
-        return (5 * above - 2).clamp(0, 1), above, offset
+        return (8 * above - 3.5).clamp(0, 1), above, offset
 
 
 class Tanh(Activation):

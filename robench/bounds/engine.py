@@ -8,7 +8,9 @@ from torch import Tensor
 
 from robench.bounds.activations import Clamp, Relu, SlopedRelu, Tanh
 from robench.bounds.backward import backward_bounds, first_linear
+from robench.bounds.fused import fused_bounds
 from robench.bounds.layers import Affine, Convolution, Dense, Flatten, Interval, Layer
+from robench.bounds.shallow import shallow_bounds
 
 
 def propagate(layers: Sequence[Layer], lower: Tensor, upper: Tensor, method: str) -> Interval:
@@ -19,6 +21,9 @@ def propagate(layers: Sequence[Layer], lower: Tensor, upper: Tensor, method: str
     """
     if method != "crown":
         return mixed_bounds(layers, lower, upper, beta=float(method == "crown-ibp"))
+    first = first_linear(layers) or 0
+    if found := shallow_bounds(layers[first:], *intervals(layers[:first], lower, upper)[-1]):
+        return found
     chain, boxes = refined(layers, lower, upper)
     if _relaxes(chain):
         boxes[-1] = intersect(boxes[-1], backward_bounds(chain, boxes))
@@ -30,6 +35,8 @@ def propagate(layers: Sequence[Layer], lower: Tensor, upper: Tensor, method: str
 
 def mixed_bounds(layers: Sequence[Layer], lower: Tensor, upper: Tensor, beta: float) -> Interval:
     """`beta` times CROWN-IBP's bounds plus `1 - beta` times IBP's (Zhang et al., ICLR 2020)."""
+    if found := fused_bounds(layers, lower, upper, beta):
+        return found
     boxes = intervals(layers, lower, upper)
     if beta == 0 or not layers:
         return boxes[-1]

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from robench.bounds import lirpa
-from robench.bounds.engine import intersect, intervals, over_ball, propagate
+from robench.bounds.activations import Activation
+from robench.bounds.engine import intersect, over_ball, propagate
 from robench.bounds.layers import Dense, Interval, Layer
 from robench.bounds.lowering import to_layers
 from robench.bounds.margins import differences, followed_by
@@ -116,16 +117,27 @@ class Bounds:
 
     def _chunk_rows(self, sample: Tensor) -> int:
         if sample.shape not in self._sizes:
-            layers = self._layers
+            layers, shapes = self._layers, [sample.shape[1:]]
             try:
-                shapes = [low.shape[1:] for low, _ in intervals(layers, sample, sample)]
+                for layer in layers:
+                    shapes.append(_output_shape(layer, sample.new_zeros(1, *shapes[-1])))
             except RuntimeError as error:
                 shape = ["batch", *sample.shape[1:]]
                 raise InputError(f"a box of shape {shape} does not fit the module ({describe(error)})") from None
-            if any(isinstance(layer, Dense) and len(shape) != 1 for layer, shape in zip(layers, shapes, strict=False)):
-                raise UnsupportedNetworkError("a linear layer gets inputs of more than one axis; flatten them first")
             self._sizes[sample.shape] = max(1, CHUNK_ELEMENTS // max(shape.numel() for shape in shapes))
         return self._sizes[sample.shape]
+
+
+def _output_shape(layer: Layer, sample: Tensor) -> torch.Size:
+    if isinstance(layer, Activation):
+        return sample.shape[1:]
+    if not isinstance(layer, Dense):
+        return layer.interval(sample, sample)[0].shape[1:]
+    if sample.shape[-1] != layer.weight.shape[1]:
+        raise RuntimeError(f"a linear layer of {layer.weight.shape[1]} inputs gets {sample.shape[-1]}")
+    if sample.dim() != 2:
+        raise UnsupportedNetworkError("a linear layer gets inputs of more than one axis; flatten them first")
+    return layer.weight.shape[:1]
 
 
 def _round_up(values: Tensor, dtype: torch.dtype) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from robench.ascent import ascend, gradient_of
 from robench.bounds import Layer, mixed_bounds, propagate, to_layers
 from robench.bounds.activations import Square, Tanh
+from robench.bounds.fused import outputs
 from robench.bounds.layers import Affine, Dense, Interval
 from robench.threats import Box
 
@@ -55,7 +56,7 @@ def actor_penalty(actor: nn.Module, states: Box, strategies: Collection[str], bo
     range's far end, and `actor_l2_reg` that distance squared.
     """
     lower, upper = action_bounds(actor, states, bound)
-    action = actor(states.centre).tanh()
+    action = outputs(actor, states.centre).tanh()
     distance = torch.maximum(upper - action, action - lower)
     terms: dict[str, Callable[[], Tensor]] = {
         "actor_reg": lambda: upper - lower,

@@ -9,20 +9,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-# torch's default matrix product leaves the AVX-512 units idle on some CPUs. oneDNN's does not, but has a fixed
-# cost that only large products repay.
-_ONEDNN_FROM = 3_000_000  # multiplications
-_WIDE = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-_ONEDNN = getattr(torch.ops.mkldnn, "_linear_pointwise", None) if _WIDE else None
+from robench.compute import is_large, linear
+
 _relu_backward = torch.ops.aten.threshold_backward.default
-
-
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -> Tensor:
-    if _ONEDNN is not None and x.shape[0] * weight.numel() >= _ONEDNN_FROM and x.is_cpu:
-        result: Tensor = _ONEDNN.default(x, weight, bias, "relu" if relu else "none", [], "")
-        return result
-    result = nn.functional.linear(x, weight, bias)
-    return result.relu_() if relu else result
 
 
 class FlatNetwork:
@@ -38,18 +27,21 @@ class FlatNetwork:
         """The input of each layer, and last the output."""
         trace = [x]
         for index, (weight, bias) in enumerate(self._weights, start=1):
-            trace.append(_linear(trace[-1], weight, bias, relu=index < len(self._weights)))
+            trace.append(linear(trace[-1], weight, bias, relu=index < len(self._weights)))
         return trace
 
     def _below(self, trace: Sequence[Tensor], gradient: Tensor, index: int) -> Tensor:
-        gradient = _linear(gradient, self._weights[index][0].T, None)
+        gradient = linear(gradient, self._weights[index][0].T, None)
         return _relu_backward(gradient, trace[index], 0) if index else gradient
 
     def backward(self, trace: Sequence[Tensor], gradient: Tensor) -> None:
         """Overwrite the weights' gradients, given a loss's `gradient` at the output."""
         for index in reversed(range(len(self._weights))):
             of_weight, of_bias = self._gradients[index]
-            torch.mm(gradient.T, trace[index], out=of_weight)
+            if is_large(len(gradient), self._weights[index][0].numel()) and of_weight is not None:
+                of_weight.copy_(linear(gradient.T, trace[index].T, None))
+            else:
+                torch.mm(gradient.T, trace[index], out=of_weight)
             torch.sum(gradient, 0, out=of_bias)
             if index:
                 gradient = self._below(trace, gradient, index)

@@ -50,16 +50,19 @@ def test_convex_regulariser(benchmark, engine, beta):
     expected = losses.actor_penalty(actor, box, ["actor_l2_reg"], losses.bounder(beta)).item()
     bounds, bounded = lirpa.bounder(copy.deepcopy(actor), box.centre)
 
-    def theirs(_, lower, upper):
-        interval = bounds(lower, upper, "IBP")
-        if beta == 0:
-            return interval
-        backward = bounded.compute_bounds(IBP=False, method="backward")  # it reuses the intervals
-        return [torch.lerp(one, other, beta) for one, other in zip(interval, backward, strict=True)]
+    def theirs():
+        interval = bounds(box.lower, box.upper, "IBP")
+        if beta:
+            backward = bounded.compute_bounds(IBP=False, method="backward")  # it reuses the intervals
+            interval = [torch.lerp(one, other, beta) for one, other in zip(interval, backward, strict=True)]
+        action = actor(box.centre).tanh()
+        return torch.maximum(interval[1].tanh() - action, action - interval[0].tanh()).square().mean()
 
     def step():
-        loss = losses.actor_penalty(
-            actor, box, ["actor_l2_reg"], losses.bounder(beta) if engine == "robench" else theirs
+        loss = (
+            losses.actor_penalty(actor, box, ["actor_l2_reg"], losses.bounder(beta))
+            if engine == "robench"
+            else theirs()
         )
         loss.backward()
         return loss.item()
