@@ -25,8 +25,8 @@ def is_large(rows: int, weight_size: int) -> bool:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -> Tensor:
-    """`F.linear` of a matrix in single precision, for use without autograd."""
-    if _ONEDNN is not None and x.shape[0] * weight.numel() >= _ONEDNN_FROM and x.is_cpu:
+    """`F.linear` of a matrix, for use without autograd."""
+    if _ONEDNN is not None and x.shape[0] * weight.numel() >= _ONEDNN_FROM and x.is_cpu and x.dtype == torch.float32:
         result: Tensor = _ONEDNN.default(x, weight, bias, "relu" if relu else "none", [], "")
         return result
     result = nn.functional.linear(x, weight, bias)

@@ -19,7 +19,7 @@ from robench.compute import linear
 
 Array = NDArray[Any]
 CHUNK_ELEMENTS = 1 << 18
-ROUNDING = 2.0**-24
+SMALL = 5000  # with no more live weights than this in the middle, single precision would save nothing
 
 
 class _Hidden(NamedTuple):
@@ -41,19 +41,19 @@ class _Hidden(NamedTuple):
         """The lower line's slope, as `Relu` or as `SlopedRelu` has it."""
         return np.minimum(np.maximum(8 * self.above - 3.5, 0), 1) if sloped else self.above.round()
 
-    def lines(self, sloped: bool) -> tuple[Array, Array, Array]:
+    def lines(self, sloped: bool, like: Array) -> tuple[Array, Array, Array]:
         """The two lines' mean slope, half the slopes' difference, and half their distance at the centre."""
         below = self.below(sloped)
         mean, gap, half = (self.above + below) / 2, (self.above - below) / 2, (self.middle - below * self.centre) / 2
-        return _single(mean), _single(gap), _single(half)
+        return _as(like, mean), _as(like, gap), _as(like, half)
 
 
-def _single(values: Array) -> Array:
-    return values.astype(np.float32, order="C")
+def _as(like: Array, values: Array) -> Array:
+    return values.astype(like.dtype, order="C")
 
 
 def _times(rows: Array, weight: Array) -> Array:
-    """`rows @ weight.T` for single-precision `rows` of shape (batch, functions, inputs)."""
+    """`rows @ weight.T` for `rows` of shape (batch, functions, inputs)."""
     flat = rows.reshape(len(rows) * rows.shape[1], rows.shape[2])
     product: Array = linear(torch.from_numpy(flat), torch.from_numpy(weight), None).numpy()
     return product.reshape(*rows.shape[:2], len(weight))
@@ -93,11 +93,13 @@ def _bounds(
     centre1, radius1 = (upper + lower) / 2 @ w1.T + b1, radius @ np.abs(w1.T)
     units = _live(centre1, radius1)
     first, w2, moving = _Hidden.over(centre1.take(units, 1), radius1.take(units, 1)), w2.take(units, 1), radius.any(0)
-    inputs, radius = _single(w1[units].T[moving]), _single(radius[:, moving])
+    inputs = w1[units].T[moving]
     centre2, radius2 = first.middle @ w2.T + b2, first.reach @ np.abs(w2).T
     units = _live(centre2, radius2)
-    centre2, radius2, w2, w3 = centre2.take(units, 1), radius2.take(units, 1), _single(w2[units]), w3[:, units]
-    error = ROUNDING * (sum(w2.shape) + len(inputs) + 16)
+    centre2, radius2, w2, w3 = centre2.take(units, 1), radius2.take(units, 1), w2[units], w3[:, units]
+    w2 = w2.astype(np.float32) if w2.size > SMALL else w2
+    inputs, radius = _as(w2, inputs), _as(w2, radius[:, moving])
+    error = float(np.finfo(w2.dtype).eps) / 2 * (sum(w2.shape) + len(inputs) + 16)
 
     low, high = centre2 - radius2, centre2 + radius2
     if len(units := np.flatnonzero(((low < 0) & (high > 0)).any(0))):
@@ -117,16 +119,16 @@ def _bounds(
         below = second.below(sloped)
         fixed = (second.middle + second.above * (centre2 - second.centre)) @ plus.T + below * centre2 @ minus.T
         fixed += error * (np.maximum(second.above, below) * radius2) @ np.abs(signed).T
-        slopes = _single(second.above), _single(below)
+        slopes = _as(w2, second.above), _as(w2, below)
         best = np.minimum(
-            best, fixed + _rises(first, sloped, inputs, radius, w2, slopes, (_single(plus), _single(minus)), error)
+            best, fixed + _rises(first, sloped, inputs, radius, w2, slopes, (_as(w2, plus), _as(w2, minus)), error)
         )
     return b3 - best[:, len(w3) :], b3 + best[:, : len(w3)]
 
 
 def _deviations(first: _Hidden, inputs: Array, radius: Array, w2: Array) -> tuple[Array, Array]:
     """How far down and up the second layer's inputs can be from those at the middle of the first's outputs."""
-    mean, gap, half = first.lines(sloped=False)
+    mean, gap, half = first.lines(False, w2)
     relaxed = np.flatnonzero(half.any(0) | gap.any(0))
     gap, half, their_inputs, their_weights = (values.take(relaxed, 1) for values in (gap, half, inputs, w2))
     sizes = np.abs(their_weights)
@@ -149,8 +151,8 @@ def _rises(
     error: float,
 ) -> Array:
     """How far each output, with the second layer's lines in place of its ReLUs, can rise from the first's middle."""
-    (mean, gap, half), functions = first.lines(sloped), len(signs[0])
-    padded = half + _single(error * (first.above * first.radius + 4 * first.reach))
+    (mean, gap, half), functions = first.lines(sloped, w2), len(signs[0])
+    padded = half + _as(w2, error * (first.above * first.radius + 4 * first.reach))
     rises = []
     for rows in _parts(len(mean), functions * max(w2.shape)):
         a = slopes[0][rows, None] * signs[0] + slopes[1][rows, None] * signs[1]

@@ -99,7 +99,8 @@ def test_gradients_equal_finite_differences(method):
 
 @pytest.mark.parametrize("radius", [0, 1e-4, 0.1, 3])
 @pytest.mark.parametrize("shift", [0, -100, 1000])
-def test_the_path_without_gradients_is_sound_and_agrees_with_the_general_one(radius, shift):
+def test_the_path_without_gradients_is_sound_and_agrees_with_the_general_one(radius, shift, monkeypatch):
+    monkeypatch.setattr("robench.bounds.shallow.SMALL", 0)
     net, centre = network("relu")
     net[0].bias.data += shift
     half = radius * torch.rand(6, 5).double() * (torch.arange(5) > 0)
