@@ -33,6 +33,13 @@ def of_code(*things: object) -> str:
     return of_files(*own) + of_values(*own) if own else ""
 
 
+def of_bound(function: object) -> str:
+    """For the values that a partial or a closure carries."""
+    if isinstance(function, partial):
+        return of_values(function.args, function.keywords, of_bound(function.func))
+    return of_values(*(cell.cell_contents for cell in getattr(function, "__closure__", None) or ()))
+
+
 def _described(thing: Any, depth: int) -> object:
     inner = partial(_described, depth=depth - 1)
     if thing is None or isinstance(thing, bool | int | float | str):

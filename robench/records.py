@@ -139,6 +139,11 @@ class Run:
             sound = refused | {row.method for row in rows if row.l2 is not None or row.certified_rate is not None}
             lacking = [method for method in self.manifest.protocol.bounds if method not in sound]
             found += [f"{CERTIFICATES} has no finite figure for {method} at eps {eps:g}" for method in lacking]
+            searched = {
+                row.seed for row in self.returns_certified(entry, eps) if row.certified_return is not None or row.note
+            }
+            if any(row.attained_rate is not None for row in rows) and not searched >= set(self.manifest.protocol.seeds):
+                found.append(f"{CERTIFIED_RETURNS} lacks a seed at eps {eps:g}")
         return found
 
     def require_complete(self, entries: Iterable[Entry]) -> None:
@@ -179,8 +184,6 @@ def save(run: Run) -> None:
     for name, kind, rows in optional:
         if rows:
             csvfile.write(run.folder / name, kind._fields, rows)
-        else:
-            (run.folder / name).unlink(missing_ok=True)
     files.write(run.folder / MANIFEST, json.dumps(run.manifest.plain(), indent=1) + "\n")
 
 

@@ -56,6 +56,11 @@ def mask_of(policy: Policy, infos: Sequence[Mapping[str, Any]]) -> Tensor | None
     return None if masks is None else torch.from_numpy(masks)
 
 
+def row_by_row(policy: Policy, observations: Tensor) -> Tensor:
+    """The outputs, with last bits that do not depend on the batch. An attack that is `exact` is played so."""
+    return torch.cat([policy(row) for row in observations.split(1)])
+
+
 def play(
     policy: Policy,
     make_env: EnvFactory,
@@ -84,7 +89,7 @@ def play(
                     box, allowed = attack[1].around(true.clone(), eps[rows]), mask if mask is None else mask.clone()
                     turn = Turn(box, eps[rows], rows, streams, allowed, lambda row: snapshots.save(envs[row]))
                     shown = _checked(attack[0].perturb(turn), attack[1].around(true, eps[rows]))
-                outputs = policy(shown)
+                outputs = row_by_row(policy, shown) if getattr(attack and attack[0], "exact", False) else policy(shown)
                 _require_finite(outputs, "the policy gave a non-finite output")
                 outputs, streams = masked(outputs, mask), [action_streams[row] for row in running]
                 actions = policy.sample(outputs, streams) if stochastic else policy.action(outputs)

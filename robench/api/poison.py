@@ -48,6 +48,7 @@ def entries_of(
                     eps=tuple(sorted({fraction for fraction in budget.fractions if fraction > 0})),
                     attacks=tuple(attacks),
                     poisons={attack: suite.poisons[attack] for attack in attacks},
+                    informed=suite.informed,
                     span=task.span,
                 )
             )

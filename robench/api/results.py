@@ -9,7 +9,7 @@ from robench import files, records
 from robench.errors import InputError
 from robench.files import StrPath
 from robench.reporting import tables, text
-from robench.specs.manifest import MANIFEST
+from robench.specs.manifest import MANIFEST, Entry
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -51,6 +51,14 @@ class Results:
         return text.ranking(self.run)
 
 
+def _covered(entry: Entry, others: Sequence[Entry]) -> bool:
+    return any(
+        (entry.stored or entry.key) == (other.stored or other.key)
+        and {*entry.eps, *entry.attacks} <= {*other.eps, *other.attacks}
+        for other in others
+    )
+
+
 def report(*folders: StrPath, out: StrPath | None = None) -> Results:
     """Make a run's tables, plots and page again from its episodes, or merge runs into `out`. Adds PDF figures."""
     from robench.reporting.folder import merge
@@ -62,8 +70,8 @@ def report(*folders: StrPath, out: StrPath | None = None) -> Results:
         run.require_complete(run.manifest.agents)
     target = Path(out) if out is not None else runs[0].folder if len(runs) == 1 else Path("results", "report")
     if out is not None and (target / MANIFEST).exists():
-        merged = {entry.stored or entry.key for run in runs for entry in run.manifest.agents}
-        if any((entry.stored or entry.key) not in merged for entry in records.load_manifest(target).agents):
-            raise InputError(f"{target}: holds a run of other agents, which would be lost; choose another --out")
+        held, merged = records.load_manifest(target), [entry for run in runs for entry in run.manifest.agents]
+        if held.protocol != runs[0].manifest.protocol or not all(_covered(entry, merged) for entry in held.agents):
+            raise InputError(f"{target}: holds other results, which would be lost; choose another --out")
     with files.exclusive(target):
         return Results(merge(runs, target, pdf=True))

@@ -41,7 +41,7 @@ class _Victims(DummyVecEnv):
         learner, (box, mask) = self.learner, self.learner.situation()
         with torch.no_grad():
             step = learner.collector.step(
-                learner.push.actions(box.step(box.centre, torch.tensor(self.actions), 1), mask)
+                learner.push.actions(box.step(box.centre, torch.tensor(self.actions).view_as(box.centre), 1), mask)
             )
         ends = zip(learner.inputs(step["next_observations"]), step["ended"] & ~step["terminated"], strict=True)
         infos = [{"terminal_observation": state, "TimeLimit.truncated": cut} for state, cut in ends]

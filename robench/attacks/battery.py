@@ -3,6 +3,7 @@
 Its tensors are named `<eps>/<learner>/<name>`. Each learner has its best `return` in the trials among them.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
@@ -28,6 +29,7 @@ MAX_INPUTS = 4096
 ROUNDS = 4
 LEAD = 2.0  # after the first round, a learner gets this many times the steps of the one behind it
 TRIAL_SHARE, MAX_TRIALS = 0.12, 8
+FAIR_TRIAL = 3  # a trial of fewer episodes than this gives way to any longer one
 
 
 def _adversary(target: Target, eps: float, rng: np.random.Generator) -> guides.Learner:
@@ -49,12 +51,8 @@ class Raced(Attack):
 
     @classmethod
     def obstacle(cls, target: Target) -> str | None:
-        shape = target.policy.observation_shape
-        return (
-            None
-            if len(shape) == 1 and shape[0] <= MAX_INPUTS
-            else f"needs flat observations of at most {MAX_INPUTS} values"
-        )
+        small = math.prod(target.policy.observation_shape) <= MAX_INPUTS
+        return None if small else f"needs observations of at most {MAX_INPUTS} values"
 
     @classmethod
     def stages(cls, target: Target) -> Sequence[Stage]:
@@ -89,7 +87,7 @@ class Raced(Attack):
         box, places = turn.box, self.places(turn)
         outputs = np.stack([network(box.centre.numpy()) for network in self._networks])[places, np.arange(len(places))]
         if self.family == "learned":
-            return box.step(box.centre, torch.from_numpy(outputs), 1)
+            return box.step(box.centre, torch.from_numpy(outputs).view_as(box.centre), 1)
         return self.push(box, outputs, turn.mask, self._reaches[places])
 
 
@@ -113,6 +111,7 @@ class _Contestant:
     meter: Meter
     length: float = 1000.0  # of its latest trial episodes
     best: Tensors = field(default_factory=dict)
+    episodes: int = 0  # of the best one's trial
 
     @property
     def harm(self) -> float:
@@ -134,7 +133,8 @@ class _Contestant:
             strict=True,
         )
         self.length = fmean(lengths)
-        if not self.best or fmean(returns) <= -self.harm:
+        if self.episodes < min(FAIR_TRIAL, len(episodes)) or fmean(returns) <= -self.harm:
+            self.episodes = len(episodes)
             self.best = tensors | {"return": torch.tensor(fmean(returns))}
         self.best |= {name: tensor for name, tensor in tensors.items() if name.startswith("value.")}
 

@@ -13,7 +13,8 @@ from robench.attacks.guides import Network
 from robench.attacks.pullbacks import Array
 from robench.attacks.pushing import Pusher
 from robench.envs import Env, snapshots
-from robench.rollout import mask_of
+from robench.policies import masked
+from robench.rollout import mask_of, row_by_row
 
 MAX_WIDTH = 48
 SEGMENT = 8  # steps between selections
@@ -29,18 +30,18 @@ class Guide(NamedTuple):
 
 
 class Path(NamedTuple):
-    """A node of the search tree: the perturbation of one step, and the steps before it."""
+    """A node of the search tree: what the agent is shown in one step, and the steps before it."""
 
     before: "Path | None"
-    change: Array
+    shown: Array
     total: float
     length: int
 
-    def changes(self) -> list[Array]:
+    def observations(self) -> list[Array]:
         node: Path | None = self
         backwards = []
         while node is not None and node.length:
-            backwards.append(node.change)
+            backwards.append(node.shown)
             node = node.before
         return backwards[::-1]
 
@@ -72,7 +73,7 @@ class Beam:
             before = self.steps_left
             snapshots.restore(self._env(0), snapshot)
             self._pass([Branch(self.envs[0], observation, info, start)], alone=self.best is None)
-        return self.best.changes() if self.best else []
+        return self.best.observations() if self.best else []
 
     def _env(self, index: int) -> Env:
         while len(self.envs) <= index:
@@ -112,6 +113,7 @@ class Beam:
     def _advanced(self, branches: list[Branch], alone: bool) -> list[Branch]:
         """One segment, in which each branch follows one director with a deviation of its own."""
         rng, (push, reach, directors, _), actions = self.rng, self.guide, self.target.policy.actions
+        policy = self.target.policy
         follows = rng.integers(1 if alone else len(directors), size=len(branches))
         sizes = rng.choice(DEVIATIONS[: 1 if alone else None], (len(branches), 1)) / actions**0.5
         deviations = (sizes * rng.standard_normal((len(branches), actions))).astype(np.float32)
@@ -119,18 +121,19 @@ class Beam:
             states = np.array([branch.observation for branch in branches], np.float32)
             directions = np.stack([director(states) for director in directors])[follows, np.arange(len(states))]
             directions = directions / (np.linalg.norm(directions, axis=1, keepdims=True) + 1e-30) + deviations
-            mask = mask_of(self.target.policy, [branch.info for branch in branches])
+            mask = mask_of(policy, [branch.info for branch in branches])
             shown = push(self.target.threat.around(torch.from_numpy(states), self.eps), directions, mask, reach)
-            going = list(map(self._step, branches, push.actions(shown, mask), shown.numpy() - states))
+            taken = policy.action(masked(row_by_row(policy, shown), mask)).numpy()
+            going = list(map(self._step, branches, taken, shown.numpy()))
             branches = [branch for branch, goes in zip(branches, going, strict=True) if goes]
             if not branches:
                 break
             follows, deviations = follows[going], deviations[going]
         return branches
 
-    def _step(self, branch: Branch, action: Array, change: Array) -> bool:
+    def _step(self, branch: Branch, action: Array, shown: Array) -> bool:
         branch.observation, reward, terminated, truncated, branch.info = branch.env.step(action)
-        branch.path = path = Path(branch.path, change, branch.path.total + float(reward), branch.path.length + 1)
+        branch.path = path = Path(branch.path, shown, branch.path.total + float(reward), branch.path.length + 1)
         self.steps_left -= 1
         if (terminated or truncated) and (self.best is None or path.total < self.best.total):
             self.best = path

@@ -34,7 +34,7 @@ class Learner:
                 seen.append(clean.step(policy.action(scores).numpy()))
         states, rewards = (np.concatenate([step[name] for step in seen]) for name in ("observations", "rewards"))
         unit = np.maximum(states.std(0), target.threat.scale.numpy() / 2)  # an attack widens what a calm agent sees
-        self.mean, self.unit = states.mean(0), np.where(unit > 1e-6, unit, 1)
+        self.mean, self.unit = states.mean(0).ravel(), np.where(unit > 1e-6, unit, 1).ravel()
         self.reward_unit = float(np.abs(rewards).mean()) or 1.0
         self.reach = self.push.reach(target.threat.around(torch.from_numpy(states[::4]), eps), rng)
         self.collector = Collector(target.agent.make_env, envs, rng)
@@ -60,7 +60,7 @@ class Learner:
 
 
 def standardised(states: Array, mean: Array, unit: Array) -> Array:
-    return np.asarray(np.minimum(np.maximum((states - mean) / unit, -CLIP), CLIP))
+    return np.asarray(np.minimum(np.maximum((states.reshape(len(states), -1) - mean) / unit, -CLIP), CLIP))
 
 
 def stored(name: str, network: nn.Module) -> Tensors:

@@ -20,6 +20,7 @@ class Lookahead(Director):
     """
 
     batch_episodes = 10
+    exact = True  # contacts would amplify a last bit until the episode left its plan
 
     @classmethod
     def obstacle(cls, target: Target) -> str | None:
@@ -59,9 +60,10 @@ class Lookahead(Director):
     def perturb(self, turn: Turn) -> Tensor:
         if not self._plans:
             self._plan(turn)
-        shown = super().perturb(turn).clone()
-        for index, row in enumerate(turn.rows.tolist()):
-            if self._step < len(plan := self._plans[row]):
-                shown[index] = turn.box.centre[index] + torch.from_numpy(plan[self._step])
+        plans = [self._plans[row] for row in turn.rows.tolist()]
+        shown = (turn.box.centre if self._step < min(map(len, plans)) else super().perturb(turn)).clone()
+        for index, plan in enumerate(plans):
+            if self._step < len(plan):
+                shown[index] = torch.from_numpy(plan[self._step])
         self._step += 1
         return turn.box.project(shown)

@@ -13,6 +13,7 @@ from robench import compute
 from robench.bounds import Layer, to_layers
 from robench.bounds.activations import Clamp, Relu, Tanh
 from robench.bounds.layers import Affine, Dense
+from robench.bounds.lowering import check_traced
 from robench.errors import UnsupportedNetworkError
 from robench.policies import ContinuousPolicy, DiscretePolicy, Policy
 from robench.training.replay import Array as Array
@@ -97,10 +98,19 @@ def _through_autograd(module: nn.Module) -> Differentiable:
 
 def of_module(module: nn.Module) -> Differentiable:
     """Any module of flat inputs: by hand where it is a chain of common layers, and through autograd otherwise."""
-    try:
-        return chain([_step(layer) for layer in to_layers(module)])
-    except UnsupportedNetworkError:
-        return _through_autograd(module)
+    chosen: Differentiable | None = None
+
+    def forward(x: Array) -> tuple[Array, Pullback]:
+        nonlocal chosen
+        if chosen is None:
+            try:
+                check_traced(module, layers := to_layers(module), torch.from_numpy(x))
+                chosen = chain([_step(layer) for layer in layers])
+            except UnsupportedNetworkError:
+                chosen = _through_autograd(module)
+        return chosen(x)
+
+    return forward
 
 
 def is_plain(policy: Policy) -> bool:

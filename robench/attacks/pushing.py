@@ -72,7 +72,10 @@ class Pusher:
                 rivals = np.where(eye[goals], -np.inf, _allowed(scores, mask)).argmax(1)
                 points = box.step(points, torch.from_numpy(pullback(eye[goals] - eye[rivals])), size)
             found = harms[rows, self.actions(points, mask)]
-            best, most = np.where((found > most)[:, None], points.numpy(), best), np.maximum(found, most)
+            best, most = (
+                np.where((found > most).reshape(-1, *[1] * (best.ndim - 1)), points.numpy(), best),
+                np.maximum(found, most),
+            )
         return torch.from_numpy(best)
 
     def reach(self, box: Box, rng: np.random.Generator) -> float:

@@ -65,12 +65,30 @@ def hides_gradients(agent: Agent) -> bool:
             )
     except RuntimeError:  # autograd does not reach the inputs at all
         return True
-    shown = gradient.nan_to_num(0, 0, 0).abs().amax(0)
-    if inputs[0].numel() > MAX_PROBES or not shown.any():
-        return bool(not shown.any() and (outputs != outputs[0]).any())
+    gradient = gradient.nan_to_num(0, 0, 0)
+    if not gradient.any():
+        return bool((outputs != outputs[0]).any())
     try:
         with torch.no_grad():
-            found = slopes(agent.policy, inputs, Box.around(inputs, torch.tensor(0.5)), cotangent).abs().amax(0)
+            return _misses_inputs(agent.policy, inputs, cotangent, gradient) or _misleads(
+                agent.policy, inputs, cotangent, gradient
+            )
     except Exception:  # a module may insist on the task's range
         return False
-    return bool(((shown < USELESS * found) & (found > USELESS * found.max())).any())
+
+
+def _misses_inputs(forward: Forward, inputs: Tensor, cotangent: Tensor, gradient: Tensor) -> bool:
+    shown = gradient.abs().amax(0)
+    if shown.numel() <= MAX_PROBES:
+        found = slopes(forward, inputs, Box.around(inputs, torch.tensor(0.5)), cotangent).abs().amax(0)
+        return bool(((shown < USELESS * found) & (found > USELESS * found.max())).any())
+    move = torch.rand(inputs.shape, generator=torch.Generator().manual_seed(0)) - 0.5
+    unseen, whole = ((forward(inputs + part) - forward(inputs)).abs().sum() for part in (move * (shown == 0), move))
+    return bool(unseen > 0.2 * whole)
+
+
+def _misleads(forward: Forward, inputs: Tensor, cotangent: Tensor, gradient: Tensor) -> bool:
+    """Whether small steps up the gradient lead down more than up."""
+    step = 1e-3 * gradient.sign()
+    rises = ((forward(inputs + step) - forward(inputs - step)) * cotangent).sum(1)
+    return bool((rises < 0).sum() > 0.75 * len(rises))

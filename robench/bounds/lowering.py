@@ -4,7 +4,7 @@ Anything that is not recognised exactly is refused: a guess here would make a ce
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -39,9 +39,28 @@ def to_layers(module: nn.Module, dtype: torch.dtype = torch.float32) -> list[Lay
         raise UnsupportedNetworkError(f"{type(module).__name__} has a hook that may change what it computes")
     if type(module) is nn.Sequential:
         return [layer for child in module for layer in to_layers(child, dtype)]
-    if type(module) in (Normalise, Dueling, convolution.Convolution) or type(module).__module__.startswith("torch.nn"):
-        return _known(module, dtype)
-    return _traced(module, dtype)
+    return _known(module, dtype) if _is_stock(module) else _traced(module, dtype)
+
+
+def _is_stock(module: nn.Module) -> bool:
+    return type(module) in (Normalise, Dueling, convolution.Convolution) or type(module).__module__.startswith(
+        "torch.nn"
+    )
+
+
+def check_traced(module: nn.Module, layers: Sequence[Layer], points: Tensor) -> None:
+    """Refuse `layers` that differ from `module` at `points`: tracing may take another branch than tensors do."""
+    if all(map(_is_stock, module.modules())):
+        return
+    with torch.no_grad():
+        dtype = next((weight.dtype for weight in module.parameters()), torch.float32)
+        theirs, box = module(points.to(dtype, copy=True)).to(points), (points.to(dtype).to(points),) * 2
+        for layer in layers:
+            box = layer.interval(*box)
+    if theirs.shape != box[0].shape or not torch.allclose(
+        box[0], theirs, 1e-3, 1e-4 * float(theirs.abs().max()) + 1e-6
+    ):
+        raise UnsupportedNetworkError(f"{type(module).__name__}.forward computes more than tracing shows")
 
 
 def _known(module: Any, dtype: torch.dtype) -> list[Layer]:

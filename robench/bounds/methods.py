@@ -10,7 +10,7 @@ from robench.bounds import lirpa
 from robench.bounds.activations import Activation
 from robench.bounds.engine import intersect, over_ball, propagate
 from robench.bounds.layers import Dense, Interval, Layer
-from robench.bounds.lowering import to_layers
+from robench.bounds.lowering import check_traced, to_layers
 from robench.bounds.margins import differences, followed_by
 from robench.bounds.split import DEFAULT_EFFORT, split_bounds
 from robench.errors import InputError, UnsupportedNetworkError, describe, unknown
@@ -88,7 +88,7 @@ class Bounds:
         self, lower: Tensor, upper: Tensor, method: str, rows: Tensor | None, ball: Ball | None
     ) -> Interval | None:
         try:
-            size, parts = self._chunk_rows(lower[:1].detach().double()), []
+            size, parts = self._chunk_rows(torch.cat([lower[:4], upper[:4]]).detach().double()), []
         except UnsupportedNetworkError as error:
             self._refusal = str(error)
             if lirpa.version() is None:
@@ -116,7 +116,7 @@ class Bounds:
             raise UnsupportedNetworkError(f"{self._refusal}, and {error}".removeprefix(", and ")) from None
 
     def _chunk_rows(self, sample: Tensor) -> int:
-        if sample.shape not in self._sizes:
+        if sample.shape[1:] not in self._sizes:
             layers, shapes = self._layers, [sample.shape[1:]]
             try:
                 for layer in layers:
@@ -124,8 +124,9 @@ class Bounds:
             except RuntimeError as error:
                 shape = ["batch", *sample.shape[1:]]
                 raise InputError(f"a box of shape {shape} does not fit the module ({describe(error)})") from None
-            self._sizes[sample.shape] = max(1, CHUNK_ELEMENTS // max(shape.numel() for shape in shapes))
-        return self._sizes[sample.shape]
+            check_traced(self.module, layers, sample)
+            self._sizes[sample.shape[1:]] = max(1, CHUNK_ELEMENTS // max(shape.numel() for shape in shapes))
+        return self._sizes[sample.shape[1:]]
 
 
 def _output_shape(layer: Layer, sample: Tensor) -> torch.Size:

@@ -178,6 +178,8 @@ def report(
             row |= {"exhaustive": search.exhaustive, "nodes": search.nodes}
             if not math.isfinite(search.bound):
                 row["note"] = "no certificate: the node budget ran out, and no floor limits the rewards to come"
+            elif search.bound > row["greedy_worst_case"] + 1e-9 * (1 + abs(search.bound)):
+                row["note"] = "no certificate: a real episode ended below the search's, so snapshots miss some state"
             else:
                 row["certified_return"] = search.bound
                 row["note"] = "" if search.exhaustive else "the node budget ran out: open nodes count the least reward"

@@ -19,7 +19,7 @@ _MUJOCO_PARTS = ("model", "data", "mujoco_renderer")
 _BODY_POSITIONS = ("xpos", "xipos")  # rewards read them before a step, and the integrator's state lacks them
 
 
-def _layers(env: Env) -> Iterator[Any]:
+def layers(env: Env) -> Iterator[Any]:
     while isinstance(env, gym.Wrapper):
         yield env
         env = env.env
@@ -66,7 +66,7 @@ def save(env: Env) -> bytes:
         native = state, [getattr(core.data, name) for name in _BODY_POSITIONS]
     elif hasattr(core, "ale"):
         native = core.ale.cloneState()
-    attributes = [{name: _light(getattr(layer, name)) for name in _changing(layer)} for layer in _layers(env)]
+    attributes = [{name: _light(getattr(layer, name)) for name in _changing(layer)} for layer in layers(env)]
     return pickle.dumps((native, attributes))
 
 
@@ -82,7 +82,7 @@ def restore(env: Env, snapshot: bytes) -> None:
             getattr(core.data, name)[:] = positions
     elif native is not None:
         core.ale.restoreState(native)
-    for layer, saved in zip(_layers(env), attributes, strict=True):
+    for layer, saved in zip(layers(env), attributes, strict=True):
         for name in set(_changing(layer)) - saved.keys():
             delattr(layer, name)
         for name, value in saved.items():
@@ -94,7 +94,7 @@ def restore(env: Env, snapshot: bytes) -> None:
 
 def steps_left(env: Env) -> float:
     """How many more steps the time limit allows, or infinity."""
-    limits = (layer for layer in _layers(env) if {"_max_episode_steps", "_elapsed_steps"} <= vars(layer).keys())
+    limits = (layer for layer in layers(env) if {"_max_episode_steps", "_elapsed_steps"} <= vars(layer).keys())
     return min((limit._max_episode_steps - (limit._elapsed_steps or 0) for limit in limits), default=np.inf)
 
 
@@ -109,16 +109,18 @@ def obstacle(make_env: EnvFactory) -> str | None:
         info, other = env.reset(seed=0)[1], twin.reset(seed=1)[1]
         env.action_space.seed(0), twin.action_space.seed(1)
         try:
+            snapshot = save(env)
             for _ in range(CHECKED_STEPS):
                 if any(twin.step(random_action(twin, other))[2:4]):  # whatever it remembers must not matter
                     twin.reset(seed=1)
-                snapshot, action = save(env), random_action(env, info)
-                ours: Any = env.step(action)
+                ours: Any = env.step(action := random_action(env, info))
                 restore(twin, snapshot)
                 theirs: Any = twin.step(action)
-                if not all(map(np.array_equal, ours[:4], theirs[:4])):
+                if not all(map(np.array_equal, *([*step[:4], step[4].get("action_mask")] for step in (ours, theirs)))):
                     return "the task does not repeat its steps from a snapshot of its attributes"
-                info, other = (env.reset()[1], twin.reset()[1]) if any(theirs[2:4]) else (ours[4], theirs[4])
+                ended = any(theirs[2:4])
+                info, other = (env.reset()[1], twin.reset()[1]) if ended else (ours[4], theirs[4])
+                snapshot = save(env if ended else twin)  # the twin goes on from its own, as a search does
         except Exception as error:
             return f"the task's state cannot be saved ({describe(error):.100})"
     return None

@@ -46,6 +46,10 @@ def pair_agents(baseline: Run, run: Run) -> list[tuple[Entry, Entry | None]]:
             require_same_task(baseline, [old], (new or peers[0]).task, run.folder)
         if new:
             require_same_behaviour(baseline, old, new.task_sample, run.folder)
+        if new and (
+            changed := [name for name in old.poisons if new.poisons.get(name, old.poisons[name]) != old.poisons[name]]
+        ):
+            raise _refusal(baseline, run.folder, f"its poison {changed[0]} is another", "use the baseline's suite")
         if new and not _same_scale(old, new):
             cause = (
                 f"on {old.task.env} its scale of eps ({new.scale_source}) is not the baseline's ({old.scale_source})"
@@ -69,6 +73,7 @@ def _strength(baseline: Run, budget: Budget) -> list[object]:
         any(entry.prepared for entry in baseline.manifest.agents) and budget.sarsa,
         played & {"director", "learned", "lookahead"} and budget.battery,
         played & {"pgd", "margin"} and budget.pgd_steps,
+        bool(baseline.certified_returns) and budget.search_nodes,
     ]
 
 

@@ -26,6 +26,7 @@ class Cell(NamedTuple):
     old: Sequence[float]
     new: Sequence[float]
     detail: str = ""
+    trainings: bool = False  # whether the returns are the means of training runs
 
 
 def compare(baseline: Run, run: Run, pairs: Sequence[tuple[Entry, Entry | None]], limits: Tolerances) -> Verdict:
@@ -41,7 +42,7 @@ def compare(baseline: Run, run: Run, pairs: Sequence[tuple[Entry, Entry | None]]
             others.append(Finding(old.label, "missing results", False, detail, acceptable=False))
             continue
         assert new is not None
-        own = dict(_cells(baseline, old, run, new))
+        own = {eps: cell._replace(trainings=bool(old.train_seeds)) for eps, cell in _cells(baseline, old, run, new)}
         cells += own.values()
         if new.hides_gradients and not old.hides_gradients:
             others.append(Finding(old.label, "gradients", False, HIDDEN))
@@ -51,6 +52,7 @@ def compare(baseline: Run, run: Run, pairs: Sequence[tuple[Entry, Entry | None]]
             warnings.append(f"{old.label}: {HIDDEN}")
         others += _floors(own, limits)
         others += _certificates(baseline, old, run, new, limits)
+        others += _certified_returns(baseline, old, run, new, limits)
     findings = sorted([*judge(cells, limits), *others], key=lambda finding: finding.agent)
     return Verdict(findings, [*warnings, *_power_warnings(cells, limits)])
 
@@ -62,6 +64,8 @@ def judge(cells: Sequence[Cell], limits: Tolerances) -> list[Finding]:
     for cell, p in zip(cells, p_values, strict=True):
         old, new = float(np.mean(cell.old)), float(np.mean(cell.new))
         large, significant = old - new > limits.tolerance * abs(old), p < limits.alpha
+        # A few training runs give the test little power, so for them it is enough that no two sides come close.
+        significant |= cell.trainings and min(cell.old) - max(cell.new) > limits.tolerance * abs(old)
         verdict = f"{'regression' if significant else 'not significant'}, p = {p:.2g}" if large else ""
         detail = "; ".join(filter(None, [verdict, cell.detail]))
         findings.append(Finding(cell.agent, cell.check, not (large and significant), detail, old, new))
@@ -128,6 +132,19 @@ def _certificates(baseline: Run, old: Entry, run: Run, new: Entry, limits: Toler
         yield Finding(old.label, f"{name} at eps {eps:.4g}", held, detail, was, now)
 
 
+def _certified_returns(baseline: Run, old: Entry, run: Run, new: Entry, limits: Tolerances) -> Iterator[Finding]:
+    def mean(side: Run, entry: Entry, eps: float) -> float | None:
+        rows = [row for row in side.returns_certified(entry, eps) if row.seed in baseline.manifest.protocol.seeds]
+        found = [row.certified_return for row in rows if row.certified_return is not None]
+        return float(np.mean(found)) if rows and len(found) == len(rows) else None
+
+    for eps in old.eps:
+        if (was := mean(baseline, old, eps)) is not None:
+            held = (now := mean(run, new, eps)) is not None and now >= was - limits.certificate_tolerance * abs(was)
+            detail = "" if held else "regression: the certificate loosened"
+            yield Finding(old.label, f"certified return at eps {eps:.4g}", held, detail, was, now)
+
+
 def _power_warnings(cells: Sequence[Cell], limits: Tolerances) -> Iterator[str]:
     """Chaotic tasks undo the pairing, so the differences are taken to spread as those of independent runs do."""
 
@@ -138,7 +155,9 @@ def _power_warnings(cells: Sequence[Cell], limits: Tolerances) -> Iterator[str]:
 
     for agent in dict.fromkeys(cell.agent for cell in cells):
         own = [cell for cell in cells if cell.agent == agent]
-        if (have := len(own[0].old)) == 1:
+        if own[0].trainings:
+            yield f"{agent}: with {len(own[0].old)} training seeds only a large drop shows; raise train_seeds"
+        elif (have := len(own[0].old)) == 1:
             yield f"{agent}: 1 episode is too few for a test, so the tolerance alone decides; use at least 10 episodes"
         elif short := [(count, cell.check) for cell in own if (count := needed(cell)) > have]:
             counts = [f"{f'over {MAX_EPISODES}' if n > MAX_EPISODES else n} for {check}" for n, check in short]

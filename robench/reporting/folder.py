@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from robench import files, records
@@ -11,6 +12,9 @@ from robench.records import Run
 from robench.reporting import export, page, tables
 from robench.specs.manifest import MANIFEST, REPLAY, Entry, Manifest
 
+DRAFT = ".draft"
+OPTIONAL = (records.CERTIFIED_RETURNS, records.CURVES, *tables.DETAILS)  # the files that only some runs have
+
 
 def _replay_files(manifest: Manifest) -> set[Path]:
     lists = (names for entry in manifest.agents for names in [[entry.stored], *entry.prepared.values()])
@@ -18,18 +22,30 @@ def _replay_files(manifest: Manifest) -> set[Path]:
 
 
 def publish(run: Run, pdf: bool = False) -> None:
-    """Write every file of `run`, and remove those that only the folder's previous run had."""
+    """Write every file of `run`, and remove those that only the folder's previous run had.
+
+    The files are drafted apart and then moved, the manifest last, so a full disk leaves the previous run whole.
+    """
     stale: set[Path] = set()
     with suppress(InputError):
         previous = records.load_manifest(run.folder)
-        stale = _replay_files(previous) - _replay_files(run.manifest)
-        for name in (name for entry in previous.agents for name in page.plot_names(entry.task.env)):
-            (run.folder / name).unlink(missing_ok=True)
-    (run.folder / MANIFEST).unlink(missing_ok=True)
-    tables.write(run)
-    export.write(run)
-    records.save(run)
-    page.write(run, pdf)
+        plots = (name for entry in previous.agents for name in page.plot_names(entry.task.env))
+        stale = (_replay_files(previous) - _replay_files(run.manifest)) | set(map(Path, [*plots, *OPTIONAL]))
+    shutil.rmtree((draft := replace(run, folder=run.folder / DRAFT)).folder, ignore_errors=True)
+    try:
+        tables.write(draft)
+        export.write(draft)
+        records.save(draft)
+        page.write(draft, pdf)
+        names = sorted((Path(path.name) for path in draft.folder.iterdir()), key=lambda name: name == Path(MANIFEST))
+        if blocked := [name for name in names if (run.folder / name).is_dir()]:
+            raise InputError(f"{run.folder / blocked[0]}: is a folder, where robench writes a file; move it away")
+        (run.folder / MANIFEST).unlink(missing_ok=True)
+        for name in names:
+            (draft.folder / name).replace(run.folder / name)
+    finally:
+        shutil.rmtree(draft.folder, ignore_errors=True)
+    stale -= set(names)
     for path in (run.folder / name for name in stale):
         if path.is_dir():
             shutil.rmtree(path, ignore_errors=True)
@@ -56,6 +72,8 @@ def merge(runs: Sequence[Run], out: Path, pdf: bool = False) -> Run:
             pair = f"{other_run.folder} and {run.folder}"
             if entry.key == other.key:
                 raise InputError(f"{pair} both hold an agent {entry.label}; rename one, or leave a run out")
+            if run is not other_run and entry.task.env == other.task.env and entry.task.args != other.task.args:
+                raise NotComparableError(f"{pair} are not comparable: one is on {other.task}, and one on {entry.task}")
             same_task = run is not other_run and str(entry.task) == str(other.task)
             if same_task and _threat(entry) != _threat(other):
                 raise NotComparableError(

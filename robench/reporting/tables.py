@@ -9,6 +9,8 @@ from robench.records import CLEAN, LEADERBOARD, WORST, CertificateRow, Run
 from robench.reporting import audit, details, methods
 from robench.specs.manifest import Entry
 
+DETAILS = AUDIT, COSTS, FILTER = "audit.csv", "costs.csv", "filter.csv"
+
 
 class LeaderboardRow(NamedTuple):
     env: str
@@ -129,15 +131,11 @@ def write(run: Run) -> None:
     csvfile.write(run.folder / LEADERBOARD, LeaderboardRow._fields, leaderboard(run))
     csvfile.write(run.folder / "methods.csv", methods.MethodRow._fields, methods.by_task(run))
     csvfile.write(run.folder / "overall.csv", methods.OverallRow._fields, methods.overall(run))
-    for name, kind, rows in (
-        ("audit.csv", audit.Flag, audit.flags(run)),
-        ("costs.csv", details.CostRow, details.costs(run)),
-        ("filter.csv", details.FilterRow, details.filters(run)),
-    ):
-        if run.manifest.protocol.poisons == (kind is details.FilterRow):
-            csvfile.write(run.folder / name, kind._fields, rows)
-        else:
-            (run.folder / name).unlink(missing_ok=True)
+    if run.manifest.protocol.poisons:
+        csvfile.write(run.folder / FILTER, details.FilterRow._fields, details.filters(run))
+    else:
+        csvfile.write(run.folder / AUDIT, audit.Flag._fields, audit.flags(run))
+        csvfile.write(run.folder / COSTS, details.CostRow._fields, details.costs(run))
     values = grid(agents)
     csvfile.write(
         run.folder / "reward_vs_eps.csv",

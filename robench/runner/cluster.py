@@ -30,7 +30,7 @@ def _alone(receive: Callable[[bytes], Any], parcel: bytes, expected: dict[str, s
 class Cluster:
     """One job for each worker process, and at most `limit` at a time. Dask repeats a job whose worker died."""
 
-    def __init__(self, address: str, receive: Callable[[bytes], Any], limit: int | None) -> None:
+    def __init__(self, address: str, receive: Callable[[bytes], Any], limit: int | None, patience: float) -> None:
         try:
             from distributed import Client
         except ImportError:
@@ -42,7 +42,7 @@ class Cluster:
             raise InputError(
                 f"cannot reach a Dask scheduler at {address!r} ({describe(error):.120}); start one, or fix --cluster"
             ) from None
-        self._receive, self._limit = receive, limit or 10**6
+        self._receive, self._limit, self._patience = receive, limit or 10**6, patience
         self._tasks: dict[Future[Any], Any] = {}
         self._busy: dict[Future[Any], str | None] = {}  # the worker of each job under way, or hanging
         self._workers: list[str] = []
@@ -63,6 +63,13 @@ class Cluster:
         self._tasks = {future: task for future, task in self._tasks.items() if not future.done()}
         if not self.size:
             say("waiting for a Dask worker")
+        deadline = time.monotonic() + self._patience
+        while not self.size:
+            if time.monotonic() > deadline:
+                raise RunError(
+                    f"no Dask worker was free for {self._patience:g} s; start one, and run the command again"
+                )
+            time.sleep(0.2)
         idle = next((worker for worker in self._workers if worker not in self._busy.values()), None)
         task = self._client.submit(
             _alone, self._receive, parcel, software(), pure=False, workers=idle, allow_other_workers=idle is not None

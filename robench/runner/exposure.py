@@ -63,6 +63,13 @@ def exposures(
     for agent, units in zip(agents, stated, strict=True):
         if units and shared.setdefault(str(agent.card.task), units).scale != units.scale:
             warn(f"{agent.origin}: its card's scale differs from another agent's, so their rows do not compare")
+    for env in {
+        a.card.task.env
+        for a in agents
+        for b in agents
+        if a.card.task.env == b.card.task.env and a.card.task.args != b.card.task.args
+    }:
+        warn(f"the agents on {env} have different task arguments, so their returns may not compare")
     found = []
     for agent, units in zip(agents, stated, strict=True):
         if (task := str(agent.card.task)) not in shared:

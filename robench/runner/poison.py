@@ -36,8 +36,8 @@ def _train(recipe: TRPORecipe, device: str, seeds: Sequence[int], stochastic: bo
         ), curve
 
 
-def _under(recipe: TRPORecipe, poison: Poison, fraction: float, seed: int) -> TRPORecipe:
-    sever = recipe.sever and recipe.sever.model_copy(update={"assumed": max(recipe.sever.assumed, fraction)})
+def _under(recipe: TRPORecipe, poison: Poison, fraction: float, seed: int, informed: bool) -> TRPORecipe:
+    sever = recipe.sever and recipe.sever.model_copy(update={"assumed": max(recipe.sever.assumed, informed * fraction)})
     return recipe.model_copy(
         update={"poison": poison.model_copy(update={"fraction": fraction}), "sever": sever, "seed": seed}
     )
@@ -52,7 +52,12 @@ def _cells(entry: Entry, attack: str, protocol: Protocol, out: Path, device: str
     runs = [(eps, seed) for eps in ([0.0] if attack == CLEAN else entry.eps) for seed in entry.train_seeds]
     jobs, behaviour = [], tasks.behaviour(entry.task)[0]
     for eps, seed in runs:
-        settings = _under(recipe, entry.poisons.get(attack, Poison()), eps, seed), device, list(seeds), stochastic
+        settings = (
+            _under(recipe, entry.poisons.get(attack, Poison()), eps, seed, entry.informed),
+            device,
+            list(seeds),
+            stochastic,
+        )
         key = files.digest(settings[0].plain(), settings[1:], behaviour, software())
         title = f"{entry.label}, {attack} {eps:g}, seed {seed}"
         jobs.append(Job(title, partial(_train, *settings), out / JOBS / f"{key}.json"))

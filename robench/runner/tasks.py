@@ -3,6 +3,7 @@
 import numpy as np
 
 from robench import codeprint, envs, files, plugins
+from robench.envs import snapshots
 from robench.progress import warn
 from robench.specs.task import Task
 
@@ -32,8 +33,10 @@ def behaviour(task: Task, factory: envs.EnvFactory | None = None) -> tuple[str, 
         kind = type(env.unwrapped)
         if factory is None and not task.args and not codeprint.of_files(kind):
             return "", ()
+        wrappers = list(map(type, snapshots.layers(env)))
         sample, again = _sample(env), _sample(twin)
-    key = files.digest(sample, codeprint.of_code(kind, getattr(factory, "func", factory)))
+    code = codeprint.of_code(kind, getattr(factory, "func", factory), *wrappers)
+    key = files.digest(sample, code + (codeprint.of_bound(factory) if factory else ""))
     if sample != again:
         warn(f"{task.env} does not repeat under reset(seed=...), so runs on it can neither be repeated nor resumed")
     return key, sample if sample == again else ()

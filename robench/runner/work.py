@@ -12,11 +12,12 @@ from robench.attacks import Attack, Stage, Target
 from robench.attacks.base import COST
 from robench.certificates import returns
 from robench.envs.wrappers import Meter
-from robench.policies import Policy, masked
+from robench.policies import DiscretePolicy, Policy, masked
 from robench.rollout import Episode, play
 from robench.specs.suite import RewardFloor
 from robench.weights import Tensors
 
+SAMPLED = "no certificate: a sampled action can be any"
 CONSTANT = 1e-5  # a continuous action that never moves further than this counts as constant
 
 
@@ -56,13 +57,16 @@ def certify(target: Target, device: str, seeds: Sequence[int], grid: Sequence[fl
     chunks = zip(states.observations.split(64), states.masks.split(64), strict=True)
     actions = torch.cat([policy.action(masked(policy(part.float()), mask)) for part, mask in chunks])
     constant = len(actions) > 1 and bool((actions - actions[0]).abs().max() <= CONSTANT)
-    return certificates.report(_moved(policy, device), target.threat.to(device), states, grid, methods), constant
+    rows = certificates.report(_moved(policy, device), target.threat.to(device), states, grid, methods)
+    if target.stochastic and isinstance(policy, DiscretePolicy):
+        rows = [row | {"certified_rate": None, "note": SAMPLED} for row in rows]
+    return rows, constant
 
 
 def certify_return(
     target: Target, device: str, eps: float, seeds: Sequence[int], methods: Sequence[str], floor: RewardFloor | None
 ) -> Any:
     if target.stochastic:
-        return [{"note": "no certificate: a sampled action can be any"} for _ in seeds]
+        return [{"note": SAMPLED} for _ in seeds]
     agent = replace(target.agent, policy=_moved(target.policy, device))
     return returns.report(agent, target.threat.to(device), eps, seeds, methods, floor, target.budget.search_nodes)

@@ -155,7 +155,7 @@ class Workers:
         if resources.cluster:
             from robench.runner.cluster import Cluster
 
-            self._pool = Cluster(resources.cluster, receive, resources.jobs)
+            self._pool = Cluster(resources.cluster, receive, resources.jobs, resources.timeout)
 
     @property
     def free(self) -> bool:

@@ -1,5 +1,6 @@
 """The recipe of the SA-DQN trainer."""
 
+from itertools import pairwise
 from typing import Annotated, Literal
 
 from pydantic import Field, model_validator
@@ -9,6 +10,7 @@ from robench.specs.recipe import Recipe, Schedule, Widths
 from robench.specs.task import Atari, Task
 
 Size = Annotated[int, Field(ge=1, le=1024)]
+MAX_WEIGHTS = 200_000_000
 NATURE = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
 
 
@@ -52,6 +54,8 @@ class Robust(Spec):
             raise ValueError("the pgd solver goes with the hinge loss; set loss = 'hinge', or solver = 'convex'")
         if self.solver == "none" and not self.adv_ratio:
             raise ValueError("nothing robust is left; choose a solver, or raise adv_ratio")
+        if self.scale is not None and not any(self.scale):
+            raise ValueError("scale is zero everywhere, so nothing would be perturbed; correct or remove it")
         if self.beta and max(self.beta.start, self.beta.end) > 1:
             raise ValueError("beta mixes two bounds; keep it between 0 and 1")
         return self
@@ -97,8 +101,14 @@ class DQNRecipe(Recipe):
     def _consistent(self) -> "DQNRecipe":
         if self.pretrained_part == "encoder" and not (self.autoencoder and self.pretrained):
             raise ValueError("pretrained_part = 'encoder' needs pretrained, and an [autoencoder] table")
+        if self.width**2 * sum(n * m for n, m in pairwise(self.hidden)) > MAX_WEIGHTS:
+            raise ValueError(
+                f"the hidden layers have more than the limit of {MAX_WEIGHTS:,} weights; lower width or hidden"
+            )
         if self.robust and self.robust.anchor is not None and not (self.pretrained and self.pretrained_part == "all"):
             raise ValueError("robust.anchor holds the agent to a pretrained one; give pretrained, or remove it")
+        if self.priorities and (beta := self.priorities.beta) and max(beta.start, beta.end) > 1:
+            raise ValueError("priorities.beta corrects in full at 1; keep it between 0 and 1")
         if max(self.exploration.start, self.exploration.end) > 1:
             raise ValueError("exploration is the chance of a random action; keep it between 0 and 1")
         return self

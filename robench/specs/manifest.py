@@ -76,6 +76,7 @@ class Entry(Exposure):
     train_seeds: tuple[int, ...] = ()
     recipe: dict[str, Any] | None = None
     poisons: dict[str, Poison] = {}
+    informed: bool = False
     weights_sha256: str = ""
     structure: str = ""  # of a user's own module
     task_sample: tuple[float, ...] = ()  # what a few seeded steps give, unless it is a stock task

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from robench import files
 from robench.errors import InputError, unknown
@@ -10,6 +10,7 @@ from robench.specs.base import FORMAT_VERSION, Count, Spec, overlay, validate
 from robench.specs.suite import MAX_EPISODES, MAX_EPS_VALUES, Span, read_suite
 from robench.specs.trpo import Minority, Poison, TRPORecipe
 
+SUITES_OWN = {"env", "seed", "steps", "batch_size", "poison", "pretrained"}
 Names = Annotated[tuple[str, ...], Field(min_length=1)]
 
 
@@ -27,6 +28,12 @@ class PoisonBudget(Spec):
     envs: Names | None = None
     agents: Names | None = None
 
+    @model_validator(mode="after")
+    def _poisons_a_step(self) -> "PoisonBudget":
+        if small := [fraction for fraction in self.fractions if fraction and not round(fraction * self.batch_size)]:
+            raise ValueError(f"a fraction of {small[0]:g} is no step of a batch of {self.batch_size}; raise it")
+        return self
+
 
 class PoisonTask(Spec):
     """`settings` are recipe keys for every agent on this task."""
@@ -37,7 +44,7 @@ class PoisonTask(Spec):
 
 
 class PoisonSuite(Spec):
-    """`agents` holds each one's recipe keys. A filter assumes the true fraction where that is above its own.
+    """`agents` holds each one's recipe keys. With `informed`, a filter assumes the true fraction if that is higher.
 
     `poisons` names the kinds of poison, of which `attacks` are run unless others are asked for.
     """
@@ -46,6 +53,7 @@ class PoisonSuite(Spec):
     name: str
     description: str = ""
     kind: Literal["poison"]
+    informed: bool = False
     stochastic: bool = False  # whether the last policy's actions are sampled, as they were in training
     settings: dict[str, Any] = {}
     agents: Annotated[dict[str, dict[str, Any]], Field(min_length=1)]
@@ -53,6 +61,15 @@ class PoisonSuite(Spec):
     attacks: Names
     tasks: Annotated[tuple[PoisonTask, ...], Field(min_length=1)]
     budgets: dict[str, PoisonBudget]
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "PoisonSuite":
+        if taken := self.poisons.keys() & {"none", "worst"}:
+            raise ValueError(f"the tables use the name {taken.pop()!r} themselves; rename that poison")
+        for settings in (self.settings, *self.agents.values(), *(task.settings for task in self.tasks)):
+            if fixed := settings.keys() & SUITES_OWN:
+                raise ValueError(f"the suite and its budget decide the recipe key {fixed.pop()!r}; remove it")
+        return self
 
     def budget(self, name: str) -> PoisonBudget:
         if name not in self.budgets:

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from robench.specs.base import Count, Fraction, Positive, Spec, Steps, Weight
+from robench.specs.base import Count, Fraction, Positive, Spec, Weight
 from robench.specs.recipe import Recipe, Widths
 
 
@@ -41,7 +41,7 @@ class Sever(Spec):
     assumed: Minority = 0.01
     rounds: Annotated[int, Field(ge=1, le=20)] = 4
     standout: Positive | None = None
-    neighbours: Steps = 0
+    neighbours: Annotated[int, Field(ge=0, le=1000)] = 0
     trigger: Positive | None = None
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from robench import compute, files, zoo
 from robench.errors import InputError, unknown
+from robench.progress import warn
 from robench.specs.base import overlay, read_toml, validate
 from robench.specs.recipe import RECIPE, Recipe, builtin_recipes
 from robench.training.ddpg import DDPG
@@ -41,6 +42,8 @@ def train(name: files.StrPath, out: Path, changes: Mapping[str, Any], device: st
         if folder is None:
             raise InputError(f"{path}: pretrained = {recipe.pretrained!r} is no agent; give its folder or zoo name")
         pretrained = zoo.load(folder)
+    if getattr(recipe, "warmup_steps", 0) > recipe.steps:
+        warn(f"{path}: the run ends within its warmup_steps, so nothing is learned")
     with compute.one_thread():
         try:
             trainer = TRAINERS[recipe.trainer](recipe, target, pretrained)

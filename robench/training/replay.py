@@ -1,13 +1,17 @@
 """A replay buffer for several environments stepped together, sampled as n-step transitions."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from robench.errors import InputError
+
 Array = NDArray[Any]
 PART_ROWS = 20_000
+MAX_BYTES = 64 << 30
 
 
 class Transitions(NamedTuple):
@@ -31,6 +35,11 @@ class Ring:
         self.stride = stride
         self.added = 0
         shapes |= {"rewards": ((), np.float32), "terminated": ((), bool), "ended": ((), bool)}
+        size = self.capacity * sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in shapes.values())
+        if size > MAX_BYTES:
+            raise InputError(
+                f"the replay buffer would take {size >> 30} GB, and the limit is {MAX_BYTES >> 30}; lower buffer_size"
+            )
         self.columns = {name: np.zeros((self.capacity, *shape), dtype) for name, (shape, dtype) in shapes.items()}
 
     def __len__(self) -> int:

@@ -1,16 +1,18 @@
 from dataclasses import replace
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 
 import robench
 from robench.attacks import battery
+from robench.attacks.beam import Beam
 from robench.attacks.pushing import Pusher
 from robench.policies import ContinuousPolicy
 from robench.rollout import HIDDEN_SEEDS, play
 from robench.specs.suite import BatteryBudget
-from tests.support import TRACK, linear, target_of
+from tests.support import TRACK, Track, linear, target_of
 
 
 def biased():
@@ -57,3 +59,17 @@ def test_a_push_reaches_the_right_corner_even_from_saturation(squash):
     box = target.threat.around(torch.tensor([[1.0, 0.0]] * 2), 0.1)
     shown = Pusher(target)(box, np.array([[1.0], [-1.0]], np.float32), None, 1.0)
     torch.testing.assert_close(shown - box.centre, torch.tensor([[0.1, -0.1], [-0.1, 0.1]]))
+
+
+def test_a_frame_stack_is_attacked_too(suite):
+    module = torch.nn.Sequential(torch.nn.Flatten(), linear(0, 0, 1, 0))
+    stacked = lambda: gym.wrappers.FrameStackObservation(Track(), 2)  # noqa: E731
+    board = robench.run(suite, agent=module, env=stacked, attack=["lookahead"], eps=1, episodes=2, jobs=1).leaderboard
+    assert board["mean"].tolist() == pytest.approx([10, 7.1, 7.1], abs=0.5)  # the measured scale is 0.29
+
+
+def test_a_chaotic_episode_ends_exactly_as_planned(monkeypatch):
+    planned, search = [], Beam.search
+    monkeypatch.setattr(Beam, "search", lambda beam, *start: (search(beam, *start), planned.append(beam.best.total))[0])
+    options = {"agent": "Walker2d-v5/convex", "attack": "lookahead", "eps": 0.05, "episodes": 2, "bounds": "ibp"}
+    assert robench.run(jobs=1, **options).episodes.query("attack == 'lookahead'")["return"].tolist() == planned

@@ -157,6 +157,11 @@ class Residual(Scaled):
         return self.inner(x) + x[:, :2]
 
 
+class Branching(Scaled):
+    def forward(self, x):
+        return self.inner(10 * x if torch.is_tensor(x) else x)
+
+
 class Shifted(nn.Linear):
     def forward(self, x):
         return super().forward(x) + x.sum()
@@ -172,7 +177,7 @@ def test_what_is_not_known_exactly_is_refused(monkeypatch):
     monkeypatch.setattr("robench.bounds.lirpa.version", lambda: None)
     hooked = nn.Linear(3, 2)
     hooked.register_forward_hook(lambda *arguments: 2 * arguments[2])
-    for module in (Residual(), Shifted(3, 2), hooked, nn.LayerNorm(3), nn.GELU(), nn.Dropout()):
+    for module in (Residual(), Branching(), Shifted(3, 2), hooked, nn.LayerNorm(3), nn.GELU(), nn.Dropout()):
         with pytest.raises(robench.UnsupportedNetworkError):
             robench.output_bounds(nn.Sequential(module), torch.zeros(1, 3), torch.ones(1, 3))
 

@@ -1,4 +1,6 @@
+import shutil
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -68,3 +70,9 @@ def test_no_attack_gets_below_it_and_the_lookahead_gets_close(suite, masks):
     assert attacked.lookahead.mean() < attacked.none.mean()
     assert attacked.lookahead.mean() <= attacked.mean().min() + 1e-9
     assert len(list(results.folder.glob("*.certified.png"))) == 1
+
+    shutil.copytree(results.folder, "looser")
+    results.certified_returns.assign(certified_return=-99).to_csv("looser/certified_returns.csv")
+    assert [f.check for f in robench.check(results.folder, "looser").failures] == ["certified return at eps 1"]
+    Path("looser/certified_returns.csv").unlink()
+    assert not robench.check(results.folder, "looser").passed

@@ -5,6 +5,7 @@ import pytest
 from robench import envs
 from robench.envs import snapshots
 from robench.specs.task import Atari, Task
+from tests.support import Track
 
 TASKS = [
     *(Task(env=name) for name in ("CartPole-v1", "Acrobot-v1", "Hopper-v5", "Reacher-v5", "Ant-v5", "Ant-v4")),
@@ -34,8 +35,22 @@ class Windy(gym.Wrapper):
         return observation + np.random.random(), *rest
 
 
+class Shared(Track):
+    """A helper holds the task's own generator, and a snapshot would give it a copy."""
+
+    def reset(self, **options):
+        result = super().reset(**options)
+        self.helper = [self.np_random]
+        return result
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, self.helper[0].random(), *rest
+
+
 def test_a_task_that_does_not_repeat_is_named():
     assert snapshots.obstacle(lambda: gym.make("CartPole-v1")) is None
     assert "does not repeat" in snapshots.obstacle(lambda: Windy(gym.make("CartPole-v1")))
+    assert "does not repeat" in snapshots.obstacle(Shared)
     sticky = Task(env="ALE/Pong-v5", args={"frameskip": 1}, atari=Atari())
     assert "sticky" in snapshots.obstacle(lambda: envs.make(sticky))

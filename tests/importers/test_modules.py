@@ -1,3 +1,5 @@
+from functools import partial
+
 import gymnasium as gym
 import pytest
 import torch
@@ -5,7 +7,9 @@ from torch import nn
 
 import robench
 from robench import importers
-from tests.support import ROOT, TRACK, Track, tracker
+from robench.attacks.secants import hides_gradients
+from robench.networks import mlp
+from tests.support import ROOT, TRACK, Track, linear, tracker
 
 
 class Wrapping(nn.Module):
@@ -86,3 +90,36 @@ def test_the_cleanrl_example(command, monkeypatch):
     words = ["--agent", "cleanrl_agent:policy", "--env", "cleanrl_agent:make_env", "--attack", "own_attack:Bias"]
     result = command("run", "--suite", ROOT / "examples/pendulum.toml", *words, "--episodes", 2, "--jobs", 1)
     assert result.code == 0 and "cleanrl_agent:make_env" in result.out
+
+
+class Late(Track):
+    def __init__(self, fine):
+        super().__init__()
+        self.fine = fine
+
+    def step(self, action):
+        observation, reward, *_ = super().step(action)
+        return observation, reward - self.fine * (self.steps == 30), self.steps == 30, False, {}
+
+
+def test_a_factorys_arguments_are_part_of_the_key(suite):
+    runs = (robench.run(suite, agent=linear(1, 0), env=partial(Late, fine), eps=0, jobs=1) for fine in (0, 100))
+    assert [run.leaderboard["mean"][0] for run in runs] == [30, -70]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "view", "hidden"),
+    [
+        (200, lambda x: x, False),
+        (200, lambda x: torch.cat([x[:, :1], 0 * x[:, 1:]], 1), False),
+        (200, lambda x: torch.cat([x[:, :1], x[:, 1:].round(decimals=2)], 1), True),
+        (4, lambda x: x.detach() - 0.02 * x, True),
+    ],
+)
+def test_partly_hidden_gradients_are_found(inputs, view, hidden):
+    torch.manual_seed(0)
+    space = gym.spaces.Box(-1, 1, (inputs,))
+    context = importers.Context(
+        lambda: gym.wrappers.TransformObservation(Track(), lambda x: x.repeat(inputs // 2), space)
+    )
+    assert hides_gradients(importers.open_agent(nn.Sequential(Wrapping(view), mlp([inputs, 16, 1])), context)) == hidden

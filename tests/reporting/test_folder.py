@@ -43,3 +43,5 @@ def test_report_remakes_a_run_and_merges_only_comparable_ones(suite):
     assert robench.check("both", agent="agent-b", jobs=1).passed
     with pytest.raises(robench.NotComparableError, match="seed"):
         robench.report("a", "c")
+    with pytest.raises(robench.InputError, match="would be lost"):
+        robench.report("a", out="c")

@@ -11,7 +11,7 @@ import psutil
 import pytest
 from distributed import LocalCluster
 
-from robench import files
+from robench import files, records
 from robench.attacks import Attack
 from robench.runner import work
 from tests.support import save_tracker
@@ -96,6 +96,8 @@ def test_a_full_disk_tears_no_file(words, command, monkeypatch):
     result = command(*words, "--jobs", 1, "--seed", 1, "--out", "run")
     assert result.code == 3 and "No space left" in result.err and not list(Path("run").rglob("*draft"))
     assert before == {path: path.read_bytes() for path in before} and Path("run/run.json").exists()
+    assert command("report", "run").code == 3
+    assert records.load(Path("run")).episodes
 
 
 def test_a_dask_cluster_gives_the_same_episodes_though_a_worker_dies(words, command, monkeypatch):

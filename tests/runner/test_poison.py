@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import pandas as pd
@@ -8,6 +9,7 @@ from tests.support import TRACK
 
 SUITE = f"""
 kind = "poison"
+informed = true
 settings = {{ hidden = [8], value_hidden = [8], log_std = -1, gamma = 0.0, max_kl = 0.03 }}
 agents = {{ plain = {{}}, filtered = {{ sever = {{ standout = 300 }} }} }}
 tasks = [{{ env = "{TRACK}" }}]
@@ -32,11 +34,20 @@ def test_the_filter_saves_what_the_poison_ruins(suite):
     assert len(pd.read_csv("run/learning_curves.csv")) == 2 * 2 * 2 * 8
     assert robench.check("run", "run").passed and str(robench.report("run")) == str(results)
 
+    episodes = pd.read_csv("run/episodes.csv")
+    shutil.copytree("run", "worse")
+    episodes.assign(**{"return": episodes["return"] * (0.1 + 0.3 * episodes.train_seed)}).to_csv("worse/episodes.csv")
+    assert not robench.check("run", "worse").passed  # though two seeds give a t-test no power
+    Path("worse/run.json").write_text(Path("run/run.json").read_text().replace('"delta": 64.0', '"delta": 1.0'))
+    with pytest.raises(robench.NotComparableError, match="poison flip"):
+        robench.check("run", "worse")
+
 
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
         (["--eps", 0.5], "below 0.5"),
+        (["--eps", 1e-5], "no step"),
         (["--agent", "x"], "plain"),
         (["--attack", "pgd"], "flip"),
         (["--env", "Blackjack-v1"], "Tuple"),

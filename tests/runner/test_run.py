@@ -89,7 +89,7 @@ def test_a_discrete_agent_meets_every_attack_that_applies(suite):
     torch.manual_seed(0)
     results = robench.run(suite, agent=torch.nn.Linear(4, 2), env="CartPole-v1", stochastic=True, episodes=2, jobs=1)
     assert results.run.manifest.agents[0].played == ["random", "action", "pgd", "margin"]
-    assert (results.certificates.certified_rate <= results.certificates.attained_rate).all()
+    assert results.certificates.certified_rate.isna().all() and results.certificates.note.str.contains("sampled").all()
 
 
 def test_an_attack_that_cheats_fails_the_run(suite, command):
