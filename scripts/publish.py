@@ -25,12 +25,14 @@ RELEASED = "released-sa-ddpg"
 POISON = "--suite mujoco-poison --budget full"
 # The options of `robench run`. Eps differs by task, so a board at the published eps merges one run for each.
 BOARDS = {
-    "mujoco-linf": [f"--budget full --env {task.env} --eps {task.eps}" for task in load_suite("mujoco-linf").tasks],
-    "mujoco-linf-sweep": ["--episodes 50"],
-    "mujoco-l2": ["--suite mujoco-l2 --episodes 50"],
-    "classic-linf": ["--suite classic-linf --episodes 50"],
+    "mujoco-linf": ["--suite mujoco-linf"],
+    "mujoco-linf-full": [
+        f"--budget full --env {task.env} --eps {task.eps}" for task in load_suite("mujoco-linf").tasks
+    ],
+    "mujoco-l2": ["--suite mujoco-l2"],
+    "classic-linf": ["--suite classic-linf"],
     "atari-linf": ["--suite atari-linf"],
-    "atari-linf-pgd50": ["--suite atari-linf --budget paper --episodes 3 --eps 1/255 --attack pgd --attack margin"],
+    "atari-linf-pgd50": ["--suite atari-linf --budget paper --episodes 3 --eps 1/255 --attack pgd"],
     "mujoco-poison": [POISON],
     "mujoco-poison-kinds": [
         f"{POISON} --env Hopper-v5 --eps 0.01 --attack random --attack flip-episodes --attack flip-scattered "
