@@ -25,7 +25,7 @@ RELEASED = "released-sa-ddpg"
 POISON = "--suite mujoco-poison --budget full"
 # The options of `robench run`. Eps differs by task, so a board at the published eps merges one run for each.
 BOARDS = {
-    "mujoco-linf": ["--suite mujoco-linf"],
+    "mujoco-linf": ["--suite mujoco-linf --episodes 50"],
     "mujoco-linf-full": [
         f"--budget full --env {task.env} --eps {task.eps}" for task in load_suite("mujoco-linf").tasks
     ],

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pandas as pd
@@ -10,7 +11,6 @@ import torch
 
 import robench
 from robench.api import setup
-from robench.attacks import SarsaAction
 from robench.runner import plan, work
 from robench.specs.card import zoo_folders
 from tests.support import TRACK, Upper, save_tracker
@@ -107,15 +107,20 @@ def test_certify_agrees_with_the_run(suite, command):
     assert pd.read_csv("c/certificates.csv").l2.tolist() == pytest.approx([0, 0.5], abs=1e-5)
 
 
-@pytest.mark.parametrize("name", [name for name in zoo_folders() if "-v5/" in name])
+@pytest.mark.parametrize("name", [name for name in zoo_folders() if "NoFrameskip" not in name])
 def test_the_zoo_ships_all_that_a_standard_run_prepares(name, tmp_path):
-    suite = setup.load_suite("mujoco-linf")
+    suite = setup.open_suite("mujoco-linf" if "-v5/" in name else "classic-linf")
     protocol = setup.protocol_of(suite, "standard", None, 0, False)
     (subject,) = setup.subjects_of(setup.open_agents([name], [], setup.Context(), suite), suite, protocol, [], [])
-    chain, results = plan.Plan(subject.agent, subject.exposure, protocol, tmp_path).prepare(SarsaAction), None
-    for _ in range(3):
-        results = [job.recall() for job in chain.send(results)]
-        assert results[0] is not None, "run scripts/prepare_zoo.py"
+    planned, shipped = plan.Plan(subject.agent, subject.exposure, protocol, tmp_path), set()
+    for kind in (kind for kind in subject.attacks.values() if not kind.obstacle(planned.target)):
+        chain, results = planned.prepare(kind), None
+        with suppress(StopIteration):
+            while jobs := chain.send(results):
+                results = [job.recall() for job in jobs]
+                assert None not in results, "run scripts/prepare_zoo.py"
+                shipped |= {job.file.name for job in jobs}
+    assert shipped == {path.name for path in (subject.agent.folder / "prepared").iterdir()}
 
 
 def test_under_l2_attacks_and_certificates_meet_the_same_closed_form(suite):
