@@ -104,7 +104,7 @@ def test_a_linear_policy_is_flipped_exactly_where_it_can_be(name):
 def test_no_attack_changes_a_certified_action(name, agent):
     agent = zoo.load(zoo.locate(agent))
     threat = Threat.of(agent.card.scale.state, agent.policy.observation_shape, None)
-    states, eps = torch.from_numpy(random_states(agent)), 0.05 if "Acrobot" in agent.origin else 2 / 255
+    states, eps = torch.from_numpy(random_states(agent)), 0.05 if "Acrobot" in agent.origin else 1 / 255
     target = replace(target_of(agent.policy), agent=agent, threat=threat)
     certified = Certifier(agent.policy).possible(threat.around(states, eps), None, ["ibp", "crown-ibp"]).sum(1) == 1
     shown = ATTACKS[name](target, {}).perturb(turn_of(threat, states, eps))

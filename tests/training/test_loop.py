@@ -104,9 +104,9 @@ def test_bad_settings_are_refused(words, cause, refused):
 
 
 def test_other_settings_do_not_resume_a_run(command, refused):
-    assert command("train", recipe(), "--out", "agent", "--set", "steps=100").code == 0
+    assert command("train", recipe(), "--out", "agent", "--set", "steps=300").code == 0
     assert "other settings (seed)" in refused(
-        "train", recipe(), "--out", "agent", "--set", "steps=100", "--set", "seed=1"
+        "train", recipe(), "--out", "agent", "--set", "steps=300", "--set", "seed=1"
     )
 
 
