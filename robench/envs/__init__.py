@@ -7,6 +7,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from numpy.typing import NDArray
 
 from robench import plugins
@@ -110,13 +111,24 @@ def _quiet_mujoco() -> Iterator[None]:
         mujoco.set_mju_user_warning(before)
 
 
-def _registered(task: Task) -> Env:
-    if ":" in task.env:  # Gymnasium imports the module of "module:Env-v0"
-        plugins.search_working_folder()
-    if is_atari(task.env):
+def _register_games(name: str) -> None:
+    if is_atari(name):
         import ale_py
 
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+
+
+def adopt(specs: Mapping[str, EnvSpec]) -> None:
+    """Register these tasks as another process has them."""
+    for name, spec in specs.items():
+        _register_games(name)  # later, it would replace the spec, and warn
+        gym.registry[name] = spec
+
+
+def _registered(task: Task) -> Env:
+    if ":" in task.env:  # Gymnasium imports the module of "module:Env-v0"
+        plugins.search_working_folder()
+    _register_games(task.env)
     with warnings.catch_warnings(), _quiet_mujoco() if "HalfCheetah" in task.env else nullcontext():
         warnings.filterwarnings("ignore", message=".*is out of date")  # an old version is chosen on purpose
         env = gym.make(task.env, disable_env_checker=True, **task.args)

@@ -41,12 +41,16 @@ def _over_eps(axes: Axes, run: Run, values: Sequence[float]) -> None:
 def _finish(axes: Axes, title: str) -> None:
     axes.set_title(title)
     axes.grid(alpha=0.3)
-    if axes.lines:
-        axes.legend(fontsize="small")
+
+
+def _legend(figure: Figure) -> None:
+    """One for all panels, beside them, where it hides no curve."""
+    if lines := {str(line.get_label()): line for axes in figure.axes for line in axes.lines}:
+        figure.legend(lines.values(), lines, loc="outside right center", fontsize="small", frameon=False)
 
 
 def _worst_case(run: Run, env: str, agents: list[Standing]) -> Figure:
-    figure = Figure(figsize=(6.4, 4), layout="constrained")
+    figure = Figure(figsize=(7.2, 4), layout="constrained")
     axes = figure.subplots()
     names = sorted(agent.entry.agent for agent in agents)
     for agent in agents:
@@ -54,13 +58,14 @@ def _worst_case(run: Run, env: str, agents: list[Standing]) -> Figure:
     axes.set_ylabel("worst-case return (mean, 95% interval)")
     _over_eps(axes, run, grid(agents))
     _finish(axes, f"{env:.60}")
+    _legend(figure)
     return figure
 
 
 def _panels(agents: list[Standing], title: str, label: str, draw: Callable[[Axes, Standing], None]) -> Figure:
     across = min(len(agents), 4)
     down = math.ceil(len(agents) / across)
-    figure = Figure(figsize=(0.8 + 3.6 * across, 0.4 + 3.2 * down), layout="constrained")
+    figure = Figure(figsize=(2.4 + 3.2 * across, 0.4 + 3.2 * down), layout="constrained")
     panels = figure.subplots(down, across, sharey=True, squeeze=False)
     for axes, agent in zip(panels.flat, agents, strict=False):
         draw(axes, agent)
@@ -69,6 +74,7 @@ def _panels(agents: list[Standing], title: str, label: str, draw: Callable[[Axes
         axes.set_visible(False)
     figure.suptitle(title)
     figure.supylabel(label, fontsize="medium")
+    _legend(figure)
     return figure
 
 
@@ -76,6 +82,7 @@ def _panels(agents: list[Standing], title: str, label: str, draw: Callable[[Axes
 def figures(run: Run, env: str, agents: list[Standing]) -> dict[str, Figure]:
     """Those of `KINDS` that apply."""
     attacks = list(dict.fromkeys(attack for agent in agents for attack in agent.entry.attacks))
+    colours: dict[str, str] = {}
 
     def each_attack(axes: Axes, agent: Standing) -> None:
         for attack in agent.entry.played:
@@ -107,7 +114,8 @@ def figures(run: Run, env: str, agents: list[Standing]) -> dict[str, Figure]:
                 cells.setdefault((row.attack, row.eps), {}).setdefault(row.batch, []).append(row.true_return)
         for (attack, eps), batches in cells.items():
             label = "clean" if attack == CLEAN else f" {attack:.24} {eps:g}"
-            axes.plot(sorted(batches), [fmean(batches[batch]) for batch in sorted(batches)], label=label)
+            colour = colours.setdefault(label, f"C{len(colours) % 10}")
+            axes.plot(sorted(batches), [fmean(batches[batch]) for batch in sorted(batches)], colour, label=label)
         axes.set_xlabel("batch")
 
     found = {

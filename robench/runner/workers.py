@@ -15,7 +15,7 @@ import cloudpickle
 import gymnasium as gym
 import loky
 
-from robench import compute
+from robench import compute, envs
 from robench.errors import InputError, RobenchError, RunError, describe
 from robench.progress import warn
 from robench.runner.jobs import Job
@@ -78,7 +78,7 @@ def receive(parcel: bytes) -> Any:
         work, specs = pickle.loads(parcel)  # from this run's own driver
     except Exception as error:
         raise _NotPortableError(describe(error)) from None
-    gym.registry.update(specs)
+    envs.adopt(specs)
     return _perform(work)
 
 

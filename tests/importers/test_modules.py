@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from functools import partial
 
 import gymnasium as gym
@@ -67,6 +69,15 @@ def test_a_changed_closure_is_not_served_from_old_results(suite):
 def test_a_task_registered_by_the_user_reaches_the_workers(suite):
     gym.register("Track-v7", lambda: Track(3.0))
     assert robench.run(suite, agent=tracker(), env="Track-v7", eps=0, jobs=2).leaderboard["mean"][0] == 30
+
+
+def test_workers_take_over_a_game_without_a_warning():
+    script = (
+        "import gymnasium as gym; from robench import envs; from gymnasium.envs.registration import EnvSpec\n"
+        "envs.adopt({'ALE/Pong-v5': (spec := EnvSpec('ALE/Pong-v5', 'ale_py.env:AtariEnv'))})\n"
+        "import ale_py; assert gym.spec('ALE/Pong-v5') is spec"
+    )
+    subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", script], check=True)
 
 
 def test_the_cleanrl_example(command, monkeypatch):
