@@ -31,8 +31,11 @@ BOARDS = {
     ],
     "mujoco-l2": ["--suite mujoco-l2"],
     "classic-linf": ["--suite classic-linf"],
-    "atari-linf": ["--suite atari-linf"],
-    "atari-linf-pgd50": ["--suite atari-linf --budget paper --episodes 3 --eps 1/255 --attack pgd"],
+    "atari-linf": ["--suite atari-linf --attack random --attack critic --attack pgd --attack margin"],
+    "atari-linf-pgd50": [
+        "--suite atari-linf --budget paper --episodes 3 --eps 1/255 --attack pgd "
+        "--agent PongNoFrameskip-v4/convex --agent FreewayNoFrameskip-v4/convex"
+    ],
     "mujoco-poison": [POISON],
     "mujoco-poison-kinds": [
         f"{POISON} --env Hopper-v5 --eps 0.01 --attack random --attack flip-episodes --attack flip-scattered "

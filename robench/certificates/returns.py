@@ -131,12 +131,11 @@ class Search:
             raise RunError(f"the task paid {reward:g}, which breaks its floor {floor.plain()}; correct it in the suite")
 
 
-def _certified(
-    envs: Sequence[Env], seeds: Sequence[int], options: Options, floor: RewardFloor | None, nodes: int
-) -> list[Search]:
-    searches = [Search(env, floor, nodes) for env in envs]
-    for search, seed in zip(searches, seeds, strict=True):
+def _certified(searches: list[Search], seeds: Sequence[int], options: Options, greedy: Sequence[float]) -> list[Search]:
+    for search, seed, played in zip(searches, seeds, greedy, strict=True):
         search.push(0, 0.0, 0.0, *search.env.reset(seed=seed))
+        if played == search.bound:  # the greedy episode hit the floor, so there is nothing lower to find
+            search.least = played
     while taken := [(search, node) for search in searches for node in search.take()]:
         possible = options([node.observation for _, node in taken], [node.info for _, node in taken])
         for (search, node), actions in zip(taken, possible, strict=True):
@@ -171,10 +170,12 @@ def report(
     """For each seed, the fields of `robench.records.ReturnRow` that apply. `nodes` is each seed's budget."""
     options, envs = Options(Certifier(agent.policy), threat, eps, methods), [agent.make_env() for _ in seeds]
     try:
-        rows: list[dict[str, Any]] = [{"greedy_worst_case": total} for total in _greedy(envs, seeds, options)]
+        greedy = _greedy(envs, seeds, options)
+        rows: list[dict[str, Any]] = [{"greedy_worst_case": total} for total in greedy]
         if why := snapshots.obstacle(agent.make_env):
             return [row | {"note": f"no certificate: {why}"} for row in rows]
-        for row, search in zip(rows, _certified(envs, seeds, options, floor, nodes), strict=True):
+        searches = [Search(env, floor, nodes) for env in envs]
+        for row, search in zip(rows, _certified(searches, seeds, options, greedy), strict=True):
             row |= {"exhaustive": search.exhaustive, "nodes": search.nodes}
             if not math.isfinite(search.bound):
                 row["note"] = "no certificate: the node budget ran out, and no floor limits the rewards to come"

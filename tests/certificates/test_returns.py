@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import robench
+from robench import zoo
 from robench.certificates import returns
 from robench.errors import RunError
 from robench.specs.suite import RewardFloor
@@ -53,6 +54,12 @@ def test_it_equals_the_brute_force_minimum_and_stays_sound_on_any_budget(weights
 def test_without_a_floor_a_short_search_gives_no_certificate():
     (row,) = returns.report(walker(0), THREAT, 0.3, [0], ["ibp"], None, 2)
     assert "certified_return" not in row and "no floor" in row["note"]
+
+
+def test_no_search_is_needed_once_the_greedy_episode_hits_the_floor():
+    agent = zoo.load(zoo.locate("Acrobot-v1/plain"))
+    (row,) = returns.report(agent, Threat(torch.ones(6)), 10, [0], ["ibp"], FLOOR, 1000)
+    assert row == {"greedy_worst_case": -500, "certified_return": -500, "exhaustive": True, "nodes": 0, "note": ""}
 
 
 def test_a_floor_that_the_task_breaks_is_an_error():
