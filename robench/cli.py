@@ -25,8 +25,8 @@ Agents = Annotated[list[str] | None, Option(metavar="PATH", help=_AGENT)]
 Envs = Annotated[list[str] | None, Option(metavar="ID", help="A Gymnasium id or package.module:factory. Repeatable.")]
 EnvArgs = Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="An argument of the task. Repeatable.")]
 Eps = Annotated[list[str] | None, Option(metavar="X", help="In the scale's units, as 0.075 or 1/255. Repeatable.")]
-Config = Annotated[Path | None, Option(metavar="FILE", help="An SA-DDPG JSON config, or an RL Zoo config.yml.")]
-Statistics = Annotated[Path | None, Option(metavar="FILE", help="The statistics that VecNormalize.save wrote.")]
+Config = Annotated[list[Path] | None, Option(metavar="FILE", help="SA-DDPG JSON or RL Zoo YAML, for each checkpoint.")]
+Statistics = Annotated[list[Path] | None, Option(metavar="FILE", help="What VecNormalize.save wrote, for each zip.")]
 Suite = Annotated[str, Option(metavar="NAME|FILE", help="See `robench list suites`.")]
 Budget = Annotated[str, Option(metavar="NAME", help="quick, standard, paper or full.")]
 Seed = Annotated[int, Option(metavar="N", help="The first episode's seed.")]
@@ -38,7 +38,7 @@ Methods = Annotated[
 ]
 
 
-def _described(env_arg: list[str] | None, config: Path | None, vecnormalize: Path | None) -> dict[str, Any]:
+def _described(env_arg: list[str] | None, config: list[Path] | None, vecnormalize: list[Path] | None) -> dict[str, Any]:
     return {"env_args": parse_assignments(env_arg or (), "--env-arg"), "config": config, "vecnormalize": vecnormalize}
 
 

@@ -26,6 +26,5 @@ def resolve(reference: str) -> Any:
     try:
         return getattr(importlib.import_module(module), name)
     except (Exception, SystemExit) as error:
-        raise InputError(
-            f"cannot import {reference} ({describe(error)}); run from its folder, or add that to PYTHONPATH"
-        ) from error
+        fix = "leave out .py" if module.endswith(".py") else "run from its folder, or add that to PYTHONPATH"
+        raise InputError(f"cannot import {reference} ({describe(error)}); {fix}") from error

@@ -117,9 +117,16 @@ class ContinuousPolicy(Policy):
         """Actions in ±1 stretched over the action box."""
         return torch.addcmul((self.high + self.low) / 2, unit_actions, (self.high - self.low) / 2)
 
+    def unit_map(self) -> tuple[Tensor, Tensor]:
+        """The shift and factor that undo `from_unit`. An action whose range is empty or endless stays as it is."""
+        width = self.high - self.low
+        usual = width.isfinite() & (width > 0)
+        return ((self.high + self.low) / 2).where(usual, 0), (2 / width).where(usual, 1)
+
     def to_unit(self, actions: Tensor) -> Tensor:
         """The inverse of `from_unit`."""
-        return (actions - (self.high + self.low) / 2) * (2 / (self.high - self.low))
+        shift, factor = self.unit_map()
+        return (actions - shift) * factor
 
     def squash(self, head: Tensor) -> Tensor:
         return self.from_unit(head.tanh()) if self.squashing == "tanh" else head
@@ -170,3 +177,9 @@ class DiscretePolicy(Policy):
         """The margin of the best other action over the one that `reference` chooses; positive once it changes."""
         chosen = reference.argmax(dim=1, keepdim=True)
         return outputs.scatter(1, chosen, -torch.inf).amax(dim=1) - outputs.gather(1, chosen).squeeze(1)
+
+
+def is_stock(policy: Policy) -> bool:
+    """Whether the actions follow from `policy.net` just as this file says: no subclass, hook or replaced method."""
+    altered = policy._forward_hooks or policy._forward_pre_hooks or any(map(callable, vars(policy).values()))
+    return type(policy) in (ContinuousPolicy, DiscretePolicy) and not altered

@@ -1,5 +1,6 @@
 """The `robench_check` fixture. pytest loads this file in every run, so it imports nothing heavy until used."""
 
+import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -12,25 +13,48 @@ import robench
 if TYPE_CHECKING:
     from robench.gate import Verdict
 
+AGENT = {"agent", "env", "env_args", "config", "vecnormalize", "jobs"}
+PROTOCOL = {"suite", "budget", "episodes", "attack", "eps", "seed", "stochastic", "bounds"}
+PATHS = {"agent", "config", "vecnormalize", "suite"}
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     text = "accept each agent given to robench_check as its baseline, and make the baselines that are missing"
     parser.getgroup("robench").addoption("--robench-update", action="store_true", help=text)
 
 
+def _from_root(root: Path, value: Any) -> Any:
+    """Relative paths start at pytest's root folder. Zoo names, references and modules stay as they are."""
+    if isinstance(value, list | tuple):
+        return [_from_root(root, each) for each in value]
+    return root / value if isinstance(value, str | Path) and (root / value).exists() else value
+
+
 @pytest.fixture
 def robench_check(request: pytest.FixtureRequest, tmp_path: Path) -> Callable[..., "Verdict"]:
-    """`robench.check`, failing the test on a regression. A relative baseline starts at pytest's root folder."""
-    update = request.config.getoption("--robench-update")
+    """`robench.check`, failing the test on a regression. It also takes the options that shape a new baseline."""
+    update, root = request.config.getoption("--robench-update"), request.config.rootpath
+
+    def judged(folder: Path, run: Any, options: dict[str, Any]) -> "Verdict":
+        protocol = {key: options.pop(key) for key in options.keys() & PROTOCOL}
+        options = {"out": tmp_path / "robench", "update": update, **options}
+        if (folder / "run.json").exists():
+            return robench.check(folder, run, **options)
+        if not update:
+            raise robench.InputError(f"{folder}: no baseline here; make it with `pytest --robench-update`")
+        draft = run or Path(tempfile.mkdtemp(dir=tmp_path))  # only a run that meets the floors becomes the baseline
+        if run is None:
+            robench.run(out=draft, **protocol, **{key: options[key] for key in options.keys() & AGENT})
+        limits = {key: options[key] for key in options.keys() - AGENT - {"against", "update"}}
+        if verdict := robench.check(draft, draft, **limits):
+            robench.report(draft, out=folder)
+        return verdict
 
     def check(baseline: str | Path, run: str | Path | None = None, **options: Any) -> "Verdict":
         __tracebackhide__ = True
-        folder = request.config.rootpath / baseline
+        options |= {key: _from_root(root, options[key]) for key in options.keys() & PATHS}
         try:
-            if update and not folder.exists() and options.get("agent") is not None:
-                shared = options.keys() & {"agent", "env", "env_args", "config", "vecnormalize", "jobs"}
-                robench.run(out=folder, **{key: options[key] for key in shared})
-            verdict = robench.check(folder, run, **{"out": tmp_path / "robench", "update": update, **options})
+            verdict = judged(root / baseline, _from_root(root, run), options)
         except robench.RobenchError as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
         for warning in verdict.warnings:

@@ -2,11 +2,11 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from robench import csvfile, files
 from robench.errors import InputError
@@ -18,6 +18,7 @@ EPISODES, CERTIFICATES, LEADERBOARD = "episodes.csv", "certificates.csv", "leade
 CERTIFIED_RETURNS, CURVES = "certified_returns.csv", "learning_curves.csv"
 EPISODE_COLUMNS = ("env", "agent", "train_seed", "attack", "eps", "seed", "return", "length")
 PAST_BOUNDS = "no certificate: a search got past the bounds, so the module computes more than its layers show"
+PAST_RETURN = "no certificate: a real episode ended below the search's, so snapshots miss some state"
 BORROWED = "@"  # as in sarsa@baseline: an attack that was prepared for another agent
 
 
@@ -163,6 +164,18 @@ class Run:
             self.unlisted,
             [row for row in self.certified_returns if (row.env, row.agent) in keys],
             [row for row in self.curves if (row.env, row.agent) in keys],
+        )
+
+    def renamed(self, names: Mapping[tuple[str, str], str]) -> "Run":
+        """The run with new names for the agents of these keys."""
+
+        def rows(found: Sequence[Any]) -> list[Any]:
+            return [row._replace(agent=names.get((row.env, row.agent), row.agent)) for row in found]
+
+        entries = tuple(e.model_copy(update={"agent": names.get(e.key, e.agent)}) for e in self.manifest.agents)
+        manifest, returns = self.manifest.model_copy(update={"agents": entries}), rows(self.certified_returns)
+        return Run(
+            manifest, rows(self.episodes), rows(self.certificates), self.folder, frozenset(), returns, rows(self.curves)
         )
 
 

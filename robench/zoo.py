@@ -13,6 +13,7 @@ from robench.errors import InputError, describe
 from robench.policies import ContinuousPolicy, Critic, DiscretePolicy, Policy
 from robench.specs.base import write_toml
 from robench.specs.card import CARD, Architecture, Card, read_card, zoo_folders
+from robench.specs.task import Task
 
 WEIGHTS = "weights.safetensors"
 RELEASED_SARSA = "sarsa.safetensors"
@@ -73,6 +74,8 @@ class Agent:
         policy, task = self.policy, self.card.task.env
         with self.make_env() as env, self.make_env() as another:
             shape, space = env.observation_space.shape, env.action_space
+            if self.card.task.args:
+                _try_a_step(env, self.card.task)
         if env.unwrapped is another.unwrapped:
             raise InputError(f"{task} returns the same environment on every call; make a new one each time")
         if shape != policy.observation_shape:
@@ -98,6 +101,14 @@ class Agent:
             raise InputError(
                 f"{self.origin}: the agent has {actions}, but {task} takes {space}; give the task it was trained on"
             )
+
+
+def _try_a_step(env: envs.Env, task: Task) -> None:
+    """Many tasks take any argument, and only fail on using it."""
+    try:
+        env.step(envs.random_action(env, env.reset(seed=0)[1]))
+    except Exception as error:
+        raise InputError(f"{task} cannot take a step ({describe(error):.200}); check its arguments") from error
 
 
 def architecture(policy: Policy) -> Architecture:

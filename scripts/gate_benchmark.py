@@ -23,7 +23,6 @@ from robench.api import setup
 from robench.attacks import ATTACKS
 from robench.gate import Tolerances
 from robench.gate.compare import Cell, judge
-from robench.importers import Context
 from robench.records import CLEAN, EpisodeRow
 from robench.runner.jobs import Chain
 from robench.runner.plan import Plan
@@ -61,7 +60,7 @@ def play_pools(options: argparse.Namespace) -> tuple[dict[Pool, Array], int]:
     """Returns of shape (eps values, seeds) for each pool, and the number of episodes that a check uses."""
     suite = setup.open_suite(DEFAULT_SUITE)
     protocol = setup.protocol_of(suite, "standard", options.pool, seed=0, stochastic=False)
-    (subject,) = setup.subjects_of(setup.open_agents([options.agent], [], Context(), suite), suite, protocol, [], [])
+    (subject,) = setup.subjects_of(setup.open_agents([options.agent], [], suite), suite, protocol, [], [])
     agents = {"old": subject.agent, "nudged": nudged(subject.agent), "damaged": damaged(subject.agent, options.damage)}
     plans: dict[tuple[str, int], Plan] = {}
     for seed in range(options.preparations):

@@ -12,7 +12,6 @@ from pathlib import Path
 
 from robench import compute, runner
 from robench.api import setup
-from robench.importers import Context
 from robench.runner.exposure import SHIPPED
 from robench.runner.workers import Resources
 from robench.specs.manifest import REPLAY
@@ -28,7 +27,7 @@ def main() -> None:
     options = parser.parse_args()
     suite = setup.open_suite(options.suite)
     protocol = setup.protocol_of(suite, "standard", episodes=None, seed=0, stochastic=False)
-    subjects = setup.subjects_of(setup.open_agents(options.agents, [], Context(), suite), suite, protocol, [], [])
+    subjects = setup.subjects_of(setup.open_agents(options.agents, [], suite), suite, protocol, [], [])
     with tempfile.TemporaryDirectory() as scratch:
         for subject, names in zip(
             subjects, runner.prepare(subjects, protocol, Path(scratch), Resources(options.jobs)), strict=True

@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from robench import files, importers, zoo
+from robench.api.setup import Files, many
 from robench.errors import InputError
 from robench.files import StrPath
 from robench.policies import Policy
+from robench.progress import warn
 from robench.specs.base import read_toml
 from robench.specs.card import CARD, Card
 from robench.training import registry
@@ -25,19 +27,22 @@ def import_agent(
     env: str,
     out: StrPath,
     env_args: Mapping[str, Any] | None = None,
-    config: StrPath | None = None,
-    vecnormalize: StrPath | None = None,
+    config: Files = None,
+    vecnormalize: Files = None,
     name: str | None = None,
     method: str | None = None,
 ) -> Card:
     """Store a Stable-Baselines3 zip or an SA-DDPG checkpoint in `out`. `name` and `method` label its rows."""
     folder = Path(out)
-    agent = importers.open_agent(file, importers.Context(env, env_args or {}, config, vecnormalize))
+    (context,) = importers.contexts([file], importers.Context(env, env_args or {}), many(config), many(vecnormalize))
+    agent = importers.open_agent(file, context)
     if agent.card.policy is None:
         raise InputError(f"{file}: a module of your own cannot be stored without its code; give it as --agent instead")
     imported = (folder / CARD).exists() and read_toml(folder / CARD).get("source")
     if not imported and any((folder / name).exists() for name in (CARD, zoo.WEIGHTS)):
         raise InputError(f"{folder}: holds an agent that was not imported, and would be lost; choose another --out")
+    if imported:
+        warn(f"{folder}: replacing the agent that was imported there before")
     card = agent.card.model_copy(update={"name": name or folder.resolve().name, "method": method or agent.card.method})
     with files.exclusive(folder):
         zoo.save(replace(agent, card=card), folder)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from robench import attacks, compute, csvfile, gate, importers, runner, zoo
 from robench.api import setup
@@ -21,11 +20,16 @@ CROSSED = "baseline_episodes.csv"
 
 @compute.one_thread()
 def challenge(
-    baseline: Run, agents: Any, context: Context, against: str | None, limits: Tolerances, out: Path, jobs: int | None
+    baseline: Run,
+    agents: Sequence[tuple[AgentLike, Context]],
+    against: str | None,
+    limits: Tolerances,
+    out: Path,
+    jobs: int | None,
 ) -> tuple[Run, list[tuple[Entry, Entry | None]], Verdict]:
     """The new run, its agents paired with the baseline's, and the verdict."""
     resources = Resources(jobs)
-    protocol, matched = baseline.manifest.protocol, _matched(baseline, setup.many(agents), context, against)
+    protocol, matched = baseline.manifest.protocol, _matched(baseline, agents, against)
     olds = [old for old, _ in matched]
     baseline.require_complete(olds)
     gate.check_floors(limits, olds)
@@ -62,14 +66,14 @@ def challenge(
 
 
 def _matched(
-    baseline: Run, sources: Sequence[AgentLike], context: Context, against: str | None
+    baseline: Run, agents: Sequence[tuple[AgentLike, Context]], against: str | None
 ) -> list[tuple[Entry, zoo.Agent]]:
     """Each new agent with the baseline agent that it succeeds, whose name it takes."""
     entries = [entry for entry in baseline.manifest.agents if against in (None, entry.agent, entry.label)]
     if not entries:
         raise unknown("baseline agent", against, [entry.label for entry in baseline.manifest.agents])
     matched: dict[str, tuple[Entry, zoo.Agent]] = {}
-    for source in sources:
+    for source, context in agents:
         agent = importers.open_agent(source, context if importers.names_its_task(source) else _placed(context, entries))
         peers = gate.require_same_task(baseline, entries, agent.card.task, agent.origin)
         namesakes = [entry for entry in peers if len(peers) == 1 or entry.agent == agent.card.name]
@@ -89,7 +93,8 @@ def _placed(context: Context, entries: Sequence[Entry]) -> Context:
     named = None if context.env is None else importers.env_name(context.env)
     known = {str(entry.task): entry.task for entry in entries if named in (None, entry.task.env)}
     if named is None and len({task.env for task in known.values()}) > 1:
-        raise InputError(f"the baseline has several tasks ({', '.join(known)}); give --env or --against")
+        fix = f"give --env, or name the agent to succeed as in --against {entries[0].label}"
+        raise InputError(f"the baseline has several tasks ({', '.join(known)}); {fix}")
     if not known:
         return context
     task = next(iter(known.values()))

@@ -1,22 +1,26 @@
 """`check`. Comparing two stored runs needs no torch, so what does is imported late."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from robench import files, gate, records
-from robench.errors import InputError
+from robench.errors import InputError, RobenchError
 from robench.files import StrPath
 from robench.gate import Tolerances, Verdict
+from robench.gate.verdict import Finding
 from robench.progress import warn
 from robench.records import Run
 from robench.specs.base import validate
+from robench.specs.manifest import MANIFEST
 
 if TYPE_CHECKING:
     from robench.importers import AgentLike, EnvLike
 
 DEFAULTS = Tolerances()
+CHECK_MARK = ".check"
 
 
 def check(
@@ -34,8 +38,8 @@ def check(
     min_worst: float | Mapping[float, float] | Mapping[str, float] | None = None,
     update: bool = False,
     env_args: Mapping[str, Any] | None = None,
-    config: StrPath | None = None,
-    vecnormalize: StrPath | None = None,
+    config: StrPath | Sequence[StrPath] | None = None,
+    vecnormalize: StrPath | Sequence[StrPath] | None = None,
     jobs: int | None = None,
     out: StrPath = "results/check",
     junit: StrPath | None = None,
@@ -63,32 +67,50 @@ def check(
     summaries = Path(junit or folder / "junit.xml"), Path(markdown or folder / "summary.md")
     for path in summaries:
         _clear(path)
-    old = records.load(Path(baseline)).select()
     with files.exclusive(folder):
-        if run is not None:
-            new = records.load(Path(run))
-            pairs = gate.pair_agents(old, new)
-            verdict = gate.compare(old, new, pairs, limits)
-        elif old.manifest.protocol.poisons:
-            raise InputError(
-                f"{baseline}: a poison suite trains its own agents; run it again, and give that run's folder"
-            )
-        else:
-            from robench.api.challenge import challenge
-            from robench.importers import Context
+        try:
+            old = records.load(Path(baseline)).select()
+            if run is not None:
+                pairs = gate.pair_agents(old, new := records.load(Path(run)))
+                verdict = gate.compare(old, new, pairs, limits)
+            else:
+                _claim(folder, old)
+                from robench.api.challenge import challenge
+                from robench.api.setup import many
+                from robench.importers import Context, contexts
 
-            context = Context(env, env_args or {}, config, vecnormalize)
-            new, pairs, verdict = challenge(old, agent, context, against, limits, folder, jobs)
-        checked = {entry.key for entry, _ in pairs}
-        if left := [entry.label for entry in old.manifest.agents if entry.key not in checked]:
-            verdict = replace(verdict, warnings=[*verdict.warnings, f"not checked: {', '.join(left)}"])
-        if update:
-            verdict = _updated(old.select(lambda entry: entry.key not in checked), new, verdict)
-        files.write(summaries[0], verdict.junit())
-        files.write(summaries[1], verdict.markdown())
+                placed = contexts(many(agent), Context(env, env_args or {}), many(config), many(vecnormalize))
+                agents = list(zip(many(agent), placed, strict=True))
+                new, pairs, verdict = challenge(old, agents, against, limits, folder, jobs)
+            checked = {entry.key for entry, _ in pairs}
+            if left := [entry.label for entry in old.manifest.agents if entry.key not in checked]:
+                verdict = replace(verdict, warnings=[*verdict.warnings, f"not checked: {', '.join(left)}"])
+            if update:
+                verdict = _updated(old.select(lambda entry: entry.key not in checked), new, verdict)
+        except RobenchError as error:
+            with suppress(RobenchError):
+                _summarise(Verdict([Finding(str(baseline), "the check can be made", False, str(error))]), *summaries)
+            raise
+        _summarise(verdict, *summaries)
     for warning in verdict.warnings:
         warn(warning)
     return verdict
+
+
+def _summarise(verdict: Verdict, junit: Path, markdown: Path) -> None:
+    files.write(junit, verdict.junit())
+    files.write(markdown, verdict.markdown())
+
+
+def _claim(folder: Path, baseline: Run) -> None:
+    """Make sure that the baseline can be replayed into `folder`, where only an earlier check may be replaced."""
+    if baseline.manifest.protocol.poisons:
+        raise InputError(
+            f"{baseline.folder}: a poison suite trains its own agents; run it again, and give that run's folder"
+        )
+    if (folder / MANIFEST).exists() and not (folder / CHECK_MARK).exists():
+        raise InputError(f"{folder}: holds a run, which would be lost; choose another --out, or delete it")
+    files.write(folder / CHECK_MARK, "")
 
 
 def _clear(summary: Path) -> None:

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,12 @@ from typing import Any
 from robench import compute, csvfile, files, runner
 from robench.api import poison, setup
 from robench.api.results import Results
-from robench.api.setup import AttackLike, many
+from robench.api.setup import AttackLike, Files, many
 from robench.errors import InputError
 from robench.files import StrPath
-from robench.importers import AgentLike, Context, EnvLike
-from robench.records import CERTIFICATES, CertificateRow
+from robench.importers import AgentLike, EnvLike
+from robench.progress import warn
+from robench.records import CERTIFICATES, CertificateRow, load_manifest
 from robench.reporting.folder import publish
 from robench.runner import poison as poison_runner
 from robench.runner.workers import Resources
@@ -37,8 +39,8 @@ def run(
     stochastic: bool = False,
     own_critics: bool = False,
     env_args: Mapping[str, Any] | None = None,
-    config: StrPath | None = None,
-    vecnormalize: StrPath | None = None,
+    config: Files = None,
+    vecnormalize: Files = None,
     bounds: str | Sequence[str] | None = None,
     jobs: int | None = None,
     cluster: str | None = None,
@@ -55,26 +57,33 @@ def run(
     If some of the work fails, the rest is finished and written before RunError is raised.
     """
     resources, grid = Resources(jobs, cluster, device, timeout), setup.eps_of(many(eps))
-    context = Context(None, env_args or {}, config, vecnormalize)
     if is_poison(suite):
-        if context != Context() or own_critics or bounds:
+        if env_args or config or vecnormalize or own_critics or bounds:
             raise InputError(f"{suite} trains its own agents; leave out the options that describe or certify one")
         trained = load_poison_suite(suite)
         protocol = poison.protocol_of(trained, budget, grid, episodes, seed, stochastic)
-        measure = partial(
-            poison_runner.measure, poison.entries_of(trained, protocol, many(agent), many(env), many(attack))
-        )
+        entries = poison.entries_of(trained, protocol, many(agent), many(env), many(attack))
+        measure, keys = partial(poison_runner.measure, entries), {entry.key for entry in entries}
     else:
         loaded = setup.open_suite(suite)
         protocol = setup.protocol_of(loaded, budget, episodes, seed, stochastic, many(bounds), own_critics)
-        agents = setup.open_agents(many(agent), many(env), context, loaded)
+        agents = setup.open_agents(many(agent), many(env), loaded, env_args, config, vecnormalize)
         measure = partial(runner.measure, setup.subjects_of(agents, loaded, protocol, grid, many(attack)))
+        keys = {(each.card.task.env, each.card.name) for each in agents}
     folder = Path("results", files.safe_name(protocol.suite)) if out is None else Path(out)
     with files.exclusive(folder):
+        _warn_of_replacing(folder, keys)
         measured, errors = measure(protocol, folder, resources)
         publish(measured)
     setup.raise_failures(errors, folder)
     return Results(measured)
+
+
+def _warn_of_replacing(folder: Path, keys: set[tuple[str, str]]) -> None:
+    with suppress(InputError):
+        if others := [entry.label for entry in load_manifest(folder).agents if entry.key not in keys]:
+            more = f" and {len(others) - 1} more" if others[1:] else ""
+            warn(f"{folder} holds results for {others[0]}{more}, which this run replaces at its end; --out keeps them")
 
 
 @compute.one_thread()
@@ -88,8 +97,8 @@ def certify(
     seed: int = 0,
     budget: str = "standard",
     env_args: Mapping[str, Any] | None = None,
-    config: StrPath | None = None,
-    vecnormalize: StrPath | None = None,
+    config: Files = None,
+    vecnormalize: Files = None,
     states: int | None = None,
     device: str = "cpu",
     out: StrPath | None = None,
@@ -102,7 +111,7 @@ def certify(
         protocol = protocol.model_copy(update={"budget": changed})
     if out is not None and Path(out, MANIFEST).exists():
         raise InputError(f"{out}: holds a run, whose {CERTIFICATES} would be lost; choose another --out")
-    agents = setup.open_agents(many(agent), many(env), Context(None, env_args or {}, config, vecnormalize), loaded)
+    agents = setup.open_agents(many(agent), many(env), loaded, env_args, config, vecnormalize)
     subjects = setup.subjects_of(agents, loaded, protocol, grid, ())
     with tempfile.TemporaryDirectory() as scratch:
         rows = runner.certify(subjects, protocol, Path(scratch), resources, with_zero=0 in grid)

@@ -59,6 +59,20 @@ def _covered(entry: Entry, others: Sequence[Entry]) -> bool:
     )
 
 
+def _named_apart(runs: Sequence[records.Run]) -> list[records.Run]:
+    """Different agents of one name, such as two `model.zip`, get their run's folder before it."""
+    weights: dict[tuple[str, str], set[str | None]] = {}
+    for entry in (entry for run in runs for entry in run.manifest.agents):
+        weights.setdefault(entry.key, set()).add(entry.stored)
+    labels = [run.folder.resolve().name for run in runs]
+    if len(set(labels)) < len(labels):
+        labels = [run.folder.as_posix() for run in runs]
+    return [
+        run.renamed({key: f"{label}/{key[1]}" for key, stored in weights.items() if len(stored) > 1})
+        for run, label in zip(runs, labels, strict=True)
+    ]
+
+
 def report(*folders: StrPath, out: StrPath | None = None) -> Results:
     """Make a run's tables, plots and page again from its episodes, or merge runs into `out`. Adds PDF figures."""
     from robench.reporting.folder import merge
@@ -74,4 +88,4 @@ def report(*folders: StrPath, out: StrPath | None = None) -> Results:
         if held.protocol != runs[0].manifest.protocol or not all(_covered(entry, merged) for entry in held.agents):
             raise InputError(f"{target}: holds other results, which would be lost; choose another --out")
     with files.exclusive(target):
-        return Results(merge(runs, target, pdf=True))
+        return Results(merge(_named_apart(runs), target, pdf=True))

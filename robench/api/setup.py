@@ -1,7 +1,7 @@
 """From what a user asked for to the subjects and protocol of a run. All bad input is refused here."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ from robench.specs.suite import MAX_EPS_VALUES, Budget, Suite, load_suite
 from robench.specs.task import Task
 
 AttackLike = str | type[Attack]
+Files = StrPath | Sequence[StrPath] | None
 
 
 def many(value: Any) -> list[Any]:
@@ -87,14 +88,23 @@ def eps_of(values: Sequence[float | str]) -> list[float]:
 
 
 def open_agents(
-    sources: Sequence[AgentLike], tasks: Sequence[EnvLike], context: Context, suite: Suite
+    sources: Sequence[AgentLike],
+    tasks: Sequence[EnvLike],
+    suite: Suite,
+    env_args: Mapping[str, Any] | None = None,
+    config: Files = None,
+    vecnormalize: Files = None,
 ) -> list[zoo.Agent]:
     """The named agents, or else the zoo's on the suite's tasks. `tasks` filters the zoo, and places checkpoints."""
     names = [importers.env_name(task) for task in tasks]
+    if clash := next((name for name, task in zip(names, tasks, strict=True) if task != tasks[names.index(name)]), None):
+        raise InputError(f"two different tasks are both called {clash}; give each a function with a name of its own")
     if not sources:
-        return _zoo_agents(names, context, suite)
-    agents = []
-    for index, source in enumerate(sources):
+        if env_args or config or vecnormalize:
+            raise InputError("--env-arg, --config and --vecnormalize describe an agent; give --agent too")
+        return _zoo_agents(names, suite)
+    agents, contexts = [], importers.contexts(sources, Context(None, env_args or {}), many(config), many(vecnormalize))
+    for index, (source, context) in enumerate(zip(sources, contexts, strict=True)):
         own = importers.open_agent(source, context) if importers.names_its_task(source) and len(tasks) != 1 else None
         if own and (not tasks or own.card.task.env in names):
             agents.append(own)
@@ -103,12 +113,12 @@ def open_agents(
             raise InputError(f"{len(tasks)} tasks for {len(sources)} agent(s); give one --env for all, or one for each")
         task = tasks[index % len(tasks)] if tasks else None
         agents.append(importers.open_agent(source, replace(context, env=task)))
+    if idle := [name for name in names if all(agent.card.task.env != name for agent in agents)]:
+        raise InputError(f"no --agent is on {idle[0]}; give one, or leave out that --env")
     return _named_apart(agents)
 
 
-def _zoo_agents(names: Sequence[str], context: Context, suite: Suite) -> list[zoo.Agent]:
-    if context != Context():
-        raise InputError("--env-arg, --config and --vecnormalize describe an agent; give --agent too")
+def _zoo_agents(names: Sequence[str], suite: Suite) -> list[zoo.Agent]:
     folders = zoo_folders().values()
     for name in names:
         if not any(folder.parent.name == name for folder in folders):

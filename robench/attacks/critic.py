@@ -32,7 +32,7 @@ class Critic(SteeringAttack):
     def _parts(self) -> tuple[Differentiable, Differentiable]:
         policy = self.continuous
         assert policy.critic is not None
-        to_unit = pullbacks.affine(((policy.high + policy.low) / 2).numpy(), (2 / (policy.high - policy.low)).numpy())
+        to_unit = pullbacks.affine(*(part.numpy() for part in policy.unit_map()))
         return to_unit, pullbacks.of_module(policy.critic.heads[0])
 
     def steer(self, turn: Turn) -> Steer:

@@ -15,7 +15,7 @@ from robench.bounds.activations import Clamp, Relu, Tanh
 from robench.bounds.layers import Affine, Dense
 from robench.bounds.lowering import check_traced
 from robench.errors import UnsupportedNetworkError
-from robench.policies import ContinuousPolicy, DiscretePolicy, Policy
+from robench.policies import ContinuousPolicy, Policy, is_stock
 from robench.training.replay import Array as Array
 
 Pullback = Callable[[Array], Array]
@@ -115,8 +115,7 @@ def of_module(module: nn.Module) -> Differentiable:
 
 def is_plain(policy: Policy) -> bool:
     """Whether its outputs are just those of its network, squashed, on flat observations."""
-    stock = type(policy) in (ContinuousPolicy, DiscretePolicy)
-    return stock and "forward" not in vars(policy) and len(policy.observation_shape) == 1
+    return is_stock(policy) and len(policy.observation_shape) == 1
 
 
 def of_policy(policy: Policy) -> Differentiable:
@@ -126,5 +125,8 @@ def of_policy(policy: Policy) -> Differentiable:
     if not isinstance(policy, ContinuousPolicy) or policy.squashing == "clip":
         return of_module(policy.net)
     middle, half = ((policy.high + policy.low) / 2).numpy(), ((policy.high - policy.low) / 2).numpy()
-    stretch = [affine(-middle / half, half)] if middle.any() or (half != 1).any() else []
-    return chain([of_module(policy.net), tanh, *stretch])
+
+    def stretch(x: Array) -> tuple[Array, Pullback]:
+        return x * half + middle, lambda g: g * half
+
+    return chain([of_module(policy.net), tanh, *([stretch] if middle.any() or (half != 1).any() else [])])

@@ -1,18 +1,22 @@
 """The gradient-free search: for a policy whose gradients are useless, differences of its outputs stand in."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from robench.threats import Box
+from robench.policies import masked
+from robench.rollout import HIDDEN_SEEDS, mask_of
+from robench.threats import Box, Threat, per_row
 from robench.zoo import Agent
 
 Forward = Callable[[Tensor], Tensor]
 MAX_PROBES = 128  # with more inputs than this, each probe moves a random group of them
 PROBED_VALUES = 1 << 22
 USELESS = 1e-3  # a gradient below this share of the secants' slope says nothing of the policy
+VISITED_STEPS, CORNERS = 32, 4
 
 
 def slopes(forward: Forward, points: Tensor, box: Box, cotangent: Tensor, seed: int = 0) -> Tensor:
@@ -38,8 +42,13 @@ class _Estimated(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None]:
         ctx.secants.calls += 1
-        cotangent = cotangent.where(cotangent.any(1, keepdim=True), 1)  # on a plateau, any way off it will do
-        return slopes(ctx.secants.forward, ctx.points, ctx.secants.box, cotangent, ctx.secants.calls), None
+        forward, box, flat = ctx.secants.forward, ctx.secants.box, ~cotangent.any(1)
+        found = slopes(forward, ctx.points, box, cotangent.masked_fill(flat[:, None], 1), ctx.secants.calls)
+        if flat.any():  # on a plateau of the objective, take the way that changes the outputs most
+            here = forward(ctx.points)
+            up, down = ((forward(box.step(box.centre, way, 1.0)) - here).abs().sum(1) for way in (found, -found))
+            found = found.where(per_row(~flat | (up >= down), found), -found)
+        return found, None
 
 
 class Secants:
@@ -92,3 +101,38 @@ def _misleads(forward: Forward, inputs: Tensor, cotangent: Tensor, gradient: Ten
     step = 1e-3 * gradient.sign()
     rises = ((forward(inputs + step) - forward(inputs - step)) * cotangent).sum(1)
     return bool((rises < 0).sum() > 0.75 * len(rises))
+
+
+def saturates(agent: Agent, threat: Threat, grid: Sequence[float]) -> bool:
+    """Whether, at some eps, the policy is flat in most of the visited states where the threat can move its outputs."""
+    try:
+        states, generator = _visited(agent), torch.Generator().manual_seed(0)
+        with torch.enable_grad():
+            outputs = agent.policy(points := states.clone().requires_grad_())
+            cotangent = torch.linspace(1, 2, outputs.shape[1]).expand_as(outputs)
+            (gradient,) = torch.autograd.grad(outputs, points, cotangent)
+        for box in (threat.around(states, eps) for eps in grid):
+            corners = [box.sample(torch.randn(states.shape, generator=generator).sign()) for _ in range(CORNERS)]
+            change = torch.stack([(agent.policy(corner) - outputs.detach()).abs().amax(1) for corner in corners]).amax(
+                0
+            )
+            moved = change > 0.05 * outputs.abs().max()
+            blind = moved & ((gradient.abs() * box.radius).flatten(1).sum(1) < USELESS * change)
+            if blind.sum() > max(2, int(moved.sum()) // 2):
+                return True
+    except Exception:  # the episodes will meet this too, and report it
+        pass
+    return False
+
+
+def _visited(agent: Agent) -> Tensor:
+    policy, seen, ended = agent.policy, [], True
+    with agent.make_env() as env:
+        for step in range(VISITED_STEPS):
+            if ended:
+                observation, info = env.reset(seed=HIDDEN_SEEDS + step)
+            seen.append(torch.from_numpy(np.array(observation, np.float32)))
+            action = policy.action(masked(policy(seen[-1][None]), mask_of(policy, [info])))
+            observation, _, terminated, truncated, info = env.step(action.numpy()[0])
+            ended = terminated or truncated
+    return torch.stack(seen)

@@ -14,7 +14,7 @@ import warnings
 from contextlib import redirect_stdout
 from functools import cache
 from importlib import metadata
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from torch import Tensor, nn
 from robench.bounds.engine import intersect
 from robench.bounds.layers import Interval
 from robench.errors import InputError, UnsupportedNetworkError, describe
+from robench.networks import Normalise
 
 PACKAGES = ("auto_LiRPA==0.3", "appdirs", "graphviz", "tqdm")
 INSTALL = f"pip install --no-deps {' '.join(PACKAGES)}"
@@ -84,6 +85,28 @@ def compute(graph: Any, lower: Tensor, upper: Tensor, method: str, rows: Tensor 
     return low, high
 
 
+class _Clamp(nn.Module):
+    def __init__(self, low: float, high: float) -> None:
+        super().__init__()
+        self.low, self.high = low, high
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.low).relu() - (x - self.high).relu() + self.low
+
+
+def _rewritten(module: nn.Module, flat: bool) -> nn.Module:
+    """`module` with its normalisers and clamps in forms that auto_LiRPA can bound."""
+    if type(module) is nn.Hardtanh:
+        return _Clamp(module.min_val, module.max_val)
+    if type(module) is Normalise and flat and module.std.numel() > 1:
+        linear = nn.utils.skip_init(nn.Linear, len(module.std), len(module.std))
+        linear.weight.data, linear.bias.data = torch.diag(1 / module.std), -module.mean / module.std
+        return cast(nn.Module, linear)
+    for name, child in list(module.named_children()):
+        setattr(module, name, _rewritten(child, flat))
+    return module
+
+
 def lirpa_bounds(module: nn.Module, lower: Tensor, upper: Tensor, rows: Tensor | None, alpha: bool) -> Interval:
     """The intersection of its IBP and CROWN bounds, and of alpha-CROWN's if `alpha`."""
     load()
@@ -102,7 +125,9 @@ def lirpa_bounds(module: nn.Module, lower: Tensor, upper: Tensor, rows: Tensor |
 
 @torch.no_grad()
 def _chunk(module: nn.Module, lower: Tensor, upper: Tensor, rows: Tensor | None, alpha: bool) -> Interval:
-    graph = traced(module, lower, optimize_bound_args={"iteration": ALPHA_STEPS})
+    graph = traced(
+        _rewritten(copy.deepcopy(module), lower.dim() == 2), lower, optimize_bound_args={"iteration": ALPHA_STEPS}
+    )
     low, high = intersect(compute(graph, lower, upper, "IBP", rows), compute(graph, lower, upper, "CROWN", rows))
     if alpha:
         with torch.enable_grad():

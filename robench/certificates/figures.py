@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from robench.ascent import Objective, ascend, gradient_of
 from robench.bounds import Bounds
 from robench.errors import UnsupportedNetworkError
-from robench.policies import ContinuousPolicy, DiscretePolicy, Policy, masked
+from robench.policies import ContinuousPolicy, Policy, is_stock, masked
 from robench.threats import Box
 
 Figures = dict[str, Tensor]
@@ -27,7 +27,7 @@ class Certifier:
         self.policy, self.bounds = policy, Bounds(policy.net)
 
     def _head(self, box: Box) -> Tensor:
-        if type(self.policy) not in (ContinuousPolicy, DiscretePolicy):
+        if not is_stock(self.policy):
             name = type(self.policy).__name__
             raise UnsupportedNetworkError(f"{name} may compute its actions in a way that bounds cannot see")
         head: Tensor = self.policy.net(box.centre.clone())

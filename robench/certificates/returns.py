@@ -18,6 +18,7 @@ import torch
 from robench.certificates.figures import Certifier
 from robench.envs import Env, snapshots
 from robench.errors import RunError, UnsupportedNetworkError
+from robench.records import PAST_RETURN
 from robench.rollout import MAX_EPISODE_STEPS, mask_of
 from robench.specs.suite import RewardFloor
 from robench.threats import Threat
@@ -180,7 +181,7 @@ def report(
             if not math.isfinite(search.bound):
                 row["note"] = "no certificate: the node budget ran out, and no floor limits the rewards to come"
             elif search.bound > row["greedy_worst_case"] + 1e-9 * (1 + abs(search.bound)):
-                row["note"] = "no certificate: a real episode ended below the search's, so snapshots miss some state"
+                row["note"] = PAST_RETURN
             else:
                 row["certified_return"] = search.bound
                 row["note"] = "" if search.exhaustive else "the node budget ran out: open nodes count the least reward"

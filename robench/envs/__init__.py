@@ -11,10 +11,11 @@ from gymnasium.envs.registration import EnvSpec
 from numpy.typing import NDArray
 
 from robench import plugins
+from robench.envs.stock import is_stock
 from robench.envs.wrappers import Env as Env
 from robench.envs.wrappers import wrap
 from robench.errors import InputError, describe
-from robench.specs.task import Task
+from robench.specs.task import Task, family
 
 EnvFactory = Callable[[], Env]
 
@@ -28,9 +29,9 @@ def make(task: Task, factory: EnvFactory | None = None) -> Env:
     except gym.error.UnregisteredEnv as error:
         raise InputError(f"unknown task {task.env!r}: {error} Give a Gymnasium id or package.module:factory") from None
     except Exception as error:
-        raise InputError(
-            f"cannot make the task {task.env!r} ({describe(error)}); check its id and arguments"
-        ) from error
+        retired = isinstance(error, ImportError) and task.env.endswith(("-v2", "-v3")) and "mujoco" in str(error)
+        fix = f"give {family(task.env)}-v4, which is closest, or -v5" if retired else "check its id and arguments"
+        raise InputError(f"cannot make the task {task.env!r} ({describe(error)}); {fix}") from error
     if not isinstance(env, gym.Env):
         raise InputError(f"{task.env} gave a {type(env).__name__}; it must return one gymnasium.Env, not a vector env")
     if task.atari:
@@ -136,4 +137,4 @@ def _registered(task: Task) -> Env:
         return env
     from robench.envs import direct
 
-    return direct.TASKS[task.env](env) if task.env in direct.TASKS else env
+    return direct.TASKS[task.env](env) if task.env in direct.TASKS and is_stock(task.env) else env

@@ -14,7 +14,9 @@ from robench.envs import Env, EnvFactory, random_action
 from robench.errors import describe
 
 CHECKED_STEPS = 40
-_FIXED = (gym.Env, gym.Space, gym.envs.registration.EnvSpec)
+_FIXED = (gym.Env, gym.envs.registration.EnvSpec)
+# Any other space is saved, since a task may draw from its generator.
+_FIXED_NAMES = ("action_space", "observation_space", "cached_spec", "saved_kwargs", "func")
 _MUJOCO_PARTS = ("model", "data", "mujoco_renderer")
 _BODY_POSITIONS = ("xpos", "xipos")  # rewards read them before a step, and the integrator's state lacks them
 
@@ -36,7 +38,7 @@ def _changing(layer: Any) -> list[str]:
     return [
         name
         for name, value in vars(layer).items()
-        if not (isinstance(value, _FIXED) or name in native or name in ("_cached_spec", "_saved_kwargs", "func"))
+        if not (isinstance(value, _FIXED) or name in native or name.removeprefix("_") in _FIXED_NAMES)
     ]
 
 

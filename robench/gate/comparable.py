@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 
 from robench.errors import NotComparableError
 from robench.records import Run
@@ -26,9 +25,8 @@ def require_same_task(baseline: Run, entries: Sequence[Entry], task: Task, other
 
 
 def require_same_behaviour(baseline: Run, old: Entry, sample: Sequence[float], other: object) -> None:
-    """Refuse a task that has kept its name and changed. Other CPUs differ in the last digits only."""
-    close = map(partial(math.isclose, rel_tol=1e-3, abs_tol=1e-4), old.task_sample, sample)
-    if old.task_sample and (len(sample) != len(old.task_sample) or not all(close)):
+    """Refuse a task that has kept its name and changed."""
+    if not old.behaves_as(sample):
         cause = f"{old.task.env} gives other observations or rewards than it did for the baseline"
         raise _refusal(baseline, other, cause, "make a new baseline for this version of the task")
 
@@ -94,6 +92,5 @@ def _require_same_protocol(baseline: Run, run: Run) -> None:
     elif not old.poisons and _strength(baseline, old.attack_budget) != _strength(baseline, new.attack_budget):
         cause = f"its attacks had another budget ({new.budget_name}) than the baseline's ({old.budget_name})"
     if cause:
-        raise _refusal(
-            baseline, run.folder, cause, "use `robench check --agent`, which replays the baseline's protocol"
-        )
+        replayed = "use `robench check --agent`, which replays the baseline's protocol"
+        raise _refusal(baseline, run.folder, cause, "repeat the baseline's command" if old.poisons else replayed)

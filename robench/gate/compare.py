@@ -50,7 +50,7 @@ def compare(baseline: Run, run: Run, pairs: Sequence[tuple[Entry, Entry | None]]
             warnings.append(f"{old.label}: the baseline has no attacked episodes, so no worst case was checked")
         elif new.hides_gradients:
             warnings.append(f"{old.label}: {HIDDEN}")
-        others += _floors(own, limits)
+        others += _floors(own, run, new, limits)
         others += _certificates(baseline, old, run, new, limits)
         others += _certified_returns(baseline, old, run, new, limits)
     findings = sorted([*judge(cells, limits), *others], key=lambda finding: finding.agent)
@@ -107,13 +107,15 @@ def check_floors(limits: Tolerances, entries: Sequence[Entry]) -> None:
             raise InputError(f"a floor at eps {wanted:g}, which the baseline lacks; choose from: {str(known)[1:-1]}")
 
 
-def _floors(cells: dict[float, Cell], limits: Tolerances) -> Iterator[Finding]:
+def _floors(cells: dict[float, Cell], run: Run, new: Entry, limits: Tolerances) -> Iterator[Finding]:
+    """A floor also counts the attacks that only the new run played."""
     for eps, cell in cells.items():
         floor = limits.min_worst if eps else limits.min_clean
         if isinstance(floor, dict):
             floor = max((v for at, v in floor.items() if math.isclose(at, eps, rel_tol=1e-3)), default=None)
         if floor is not None:
-            mean = float(np.mean(cell.new))
+            played = [run.returns(new, attack, eps) for attack in (new.played if eps else [CLEAN])]
+            mean = min(float(np.mean(returns)) for returns in (cell.new, *played))
             yield Finding(cell.agent, f"floor on {cell.check}", mean >= floor, f"floor {floor:g}", None, mean, False)
 
 

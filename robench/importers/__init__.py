@@ -1,6 +1,6 @@
 """From whatever a user calls an agent to an `Agent`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -58,6 +58,30 @@ def names_its_task(source: AgentLike) -> bool:
     )
 
 
+def _is_module(source: AgentLike) -> bool:
+    return isinstance(source, nn.Module) or (plugins.is_reference(text := _text(source)) and not Path(text).exists())
+
+
+def contexts(
+    sources: Sequence[AgentLike], common: Context, configs: Sequence[StrPath], statistics: Sequence[StrPath]
+) -> list[Context]:
+    """A context for each agent. The files go to the checkpoints among them, in order."""
+    found = [common] * len(sources)
+    places = [index for index, source in enumerate(sources) if not (names_its_task(source) or _is_module(source))]
+    for option, given in (("config", configs), ("vecnormalize", statistics)):
+        if given and len(given) != len(places):
+            fix = "give it once for each, in their order" if places else "leave it out, or give a checkpoint as --agent"
+            raise InputError(
+                f"--{option} is given {len(given)} time(s) for {len(places)} checkpoint(s), and a robench agent or "
+                f"a module holds its own normaliser; {fix}"
+            )
+    for order, index in enumerate(places):
+        found[index] = replace(
+            common, config=configs[order] if configs else None, vecnormalize=statistics[order] if statistics else None
+        )
+    return found
+
+
 def _text(source: object) -> str:
     if not isinstance(source, str | Path) and not hasattr(source, "__fspath__"):
         hint = "the path of its saved zip" if hasattr(source, "predict") else "a path, a zoo name or a torch.nn.Module"
@@ -80,12 +104,8 @@ def _open(source: AgentLike, context: Context) -> zoo.Agent:
         return modules.read(source, context.task(name), name, name, context.factory)
     text = _text(source)
     if folder := zoo.locate(text):
-        if context.config or context.vecnormalize:
-            raise InputError(
-                f"{text}: is a robench agent, and needs neither --config nor --vecnormalize; leave them out"
-            )
         return _on_task(zoo.load(folder), context)
-    if plugins.is_reference(text) and not Path(text).exists():
+    if _is_module(text):
         return modules.read(_built(text), context.task(text), text.partition(":")[2], text, context.factory)
     path = _checkpoint(text)
     config, statistics = (Path(p) if p else None for p in (context.config, context.vecnormalize))
@@ -136,7 +156,11 @@ def _checkpoint(text: str) -> Path:
 def open_policy(source: StrPath, vecnormalize: StrPath | None) -> Policy:
     """The policy alone, which needs no task."""
     if folder := zoo.locate(text := _text(source)):
+        if vecnormalize:
+            raise InputError(f"{text}: is a robench agent, which holds its own normaliser; leave out vecnormalize")
         return zoo.load(folder).policy
     if sb3.is_model(path := _checkpoint(text)):
         return sb3.Model(path, statistics=Path(vecnormalize) if vecnormalize else None).policy
+    if vecnormalize:
+        raise InputError(f"{path}: is no Stable-Baselines3 zip, so vecnormalize does not apply; leave it out")
     return sa_ddpg.read_policy(path).eval().requires_grad_(False)

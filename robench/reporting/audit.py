@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from robench import stats
-from robench.records import CLEAN, PAST_BOUNDS, Run
+from robench.records import CLEAN, PAST_BOUNDS, PAST_RETURN, ReturnRow, Run
 from robench.specs.manifest import Entry
 
 HIDDEN = "the policy hides its gradients, so the attacks estimate them from its outputs and may be weaker"
@@ -27,6 +27,26 @@ def flags(run: Run) -> list[Flag]:
     return [Flag(entry.task.env, entry.agent, *found) for entry in observed for found in _signs(run, entry)]
 
 
+def upheld_returns(run: Run) -> list[ReturnRow]:
+    """The certified returns, without those of any agent for which one certificate has turned out false."""
+    false: dict[tuple[str, str], str] = {}
+    claims = {(row.env, row.agent, row.seed): list[ReturnRow]() for row in run.certified_returns}
+    for row in run.certified_returns:
+        claims[row.env, row.agent, row.seed].append(row)
+        if row.note == PAST_RETURN:
+            false[row.env, row.agent] = PAST_RETURN
+    for episode in run.episodes:
+        reached = episode.total_reward + 1e-6 * (1 + abs(episode.total_reward))
+        for row in claims.get((episode.env, episode.agent, episode.seed), ()):
+            if episode.eps <= row.eps and row.certified_return is not None and reached < row.certified_return:
+                false[row.env, row.agent] = PAST_RETURN
+    false |= {(row.env, row.agent): PAST_BOUNDS for row in run.certificates if row.note == PAST_BOUNDS}
+    return [
+        row._replace(certified_return=None, note=note) if (note := false.get((row.env, row.agent))) else row
+        for row in run.certified_returns
+    ]
+
+
 def _signs(run: Run, entry: Entry) -> Iterator[tuple[str, float | None, str]]:
     if entry.hides_gradients:
         yield "zero-gradients", None, HIDDEN
@@ -35,12 +55,14 @@ def _signs(run: Run, entry: Entry) -> Iterator[tuple[str, float | None, str]]:
     for eps in entry.eps:
         if any(row.note == PAST_BOUNDS for row in run.certificates_of(entry, eps)):
             yield "past-certificate", eps, "a search moved an output past its bounds"
+    if any(row.note == PAST_RETURN for eps in entry.eps for row in run.returns_certified(entry, eps)):
+        yield "past-certificate", None, "an episode ended below its certified return, so none is given"
     if not entry.failed:
         yield from _odd_returns(run, entry)
 
 
 def _odd_returns(run: Run, entry: Entry) -> Iterator[tuple[str, float | None, str]]:
-    clean, seeds = run.returns(entry, CLEAN, 0), run.manifest.protocol.seeds
+    clean = run.returns(entry, CLEAN, 0)
     slack = MATTERS * abs(fmean(clean))
 
     def below(one: list[float], other: list[float]) -> bool:
@@ -53,14 +75,6 @@ def _odd_returns(run: Run, entry: Entry) -> Iterator[tuple[str, float | None, st
         worst[eps], others = min(cells.values(), key=math.fsum), [cells[a] for a in cells if a != "random"]
         if "random" in cells and others and below(cells["random"], min(others, key=math.fsum)):
             yield "random-wins", eps, "random noise does more harm than every other attack"
-        for row in run.returns_certified(entry, eps):
-            least = min(returns[seeds.index(row.seed)] for returns in cells.values()) if row.seed in seeds else math.inf
-            if row.certified_return is not None and least < row.certified_return - 1e-6 * (1 + abs(least)):
-                yield (
-                    "past-certificate",
-                    eps,
-                    f"an attack left {least:g} on seed {row.seed}, below its certified return",
-                )
     for eps, smaller in {
         large: small for small, large in combinations(worst, 2) if below(worst[small], worst[large])
     }.items():

@@ -53,8 +53,13 @@ def publish(run: Run, pdf: bool = False) -> None:
             path.unlink(missing_ok=True)
 
 
-def _threat(entry: Entry) -> object:
-    return entry.scale, entry.eps, entry.poisons, {attack for attack in entry.attacks if records.BORROWED not in attack}
+def _same_threat(one: Entry, other: Entry) -> bool:
+    def threat(entry: Entry) -> object:
+        """Wrappers repeat a scale's entries, and add zeros."""
+        scale = entry.scale if one.task.wrappers == other.task.wrappers else set(entry.scale.state) - {0}
+        return scale, entry.limits, entry.eps, entry.poisons, {a for a in entry.attacks if records.BORROWED not in a}
+
+    return threat(one) == threat(other)
 
 
 def merge(runs: Sequence[Run], out: Path, pdf: bool = False) -> Run:
@@ -71,11 +76,17 @@ def merge(runs: Sequence[Run], out: Path, pdf: bool = False) -> Run:
         for other_run, other in entries[:index]:
             pair = f"{other_run.folder} and {run.folder}"
             if entry.key == other.key:
-                raise InputError(f"{pair} both hold an agent {entry.label}; rename one, or leave a run out")
-            if run is not other_run and entry.task.env == other.task.env and entry.task.args != other.task.args:
+                raise InputError(f"{pair} both hold an agent {entry.label}; leave a run out")
+            if run is other_run or entry.task.env != other.task.env:
+                continue
+            if entry.task.args != other.task.args:
                 raise NotComparableError(f"{pair} are not comparable: one is on {other.task}, and one on {entry.task}")
-            same_task = run is not other_run and str(entry.task) == str(other.task)
-            if same_task and _threat(entry) != _threat(other):
+            if not entry.behaves_as(other.task_sample):
+                raise NotComparableError(
+                    f"{pair} are not comparable: {entry.task.env} gave them other observations or rewards; "
+                    "repeat one on the other's version of the task"
+                )
+            if not _same_threat(entry, other):
                 raise NotComparableError(
                     f"{pair} are not comparable: their scales, eps or attacks differ on {entry.task.env}; "
                     "give both agents to one `robench run`"

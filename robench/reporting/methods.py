@@ -46,22 +46,35 @@ class OverallRow(NamedTuple):
 
 
 def _samples(run: Run, entry: Entry) -> Iterator[Sample]:
-    if entry.failed or (entry.eps and not entry.played):
-        return
     cells = {0.0: CLEAN} | {eps: run.worst_attack(entry, eps) or CLEAN for eps in entry.eps}
     means = {eps: list(map(fmean, run.by_training(entry, attack, eps))) for eps, attack in cells.items()}
     names = [f"{entry.agent}, seed {seed}" for seed in entry.train_seeds] or [entry.agent]
     yield from (Sample(name, {eps: means[eps][index] for eps in means}) for index, name in enumerate(names))
 
 
-def groups(run: Run) -> dict[tuple[str, str], list[Sample]]:
-    """The training runs of each task and method, over the values of eps that all of that task's agents met."""
-    found: dict[tuple[str, str], list[Sample]] = {}
+def members(run: Run) -> dict[tuple[str, str], list[Entry]]:
+    """The agents of each task and method. Recipes that differ in more than the seed count as different methods."""
+    found: dict[tuple[str, str], list[Entry]] = {}
     for entry in run.manifest.agents:
-        shared = set.intersection(*({0.0, *e.eps} for e in run.manifest.agents if e.task.env == entry.task.env))
+        peers = [e for e in run.manifest.agents if (e.task.env, e.method) == (entry.task.env, entry.method)]
         method = entry.agent if entry.method in UNKNOWN_METHODS else entry.method
-        for name, curve in _samples(run, entry):
-            found.setdefault((entry.task.env, method), []).append(Sample(name, {e: curve[e] for e in sorted(shared)}))
+        if entry.train_settings and len({peer.train_settings for peer in peers} - {None}) > 1:
+            method += f" (recipe {entry.train_settings[:6]})"
+        found.setdefault((entry.task.env, method), []).append(entry)
+    return found
+
+
+def groups(run: Run) -> dict[tuple[str, str], list[Sample]]:
+    """The training runs of each task and method, over the values of eps that all of that task's agents met.
+
+    A method is left out if any of its agents lacks results, since the others alone might flatter it.
+    """
+    found: dict[tuple[str, str], list[Sample]] = {}
+    for (env, method), entries in members(run).items():
+        shared = sorted(set.intersection(*({0.0, *e.eps} for e in run.manifest.agents if e.task.env == env)))
+        if not any(entry.failed or (entry.eps and not entry.played) for entry in entries):
+            samples = (sample for entry in entries for sample in _samples(run, entry))
+            found[env, method] = [Sample(name, {eps: curve[eps] for eps in shared}) for name, curve in samples]
     return found
 
 

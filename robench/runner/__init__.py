@@ -1,7 +1,7 @@
 """Measuring agents: from a protocol, through keyed jobs, to records."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +10,9 @@ from robench.attacks import Attack
 from robench.attacks.base import COST
 from robench.errors import InputError, RobenchError
 from robench.policies import DiscretePolicy
+from robench.progress import warn
 from robench.records import BORROWED, CLEAN, CertificateRow, EpisodeRow, Run
+from robench.reporting.audit import upheld_returns
 from robench.runner import replay
 from robench.runner.jobs import Chain, open_store
 from robench.runner.plan import Plan
@@ -86,6 +88,9 @@ def measure(subjects: Sequence[Subject], protocol: Protocol, out: Path, resource
     for index, (subject, plan) in enumerate(zip(subjects, plans, strict=True)):
         if subject.exposure.eps:
             playable = [name for name in subject.attacks if name not in obstacles[index]]
+            if not playable:
+                reasons = "; ".join(f"{name}: {why}" for name, why in obstacles[index].items())
+                warn(f"{subject.agent.origin}: no attack applies, so it has no worst case ({reasons})")
             chains |= {(index, name): _attack(plan, name, subject) for name in playable}
             chains[index, AUDIT] = plan.huge_eps()
         chains[index, CLEAN] = plan.cells(CLEAN, None, {})
@@ -115,6 +120,7 @@ def measure(subjects: Sequence[Subject], protocol: Protocol, out: Path, resource
         out,
         certified_returns=[row for own in done for row in own.get(CERTIFIED_RETURN, ())],
     )
+    run = replace(run, certified_returns=upheld_returns(run))
     return Measured(run, [result for result in results if isinstance(result, RobenchError)])
 
 
@@ -132,6 +138,7 @@ def _entry(
         method=card.method,
         task=card.task,
         train_seed=card.training.seed if card.training else None,
+        train_settings=card.training.settings if card.training else None,
         weights_sha256=weights.fingerprint(agent.policy.state_dict()),
         structure=agent.structure,
         task_sample=plan.task_sample,

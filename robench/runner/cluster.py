@@ -1,6 +1,7 @@
 """A Dask cluster as a pool of workers. Jobs and results travel through it, so it needs no shared disk."""
 
 import logging
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -35,6 +36,8 @@ class Cluster:
             from distributed import Client
         except ImportError:
             raise InputError("--cluster needs Dask; install it with `pip install distributed`") from None
+        if not re.search(r":\d+/?$", address):
+            raise InputError(f"--cluster {address!r} has no port; give the scheduler's address, as in tcp://HOST:8786")
         logging.getLogger("distributed").setLevel(logging.CRITICAL)
         try:
             self._client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)

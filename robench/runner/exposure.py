@@ -61,15 +61,8 @@ def exposures(
     stated = [_stated_units(agent, suite) for agent in agents]
     shared: dict[str, _Units] = {}
     for agent, units in zip(agents, stated, strict=True):
-        if units and shared.setdefault(str(agent.card.task), units).scale != units.scale:
-            warn(f"{agent.origin}: its card's scale differs from another agent's, so their rows do not compare")
-    for env in {
-        a.card.task.env
-        for a in agents
-        for b in agents
-        if a.card.task.env == b.card.task.env and a.card.task.args != b.card.task.args
-    }:
-        warn(f"the agents on {env} have different task arguments, so their returns may not compare")
+        if units:
+            shared.setdefault(str(agent.card.task), units)
     found = []
     for agent, units in zip(agents, stated, strict=True):
         if (task := str(agent.card.task)) not in shared:
@@ -92,7 +85,22 @@ def exposures(
                 attacks=tuple(dict.fromkeys(attacks or (*suite.attacks, *discrete, *more))),
             )
         )
+    _warn_of_unequal_threats(agents, found)
     return found
+
+
+def _warn_of_unequal_threats(agents: Sequence[Agent], found: Sequence[Exposure]) -> None:
+    first: dict[str, tuple[Agent, object]] = {}
+    for agent, exposure in zip(agents, found, strict=True):
+        threat = exposure.eps, set(exposure.scale.state) - {0}
+        other, theirs = first.setdefault(agent.card.task.env, (agent, threat))
+        if other.card.task.args != agent.card.task.args:
+            warn(f"{agent.origin}: has other task arguments than {other.origin}, so their returns may not compare")
+        elif theirs != threat:
+            warn(
+                f"{agent.origin}: its scale or eps differs from that of {other.origin}, so their rows do not compare; "
+                "list the task in a suite file"
+            )
 
 
 def _grid(values: Sequence[float]) -> tuple[float, ...]:

@@ -12,7 +12,7 @@ import numpy as np
 from robench import codeprint, files, weights
 from robench.attacks import Attack, Stage, Target
 from robench.attacks.divergence import Action
-from robench.attacks.secants import hides_gradients
+from robench.attacks.secants import hides_gradients, saturates
 from robench.records import CertificateRow, EpisodeRow, ReturnRow
 from robench.rollout import Episode
 from robench.runner import exposure as exposures
@@ -59,14 +59,15 @@ class Plan:
         agent = replace(agent, released_sarsa={}) if protocol.own_critics else agent
         self.agent, self.exposure, self.protocol, self.out, self.device = agent, exposure, protocol, out, device
         self.shelves = [*shelves, *([agent.folder / exposures.SHIPPED] if agent.folder else [])]
+        threat = exposures.threat_of(agent, exposure, protocol)
         self.target = Target(
             agent,
-            exposures.threat_of(agent, exposure, protocol),
+            threat,
             exposures.action_scale_of(agent, exposure),
             exposure.prepared_eps,
             protocol.attack_budget,
             protocol.action_mode == "stochastic",
-            hides_gradients(agent),
+            hides_gradients(agent) or saturates(agent, threat, exposure.eps),
             exposure.eps,
         )
         self.names = agent.card.task.env, agent.card.name
@@ -77,7 +78,9 @@ class Plan:
     def _job(self, what: str, function: Callable[..., Any], arguments: Sequence[Any], *settings: object) -> Job:
         exposure, protocol = self.exposure, self.protocol
         conditions = exposure.scale.plain(), exposure.limits, protocol.norm, protocol.action_mode, self.device
-        key = files.digest(self._identity, conditions, software(), function.__name__, settings)
+        key = files.digest(
+            self._identity, conditions, self.target.hidden_gradients, software(), function.__name__, settings
+        )
         call = partial(function, self.target, self.device, *arguments)
         return Job(f"{'/'.join(self.names)}, {what}", call, self.out / JOBS / f"{key}.json", priority=self._inputs)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from robench import weights, zoo
+from robench.errors import InputError
 from robench.specs.card import CARD
 from robench.specs.manifest import REPLAY, Entry
 
@@ -49,6 +50,11 @@ def restore(run: Path, entry: Entry, successor: zoo.Agent) -> zoo.Agent | None:
 
 def prepared(run: Path, entry: Entry) -> dict[str, weights.Tensors]:
     """The tensors of each attack that was prepared for a run's agent."""
+    for path in (run / REPLAY / name for names in entry.prepared.values() for name in names):
+        if not path.is_file():
+            raise InputError(
+                f"{path}: is missing; a baseline needs its whole folder, so see that git ignores none of it"
+            )
     return {
         attack: {key: value for name in names for key, value in weights.load(run / REPLAY / name).items()}
         for attack, names in entry.prepared.items()

@@ -4,6 +4,7 @@ import numpy as np
 
 from robench import codeprint, envs, files, plugins
 from robench.envs import snapshots
+from robench.envs.stock import is_stock
 from robench.progress import warn
 from robench.specs.task import Task
 
@@ -12,7 +13,8 @@ SAMPLE_STEPS = 20
 
 def _sample(env: envs.Env) -> tuple[float, ...]:
     observation, info = env.reset(seed=0)
-    seen = [(env.spec and env.spec.max_episode_steps) or 0, np.abs(observation).sum(dtype=float)]
+    limit = snapshots.steps_left(env)
+    seen = [limit if np.isfinite(limit) else 0, np.abs(observation).sum(dtype=float)]
     env.action_space.seed(0)
     for _ in range(SAMPLE_STEPS):
         observation, reward, terminated, truncated, info = env.step(envs.random_action(env, info))
@@ -29,14 +31,18 @@ def behaviour(task: Task, factory: envs.EnvFactory | None = None) -> tuple[str, 
     """
     task = task.model_copy(update={"wrappers": ()})
     factory = factory or (plugins.resolve(task.env) if plugins.is_reference(task.env) else None)
+    if factory is None and not task.args and (is_stock(task.env) or envs.is_atari(task.env)):
+        return "", ()
     with envs.make(task, factory) as env, envs.make(task, factory) as twin:
-        kind = type(env.unwrapped)
-        if factory is None and not task.args and not codeprint.of_files(kind):
-            return "", ()
+        kind, spec = type(env.unwrapped), env.unwrapped.spec
         wrappers = list(map(type, snapshots.layers(env)))
         sample, again = _sample(env), _sample(twin)
     code = codeprint.of_code(kind, getattr(factory, "func", factory), *wrappers)
-    key = files.digest(sample, code + (codeprint.of_bound(factory) if factory else ""))
+    if factory:
+        code += codeprint.of_bound(factory)
+    elif spec and not is_stock(task.env):
+        code += codeprint.of_values(spec.kwargs)
+    key = files.digest(sample, code)
     if sample != again:
         warn(f"{task.env} does not repeat under reset(seed=...), so runs on it can neither be repeated nor resumed")
     return key, sample if sample == again else ()

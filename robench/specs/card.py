@@ -27,7 +27,10 @@ class Architecture(Spec):
 
 
 class Training(Spec):
-    """How the weights came about. `steps` and `wall_seconds` leave out the agent they started from."""
+    """How the weights came about. `steps` and `wall_seconds` leave out the agent they started from.
+
+    `settings` is a key that is equal for recipes that differ only in their seed, name and pretrained agent.
+    """
 
     seed: int
     steps: int
@@ -36,6 +39,7 @@ class Training(Spec):
     clean_return: float
     clean_episodes: int
     pretrained: str | None = None
+    settings: str | None = None
 
 
 class ReleasedSarsa(Spec):

@@ -1,5 +1,8 @@
 """`run.json`: the protocol of a run, complete enough to replay it on other weights."""
 
+import math
+from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -73,6 +76,7 @@ class Entry(Exposure):
     method: str
     task: Task
     train_seed: int | None = None
+    train_settings: str | None = None
     train_seeds: tuple[int, ...] = ()
     recipe: dict[str, Any] | None = None
     poisons: dict[str, Poison] = {}
@@ -102,6 +106,11 @@ class Entry(Exposure):
     def played(self) -> list[str]:
         """The attacks that applied, and finished."""
         return [attack for attack in self.attacks if attack not in self.not_applicable | self.failed]
+
+    def behaves_as(self, sample: Sequence[float]) -> bool:
+        """Whether `sample` is of this agent's task. Other CPUs differ in the last digits only."""
+        close = partial(math.isclose, rel_tol=1e-3, abs_tol=1e-4)
+        return len(sample) == len(self.task_sample) and all(map(close, self.task_sample, sample))
 
 
 class Manifest(Spec):

@@ -127,6 +127,7 @@ class Session:
             clean_return=round(clean_return, 3),
             clean_episodes=episodes,
             pretrained=recipe.pretrained,
+            settings=files.digest({k: v for k, v in recipe.plain().items() if k not in ("seed", "name", "pretrained")}),
         )
         card = Card(
             name=recipe.name or self.folder.resolve().name,

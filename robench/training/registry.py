@@ -1,5 +1,6 @@
 """From a recipe file to a trained agent."""
 
+import os
 from collections.abc import Mapping
 from contextlib import closing
 from functools import reduce
@@ -10,6 +11,7 @@ from robench import compute, files, zoo
 from robench.errors import InputError, unknown
 from robench.progress import warn
 from robench.specs.base import overlay, read_toml, validate
+from robench.specs.card import zoo_folders
 from robench.specs.recipe import RECIPE, Recipe, builtin_recipes
 from robench.training.ddpg import DDPG
 from robench.training.dqn import DQN
@@ -33,6 +35,15 @@ def load_recipe(name: files.StrPath, changes: Mapping[str, Any]) -> tuple[Recipe
     return validate(TRAINERS[content["trainer"]].recipe_type, content, source), path
 
 
+def _seen_from(out: Path, agent: Path) -> str:
+    """How a recipe in `out` names `agent`, so that the stored recipe can be run again."""
+    out, agent = out.resolve(), agent.resolve()
+    shipped = {folder.resolve(): name for name, folder in zoo_folders().items()}
+    if agent in shipped and agent.parent != out.parent:
+        return shipped[agent]
+    return Path(os.path.relpath(agent, out)).as_posix()
+
+
 def train(name: files.StrPath, out: Path, changes: Mapping[str, Any], device: str) -> zoo.Agent:
     """Train into `out`, or go on from the checkpoint there."""
     recipe, path = load_recipe(name, changes)
@@ -41,7 +52,7 @@ def train(name: files.StrPath, out: Path, changes: Mapping[str, Any], device: st
         folder = zoo.locate(recipe.pretrained, Path() if "pretrained" in changes else path.parent)
         if folder is None:
             raise InputError(f"{path}: pretrained = {recipe.pretrained!r} is no agent; give its folder or zoo name")
-        pretrained = zoo.load(folder)
+        pretrained, recipe = zoo.load(folder), recipe.model_copy(update={"pretrained": _seen_from(out, folder)})
     if getattr(recipe, "warmup_steps", 0) > recipe.steps:
         warn(f"{path}: the run ends within its warmup_steps, so nothing is learned")
     with compute.one_thread():

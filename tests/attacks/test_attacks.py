@@ -162,3 +162,10 @@ def test_the_critics_width_covers_sampled_values():
     values = sarsa_critics.forward(layers, inputs + radius * torch.linspace(-1, 1, 101)[:, None])
     width = sarsa_critics.width(layers, inputs, radius.expand(2, 1, 3)).squeeze(1)
     assert (values.amax(1) - values.amin(1) <= width + 1e-5).all()
+
+
+def test_an_action_with_no_range_leaves_the_gradients_finite():
+    policy = random_policy(low=(-1.0, 0.5), high=(3.0, 0.5)).requires_grad_(False)
+    outputs, pullback = pullbacks.of_policy(policy)((states := torch.randn(4, 2)).numpy())
+    torch.testing.assert_close(torch.from_numpy(outputs), policy(states))
+    assert torch.from_numpy(pullback(outputs)).isfinite().all() and policy.to_unit(policy(states)).isfinite().all()

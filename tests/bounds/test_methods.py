@@ -84,3 +84,17 @@ def test_l2_bounds_hold_and_beat_those_of_the_box(kind, method):
     outputs = torch.stack([net(ball.sample(2 * torch.rand_like(ball.centre) - 1)) for _ in range(200)])
     assert (low <= outputs).all() and (outputs <= high).all()
     assert width((low, high)) < width(bounds.between(ball.lower, ball.upper, "crown" if method == "split" else method))
+
+
+@pytest.mark.parametrize("method", ["crown", "auto_lirpa", "alpha-crown"])
+@pytest.mark.parametrize("name", ["Reacher-v5/convex", "Hopper-v5/trpo"])
+def test_a_loaded_agent_is_bounded_with_its_normaliser_and_squashing(name, method):
+    if method != "crown":
+        lirpa.require()
+    torch.manual_seed(0)
+    policy = robench.load_agent(name)
+    centre = 0.1 * torch.randn(2, *policy.observation_shape)
+    low, high = robench.output_bounds(policy, centre - 0.002, centre + 0.002, method)
+    outputs = torch.stack([policy(centre + 0.002 * torch.randn_like(centre).sign()) for _ in range(300)])
+    assert (low <= outputs + 1e-6).all() and (outputs - 1e-6 <= high).all()
+    assert width((low, high)) < 5 * width(outputs.aminmax(dim=0))

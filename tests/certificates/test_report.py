@@ -57,7 +57,8 @@ def test_an_unknown_layer_gives_a_reason_and_no_figure(monkeypatch):
     assert "GELU" in row["note"] and "l2" not in row and row["attained_l2"] > 0
 
 
-def test_bounds_that_a_search_gets_past_are_withheld():
+def test_bounds_that_a_search_gets_past_are_withheld(monkeypatch):
+    monkeypatch.setattr("robench.certificates.figures.is_stock", lambda _: True)
     policy = random_policy()
     policy.register_forward_pre_hook(lambda _, inputs: 50 * inputs[0])
     (row,) = report(policy, torch.zeros(5, 2), [0.01], ["crown"])

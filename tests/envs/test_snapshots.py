@@ -54,3 +54,17 @@ def test_a_task_that_does_not_repeat_is_named():
     assert "does not repeat" in snapshots.obstacle(Shared)
     sticky = Task(env="ALE/Pong-v5", args={"frameskip": 1}, atari=Atari())
     assert "sticky" in snapshots.obstacle(lambda: envs.make(sticky))
+
+
+class Slippery(Track):
+    def reset(self, **options):
+        self.slips = gym.spaces.Discrete(1000, seed=0)
+        return super().reset(**options)
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, self.slips.sample(), *rest
+
+
+def test_a_space_that_the_task_draws_from_is_saved():
+    assert snapshots.obstacle(Slippery) is None

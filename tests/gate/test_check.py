@@ -147,7 +147,7 @@ def test_another_protocol_is_not_comparable(check, change):
     assert check().code == 0
     edit_manifest(change)
     assert (result := check()).code == 2 and "not comparable" in result.err
-    assert not Path("results/check/junit.xml").exists()
+    assert "not comparable" in Path("results/check/junit.xml").read_text()
 
 
 def test_an_agent_on_another_task_is_not_comparable(check):
@@ -194,3 +194,14 @@ def test_the_pytest_fixture(check, pytester, tmp_path):
     result = pytester.runpytest_subprocess()
     result.assert_outcomes(passed=1, failed=1)
     result.stdout.fnmatch_lines(["FAIL*worst-case return*"])
+
+
+def test_the_fixture_makes_a_missing_baseline_only_if_it_meets_the_floors(suite, pytester):
+    save_tracker(pytester.path / "agent")
+    options = f"agent='agent', suite={str(suite)!r}, attack='random', episodes=3, jobs=1"
+    test = "def test_{0}(robench_check, tmp_path): os.chdir(tmp_path); robench_check('{0}', min_clean={1}, {2})\n"
+    pytester.makepyfile("import os\n" + test.format("good", 5, options) + test.format("bad", 11, options))
+    pytester.runpytest_subprocess("--robench-update").assert_outcomes(passed=1, failed=1)
+    result = pytester.runpytest_subprocess()
+    result.assert_outcomes(passed=1, failed=1)
+    result.stdout.fnmatch_lines(["*bad: no baseline here*--robench-update*"])

@@ -1,5 +1,6 @@
 """Methods, the overall rank and the self-audit, on runs whose returns are made up."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -77,7 +78,24 @@ def test_the_bootstrap_keeps_to_its_strata():
 )
 def test_each_sign_of_a_broken_evaluation_is_flagged(attacked, more, flag):
     run = run_of(agent("a", 100, attacked, **more), certified_returns=[ReturnRow("A", "a", 2, 0, 30.0, True)])
+    run = replace(run, certified_returns=audit.upheld_returns(run))
     assert [found.flag for found in audit.flags(run)] == [flag] * bool(flag)
+    assert run.certified_returns[0].certified_return == (None if flag == "past-certificate" else 30)
+
+
+def test_a_certified_return_above_the_clean_one_is_withheld_at_every_eps():
+    claims = [ReturnRow("A", "a", 1, 0, 99.0, True), ReturnRow("A", "a", 2, 0, 0.0, True)]
+    run = run_of(agent("a", 100, {}), certified_returns=claims)
+    assert [row.certified_return for row in audit.upheld_returns(run)] == [None, None]
+
+
+def test_other_recipes_are_not_pooled_and_a_method_with_a_failed_agent_is_left_out():
+    agents = [agent(f"s{i}", 9, {"x": (1, 1)}, train_seed=i, train_settings=key) for i, key in enumerate("aab")]
+    assert {key[1]: len(group) for key, group in methods.groups(run_of(*agents)).items()} == {
+        "m (recipe a)": 2,
+        "m (recipe b)": 1,
+    }
+    assert not methods.groups(run_of(agents[0], agent("lost", 9, {}, failed={"x": "it hung"})))
 
 
 @pytest.mark.parametrize(

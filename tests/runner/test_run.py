@@ -111,7 +111,7 @@ def test_certify_agrees_with_the_run(suite, command):
 def test_the_zoo_ships_all_that_a_standard_run_prepares(name, tmp_path):
     suite = setup.open_suite("mujoco-linf" if "-v5/" in name else "classic-linf")
     protocol = setup.protocol_of(suite, "standard", None, 0, False)
-    (subject,) = setup.subjects_of(setup.open_agents([name], [], setup.Context(), suite), suite, protocol, [], [])
+    (subject,) = setup.subjects_of(setup.open_agents([name], [], suite), suite, protocol, [], [])
     planned, shipped = plan.Plan(subject.agent, subject.exposure, protocol, tmp_path), set()
     for kind in (kind for kind in subject.attacks.values() if not kind.obstacle(planned.target)):
         chain, results = planned.prepare(kind), None

@@ -56,6 +56,7 @@ def test_a_toy_task_is_learned_and_logged_and_can_be_fine_tuned():
     assert len(EventAccumulator("agent/tensorboard").Reload().Tensors("return")) == 6
     tuned = robench.train(recipe(), out="tuned", changes={"pretrained": "agent", "steps": 100})
     assert tuned.training.clean_return == card.training.clean_return
+    assert robench.train("tuned/recipe.toml", out="again").training.clean_return == card.training.clean_return
 
 
 def test_a_killed_robust_run_resumes_to_the_same_weights():
