@@ -41,10 +41,6 @@ BOARDS = {
         f"{POISON} --env Hopper-v5 --eps 0.01 --attack random --attack flip-episodes --attack flip-scattered "
         "--attack flip-adaptive"
     ],
-    "mujoco-poison-filters": [
-        f"{POISON} --env HalfCheetah-v5 --eps 0.01 --agent trpo --agent trpo-sever "
-        "--agent trpo-sever-neighbours --agent trpo-sever-stop --agent trpo-sever-published"
-    ],
 }
 
 
