@@ -29,7 +29,7 @@ BOARDS = {
     "mujoco-linf-full": [
         f"--budget full --env {task.env} --eps {task.eps}" for task in load_suite("mujoco-linf").tasks
     ],
-    "mujoco-l2": ["--suite mujoco-l2"],
+    "mujoco-l2": ["--suite mujoco-l2 --episodes 50"],
     "classic-linf": ["--suite classic-linf"],
     "atari-linf": ["--suite atari-linf --attack random --attack critic --attack pgd --attack margin"],
     "atari-linf-pgd50": [
