@@ -4,11 +4,12 @@
 
 The file holds `<Env>/<family>/states` and `radius`, and the outputs that a search reached in those boxes as
 `attained_lower` and `attained_upper`. A ratio is the mean certified l2 over the mean l2 of those attained ranges.
-alpha-CROWN gets as many iterations as fill the time that `split` took, and is intersected with IBP.
+alpha-CROWN gets enough iterations to fill at least the time that `split` took, and is intersected with IBP.
 """
 
 import argparse
 import copy
+import math
 import statistics
 import time
 import warnings
@@ -29,6 +30,7 @@ from robench.bounds.engine import intersect
 from robench.bounds.layers import Interval
 
 T = TypeVar("T")
+TIE = 1e-4  # ratios closer than this may differ by rounding alone
 
 
 def timed(work: Callable[[], T]) -> tuple[T, float]:
@@ -42,12 +44,12 @@ def l2(net: nn.Module, states: Tensor, bounds: Interval) -> float:
 
 
 def alpha_crown(net: nn.Module, box: Interval, seconds: float) -> tuple[Interval, float]:
-    iterations = 4
-    for _ in ("to time an iteration", "in earnest"):
+    iterations, took = 4, 0.0
+    while took < seconds:
         graph = lirpa.traced(net, box[0], optimize_bound_args={"iteration": iterations, "early_stop_patience": 10**6})
         with torch.enable_grad():
             bounds, took = timed(partial(lirpa.compute, graph, *box, "CROWN-Optimized"))
-        iterations = max(2, round(iterations * seconds / took))
+        iterations = math.ceil(1.2 * iterations * seconds / took)
     return intersect(bounds, lirpa.compute(graph, *box, "IBP")), took
 
 
@@ -81,7 +83,7 @@ def main() -> None:
             crown, ratio, alpha = (
                 l2(net, states, bounds) / attained for bounds in (robench.output_bounds(net, *box), split, tuned)
             )
-            ratios, wins = [*ratios, ratio], wins + (ratio < alpha)
+            ratios, wins = [*ratios, ratio], wins + (ratio < alpha - TIE)
             print(f"  crown {crown:.4f}, split {ratio:.4f}, alpha-CROWN {alpha:.4f}")
             print(f"  a state took split {seconds / count:.2f} s, and alpha-CROWN {took / count:.2f} s")
     print(f"CROWN's speed: geometric mean {statistics.geometric_mean(speeds):.1f}, least {min(speeds):.1f}")
