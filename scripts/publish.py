@@ -30,7 +30,7 @@ BOARDS = {
         f"--budget full --env {task.env} --eps {task.eps}" for task in load_suite("mujoco-linf").tasks
     ],
     "mujoco-l2": ["--suite mujoco-l2 --episodes 50"],
-    "classic-linf": ["--suite classic-linf"],
+    "classic-linf": ["--suite classic-linf --episodes 50"],
     "atari-linf": ["--suite atari-linf --attack random --attack critic --attack pgd --attack margin"],
     "atari-linf-pgd50": [
         "--suite atari-linf --budget paper --episodes 3 --eps 1/255 --attack pgd "
