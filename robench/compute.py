@@ -42,6 +42,12 @@ def _keep_freed_memory() -> None:
         mallopt(mmap_threshold, 32 << 20)
 
 
+def release_freed_memory() -> None:
+    """A simulator touches little of its large arena, so reusing another's at a new offset grows the process."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 @contextmanager
 def one_thread() -> Iterator[None]:
     """Keep torch and NumPy to one thread: faster on small networks, and no last bit depends on the core count."""

@@ -64,6 +64,7 @@ class _OverdueError(BaseException):
 
 
 def _perform(work: Callable[[], Any]) -> Any:
+    compute.release_freed_memory()
     try:
         with compute.one_thread():
             return work()
