@@ -8,7 +8,6 @@ alpha-CROWN gets enough iterations to fill at least the time that `split` took, 
 """
 
 import argparse
-import copy
 import math
 import statistics
 import time
@@ -69,7 +68,7 @@ def main() -> None:
             reference[f"{env}/{family}/{name}"] for name in ("states", "radius", "attained_lower", "attained_upper")
         )
         box = states - radius, states + radius
-        graph = lirpa.traced(copy.deepcopy(net), states)
+        graph = lirpa.traced(net, states)
         pair = partial(robench.output_bounds, net, *box), partial(lirpa.compute, graph, *box, "CROWN")
         rounds = [[min(timed(work)[1] for _ in range(5)) for work in pair] for _ in range(3)]
         ours, theirs = map(min, zip(*rounds, strict=True))

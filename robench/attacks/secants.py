@@ -63,15 +63,20 @@ class Secants:
         return outputs
 
 
+def _probed(forward: Forward, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The outputs, unequal weights for them, and the gradient of their weighted sum."""
+    with torch.enable_grad():
+        outputs = forward(points := inputs.clone().requires_grad_())
+        cotangent = torch.linspace(1, 2, outputs.shape[1]).expand_as(outputs)
+        (gradient,) = torch.autograd.grad(outputs, points, cotangent)
+    return outputs.detach(), cotangent, gradient
+
+
 def hides_gradients(agent: Agent) -> bool:
     """Whether the policy's outputs depend on some input while the gradient does not show it."""
     inputs, outputs = agent.sample()
-    cotangent = torch.linspace(1, 2, outputs.shape[1]).expand_as(outputs)
     try:
-        with torch.enable_grad():
-            (gradient,) = torch.autograd.grad(
-                agent.policy(points := inputs.clone().requires_grad_()), points, cotangent
-            )
+        _, cotangent, gradient = _probed(agent.policy, inputs)
     except RuntimeError:  # autograd does not reach the inputs at all
         return True
     gradient = gradient.nan_to_num(0, 0, 0)
@@ -107,15 +112,10 @@ def saturates(agent: Agent, threat: Threat, grid: Sequence[float]) -> bool:
     """Whether, at some eps, the policy is flat in most of the visited states where the threat can move its outputs."""
     try:
         states, generator = _visited(agent), torch.Generator().manual_seed(0)
-        with torch.enable_grad():
-            outputs = agent.policy(points := states.clone().requires_grad_())
-            cotangent = torch.linspace(1, 2, outputs.shape[1]).expand_as(outputs)
-            (gradient,) = torch.autograd.grad(outputs, points, cotangent)
+        outputs, _, gradient = _probed(agent.policy, states)
         for box in (threat.around(states, eps) for eps in grid):
             corners = [box.sample(torch.randn(states.shape, generator=generator).sign()) for _ in range(CORNERS)]
-            change = torch.stack([(agent.policy(corner) - outputs.detach()).abs().amax(1) for corner in corners]).amax(
-                0
-            )
+            change = torch.stack([(agent.policy(corner) - outputs).abs().amax(1) for corner in corners]).amax(0)
             moved = change > 0.05 * outputs.abs().max()
             blind = moved & ((gradient.abs() * box.radius).flatten(1).sum(1) < USELESS * change)
             if blind.sum() > max(2, int(moved.sum()) // 2):

@@ -55,8 +55,7 @@ def publish(run: Run, pdf: bool = False) -> None:
 
 def _same_threat(one: Entry, other: Entry) -> bool:
     def threat(entry: Entry) -> object:
-        """Wrappers repeat a scale's entries, and add zeros."""
-        scale = entry.scale if one.task.wrappers == other.task.wrappers else set(entry.scale.state) - {0}
+        scale = entry.scale if one.task.wrappers == other.task.wrappers else entry.scale.sizes
         return scale, entry.limits, entry.eps, entry.poisons, {a for a in entry.attacks if records.BORROWED not in a}
 
     return threat(one) == threat(other)

@@ -65,8 +65,9 @@ def _rows(run: Run, entry: Entry) -> list[LeaderboardRow]:
 
 def _pooled(run: Run) -> Iterator[LeaderboardRow]:
     """Clean and worst rows over the agents that differ only in their training seed, with intervals over those."""
+    members = methods.members(run)
     for (env, method), samples in methods.groups(run).items():
-        seeds = [entry.train_seed for entry in methods.members(run)[env, method]]
+        seeds = [entry.train_seed for entry in members[env, method]]
         if len(samples) > 1 and None not in seeds and len(set(seeds)) == len(samples):
             start, episodes = (
                 (env, f"{method} ({len(seeds)} seeds)", method, len(seeds)),

@@ -92,7 +92,7 @@ def exposures(
 def _warn_of_unequal_threats(agents: Sequence[Agent], found: Sequence[Exposure]) -> None:
     first: dict[str, tuple[Agent, object]] = {}
     for agent, exposure in zip(agents, found, strict=True):
-        threat = exposure.eps, set(exposure.scale.state) - {0}
+        threat = exposure.eps, exposure.scale.sizes
         other, theirs = first.setdefault(agent.card.task.env, (agent, threat))
         if other.card.task.args != agent.card.task.args:
             warn(f"{agent.origin}: has other task arguments than {other.origin}, so their returns may not compare")
