@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from robench.networks import Normalise
+from robench.nn.networks import Normalise
 
 ENV_ID = "Pendulum-v1"
 MODEL = "ppo.cleanrl_model"

@@ -6,7 +6,10 @@ Names are imported on first use, so that importing robench (as every pytest run 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from robench.moved import keep_old_paths
+
 __version__ = "0.1.0"
+keep_old_paths()
 
 if TYPE_CHECKING:
     from robench.api.agents import import_agent, load_agent, train

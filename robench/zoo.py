@@ -7,13 +7,15 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from robench import envs, files, networks, weights
-from robench.envs.wrappers import Meter, Metered
+from robench import envs
+from robench.envs.wrappers import Meter
 from robench.errors import InputError, describe
+from robench.nn import networks, weights
 from robench.policies import ContinuousPolicy, Critic, DiscretePolicy, Policy
 from robench.specs.base import write_toml
 from robench.specs.card import CARD, Architecture, Card, read_card, zoo_folders
 from robench.specs.task import Task
+from robench.storage import files
 
 WEIGHTS = "weights.safetensors"
 RELEASED_SARSA = "sarsa.safetensors"
@@ -41,9 +43,10 @@ class Agent:
     def __post_init__(self) -> None:
         self.policy.eval().requires_grad_(False)
 
-    def make_env(self) -> envs.Env:
-        env = envs.make(self.card.task, self.env_factory)
-        return Metered(env, self.meter) if self.meter else env
+    @property
+    def make_env(self) -> envs.TaskFactory:
+        """Call it for a new environment of the agent's task."""
+        return envs.TaskFactory(self.card.task, self.env_factory, self.meter)
 
     def fingerprint(self) -> str:
         """Changes with anything that changes the agent's behaviour, and not with its name."""
@@ -112,7 +115,7 @@ def _try_a_step(env: envs.Env, task: Task) -> None:
 
 
 def architecture(policy: Policy) -> Architecture:
-    """The card's description of a policy made of `robench.networks` layers."""
+    """The card's description of a policy made of `robench.nn.networks` layers."""
     continuous = policy if isinstance(policy, ContinuousPolicy) else None
     critic = continuous.critic if continuous else None
     decoder = policy.decoder if isinstance(policy, DiscretePolicy) else None

@@ -18,18 +18,18 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from robench import compute, zoo
+from robench import zoo
 from robench.api import setup
-from robench.attacks import ATTACKS
 from robench.gate import Tolerances
 from robench.gate.compare import Cell, judge
-from robench.records import CLEAN, EpisodeRow
-from robench.runner.jobs import Chain
-from robench.runner.plan import Plan
-from robench.runner.schedule import complete
-from robench.runner.workers import Resources, Workers
+from robench.learning.replay_buffer import Array
+from robench.nn import compute
+from robench.runner import Plan, Workspace, playing, preparing
+from robench.runner.execution.jobs import Chain
+from robench.runner.execution.schedule import complete
+from robench.runner.execution.workers import Resources, Workers
 from robench.specs.suite import DEFAULT_SUITE
-from robench.training.replay import Array
+from robench.storage.records import CLEAN, EpisodeRow
 
 LEARNED, FIXED = ("sarsa", "sarsa_action"), ("random", "critic", "action")
 # The agent that plays, the attack, and the agent and seed that the attack was prepared with.
@@ -51,16 +51,18 @@ def damaged(agent: zoo.Agent, factor: float) -> zoo.Agent:
 
 def _episodes(player: Plan, preparer: Plan, attack: str) -> Chain[list[EpisodeRow]]:
     if attack == CLEAN:
-        return (yield from player.cells(CLEAN, None, {})).rows
-    prepared, _ = yield from preparer.prepare(ATTACKS[attack])
-    return (yield from player.cells(attack, ATTACKS[attack], prepared)).rows
+        return (yield from playing.play_cells(player, attack, None, {})).rows
+    kind = player.attacks[attack]
+    preparation = yield from preparing.prepare(preparer, kind)
+    return (yield from playing.play_cells(player, attack, kind, preparation.tensors)).rows
 
 
 def play_pools(options: argparse.Namespace) -> tuple[dict[Pool, Array], int]:
     """Returns of shape (eps values, seeds) for each pool, and the number of episodes that a check uses."""
     suite = setup.open_suite(DEFAULT_SUITE)
     protocol = setup.protocol_of(suite, "standard", options.pool, seed=0, stochastic=False)
-    (subject,) = setup.subjects_of(setup.open_agents([options.agent], [], suite), suite, protocol, [], [])
+    workspace = Workspace(protocol, options.out, Resources(options.jobs))
+    (subject,) = setup.plans_of(setup.open_agents([options.agent], [], suite), suite, workspace, [], [])
     agents = {"old": subject.agent, "nudged": nudged(subject.agent), "damaged": damaged(subject.agent, options.damage)}
     plans: dict[tuple[str, int], Plan] = {}
     for seed in range(options.preparations):
@@ -68,7 +70,10 @@ def play_pools(options: argparse.Namespace) -> tuple[dict[Pool, Array], int]:
             update={"sarsa": protocol.attack_budget.sarsa.model_copy(update={"seed": seed})}
         )
         seeded = protocol.model_copy(update={"budget": budget})
-        plans |= {(name, seed): Plan(agent, subject.exposure, seeded, options.out) for name, agent in agents.items()}
+        plans |= {
+            (name, seed): replace(subject, agent=agent, workspace=replace(workspace, settings=seeded))
+            for name, agent in agents.items()
+        }
     pools: list[Pool] = [(name, attack, name, 0) for name in agents for attack in (CLEAN, *FIXED)]
     meetings = [(a, b) for a in agents for b in agents if a == b or "old" in (a, b)]
     pools += [(a, attack, b, seed) for a, b in meetings for attack in LEARNED for seed in range(options.preparations)]

@@ -10,10 +10,11 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from robench import compute, runner
+from robench import runner
 from robench.api import setup
-from robench.runner.exposure import SHIPPED
-from robench.runner.workers import Resources
+from robench.nn import compute
+from robench.runner.execution.workers import Resources
+from robench.runner.threat_settings import SHIPPED
 from robench.specs.manifest import REPLAY
 from robench.specs.suite import DEFAULT_SUITE
 
@@ -27,13 +28,12 @@ def main() -> None:
     options = parser.parse_args()
     suite = setup.open_suite(options.suite)
     protocol = setup.protocol_of(suite, "standard", episodes=None, seed=0, stochastic=False)
-    subjects = setup.subjects_of(setup.open_agents(options.agents, [], suite), suite, protocol, [], [])
     with tempfile.TemporaryDirectory() as scratch:
-        for subject, names in zip(
-            subjects, runner.prepare(subjects, protocol, Path(scratch), Resources(options.jobs)), strict=True
-        ):
-            assert subject.agent.folder is not None
-            shutil.rmtree(folder := subject.agent.folder / SHIPPED, ignore_errors=True)
+        workspace = runner.Workspace(protocol, Path(scratch), Resources(options.jobs))
+        plans = setup.plans_of(setup.open_agents(options.agents, [], suite), suite, workspace, [], [])
+        for plan, names in zip(plans, runner.prepare(plans), strict=True):
+            assert plan.agent.folder is not None
+            shutil.rmtree(folder := plan.agent.folder / SHIPPED, ignore_errors=True)
             folder.mkdir()
             for name in names:
                 shutil.copy(Path(scratch, REPLAY, name), folder)

@@ -23,10 +23,10 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 import robench
-from robench import compute
 from robench.bounds import lirpa
 from robench.bounds.engine import intersect
 from robench.bounds.layers import Interval
+from robench.nn import compute
 
 T = TypeVar("T")
 TIE = 1e-4  # ratios closer than this may differ by rounding alone

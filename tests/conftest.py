@@ -46,7 +46,7 @@ def refused(command, monkeypatch):
 
     def run(*words):
         with monkeypatch.context() as patch:
-            patch.setattr("robench.rollout.MAX_EPISODE_STEPS", 0)
+            patch.setattr("robench.rollout.episodes.MAX_EPISODE_STEPS", 0)
             result = command(*words)
         assert result.code == 2, result.err
         (line,) = result.err.splitlines()

@@ -5,7 +5,7 @@ import numpy as np
 import torch
 
 from robench import zoo
-from robench.networks import mlp
+from robench.nn.networks import mlp
 from robench.policies import DiscretePolicy
 from robench.specs.card import Card
 from robench.specs.task import Task

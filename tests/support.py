@@ -10,7 +10,7 @@ from torch import nn
 
 from robench import zoo
 from robench.attacks import Attack, Target
-from robench.networks import mlp
+from robench.nn.networks import mlp
 from robench.policies import ContinuousPolicy, Critic
 from robench.specs.card import Card
 from robench.specs.suite import load_suite

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from robench.convolution import convolve, pull_back
+from robench.nn.convolution import convolve, pull_back
 
 
 @pytest.mark.parametrize(("kernel", "stride"), [(2, 2), (4, 4), (3, 2)])

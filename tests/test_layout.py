@@ -4,11 +4,13 @@ from pathlib import Path
 import robench
 
 LAYERS = [
-    "errors files progress plugins codeprint stats csvfile specs records",
-    "reporting gate",
-    "compute weights envs convolution networks policies threats",
+    "errors moved progress plugins storage specs",
+    "stats reporting gate",
+    "nn envs",
+    "policies threats",
     "bounds ascent",
-    "rollout zoo importers",
+    "rollout importers zoo",
+    "learning",
     "training certificates",
     "attacks",
     "runner",
@@ -39,3 +41,11 @@ def test_a_layer_imports_only_from_those_above_it():
 def test_every_exported_name_exists():
     assert sorted(name for names in robench._HOMES.values() for name in names) == sorted(robench.__all__)
     assert all(callable(getattr(robench, name)) for name in robench.__all__)
+
+
+def test_few_modules_lie_loose_and_no_package_hides_logic_in_its_init():
+    root = Path(robench.__file__).parent
+    assert len(list(root.glob("*.py"))) <= 10
+    for path in root.glob("*/**/__init__.py"):
+        nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        assert not any(isinstance(node, ast.FunctionDef | ast.ClassDef) for node in nodes), path

@@ -5,14 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from robench import files, importers, zoo
+from robench import importers, zoo
 from robench.api.setup import Files, many
 from robench.errors import InputError
-from robench.files import StrPath
 from robench.policies import Policy
 from robench.progress import warn
 from robench.specs.base import read_toml
 from robench.specs.card import CARD, Card
+from robench.storage import files
+from robench.storage.files import StrPath
 from robench.training import registry
 
 

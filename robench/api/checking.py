@@ -6,15 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from robench import files, gate, records
+from robench import gate
 from robench.errors import InputError, RobenchError
-from robench.files import StrPath
 from robench.gate import Tolerances, Verdict
 from robench.gate.verdict import Finding
 from robench.progress import warn
-from robench.records import Run
 from robench.specs.base import validate
 from robench.specs.manifest import MANIFEST
+from robench.storage import files, records
+from robench.storage.files import StrPath
+from robench.storage.records import Run
 
 if TYPE_CHECKING:
     from robench.importers import AgentLike, EnvLike
@@ -75,13 +76,13 @@ def check(
                 verdict = gate.compare(old, new, pairs, limits)
             else:
                 _claim(folder, old)
-                from robench.api.challenge import challenge
+                from robench.api.rerun_baseline import rerun_baseline
                 from robench.api.setup import many
                 from robench.importers import Context, contexts
 
                 placed = contexts(many(agent), Context(env, env_args or {}), many(config), many(vecnormalize))
                 agents = list(zip(many(agent), placed, strict=True))
-                new, pairs, verdict = challenge(old, agents, against, limits, folder, jobs)
+                new, pairs, verdict = rerun_baseline(old, agents, against, limits, folder, jobs)
             checked = {entry.key for entry, _ in pairs}
             if left := [entry.label for entry in old.manifest.agents if entry.key not in checked]:
                 verdict = replace(verdict, warnings=[*verdict.warnings, f"not checked: {', '.join(left)}"])
@@ -126,7 +127,7 @@ def _clear(summary: Path) -> None:
 
 def _updated(rest: Run, new: Run, verdict: Verdict) -> Verdict:
     """Put `new` in the baseline's folder, beside the `rest` of its agents."""
-    from robench.reporting.folder import merge
+    from robench.reporting.merging import merge
 
     if not all(finding.acceptable for finding in verdict.failures):
         refusal = "the baseline was not updated, since results are missing or below a floor"

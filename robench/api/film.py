@@ -6,17 +6,20 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
-from robench import attacks, compute, envs, files, records, zoo
+from robench import attacks, envs, zoo
 from robench.api import setup
 from robench.errors import InputError, RunError, describe, unknown
-from robench.files import StrPath
+from robench.nn import compute
 from robench.reporting.text import number
 from robench.rollout import Episode, play
-from robench.runner import replay as stored
-from robench.runner.plan import Plan
+from robench.runner import Plan, Workspace
+from robench.runner import stored_agents as stored
+from robench.runner.execution.workers import Resources
 from robench.specs.card import CARD
 from robench.specs.manifest import REPLAY
 from robench.specs.task import Task
+from robench.storage import files, records
+from robench.storage.files import StrPath
 
 MAX_FRAMES, SIDE, CAPTION = 250, 300, 16  # the last two in pixels
 FRAME_MILLISECONDS = 50
@@ -49,7 +52,7 @@ def replay(
     if seed not in protocol.seeds:
         raise InputError(f"{run} has no episode of seed {seed}; give one from {protocol.seed} to {protocol.seeds[-1]}")
 
-    target = Plan(zoo.load(folder), entry, protocol, found.folder).target
+    target = Plan(zoo.load(folder), entry, {}, Workspace(protocol, found.folder, Resources())).target
     _frames(entry.task, seed, [], 1)  # a machine that cannot render is told so at once
     attacker = attacks.find(name)(target, stored.prepared(found.folder, entry).get(name, {})), target.threat
     sides = []

@@ -7,22 +7,25 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from robench import compute, csvfile, files, runner
+from robench import runner
 from robench.api import poison, setup
 from robench.api.results import Results
 from robench.api.setup import AttackLike, Files, many
 from robench.errors import InputError
-from robench.files import StrPath
 from robench.importers import AgentLike, EnvLike
+from robench.nn import compute
 from robench.progress import warn
-from robench.records import CERTIFICATES, CertificateRow, load_manifest
 from robench.reporting.folder import publish
+from robench.runner import Workspace
 from robench.runner import poison as poison_runner
-from robench.runner.workers import Resources
+from robench.runner.execution.workers import Resources
 from robench.specs.base import validate
-from robench.specs.manifest import MANIFEST
+from robench.specs.manifest import MANIFEST, RunSettings
 from robench.specs.poison import is_poison, load_poison_suite
 from robench.specs.suite import DEFAULT_SUITE, DEFAULT_TIMEOUT, Budget
+from robench.storage import csvfile, files
+from robench.storage.files import StrPath
+from robench.storage.records import CERTIFICATES, CertificateRow, load_manifest
 
 
 @compute.one_thread()
@@ -63,20 +66,28 @@ def run(
         trained = load_poison_suite(suite)
         protocol = poison.protocol_of(trained, budget, grid, episodes, seed, stochastic)
         entries = poison.entries_of(trained, protocol, many(agent), many(env), many(attack))
-        measure, keys = partial(poison_runner.measure, entries), {entry.key for entry in entries}
+        workspace = _workspace(protocol, out, resources)
+        measure, keys = partial(poison_runner.measure, entries, workspace), {entry.key for entry in entries}
     else:
         loaded = setup.open_suite(suite)
         protocol = setup.protocol_of(loaded, budget, episodes, seed, stochastic, many(bounds), own_critics)
+        workspace = _workspace(protocol, out, resources)
         agents = setup.open_agents(many(agent), many(env), loaded, env_args, config, vecnormalize)
-        measure = partial(runner.measure, setup.subjects_of(agents, loaded, protocol, grid, many(attack)))
-        keys = {(each.card.task.env, each.card.name) for each in agents}
-    folder = Path("results", files.safe_name(protocol.suite)) if out is None else Path(out)
+        plans = setup.plans_of(agents, loaded, workspace, grid, many(attack))
+        measure, keys = partial(runner.measure, plans), {plan.names for plan in plans}
+    folder = workspace.folder
     with files.exclusive(folder):
         _warn_of_replacing(folder, keys)
-        measured, errors = measure(protocol, folder, resources)
+        measured, errors = measure()
         publish(measured)
     setup.raise_failures(errors, folder)
     return Results(measured)
+
+
+def _workspace(settings: RunSettings, out: StrPath | None, resources: Resources) -> Workspace:
+    return Workspace(
+        settings, Path("results", files.safe_name(settings.suite)) if out is None else Path(out), resources
+    )
 
 
 def _warn_of_replacing(folder: Path, keys: set[tuple[str, str]]) -> None:
@@ -112,9 +123,9 @@ def certify(
     if out is not None and Path(out, MANIFEST).exists():
         raise InputError(f"{out}: holds a run, whose {CERTIFICATES} would be lost; choose another --out")
     agents = setup.open_agents(many(agent), many(env), loaded, env_args, config, vecnormalize)
-    subjects = setup.subjects_of(agents, loaded, protocol, grid, ())
     with tempfile.TemporaryDirectory() as scratch:
-        rows = runner.certify(subjects, protocol, Path(scratch), resources, with_zero=0 in grid)
+        plans = setup.plans_of(agents, loaded, Workspace(protocol, Path(scratch), resources), grid, ())
+        rows = runner.certify(plans, with_zero=0 in grid)
     if out is not None:
         with files.exclusive(Path(out)):
             csvfile.write(Path(out, CERTIFICATES), CertificateRow._fields, rows)

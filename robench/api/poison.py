@@ -7,24 +7,24 @@ import torch
 
 from robench.errors import InputError, unknown
 from robench.specs.base import validate
-from robench.specs.manifest import Entry, Protocol
+from robench.specs.manifest import AgentRecord, RunSettings
 from robench.specs.poison import PoisonBudget, PoisonSuite, PoisonTask
 from robench.training.trpo import TRPO
 
 
 def protocol_of(
     suite: PoisonSuite, name: str, eps: Sequence[float], episodes: int | None, seed: int, stochastic: bool
-) -> Protocol:
+) -> RunSettings:
     changes = ({} if episodes is None else {"episodes": episodes}) | ({"fractions": sorted(set(eps))} if eps else {})
     budget = validate(PoisonBudget, suite.budget(name).plain() | changes, "options")
     mode = "stochastic" if stochastic or suite.stochastic else "deterministic"
     content = {"suite": suite.name, "budget_name": name, "budget": budget, "seed": seed, "action_mode": mode}
-    return validate(Protocol, content, "options")
+    return validate(RunSettings, content, "options")
 
 
 def entries_of(
-    suite: PoisonSuite, protocol: Protocol, agents: Sequence[Any], envs: Sequence[Any], attacks: Sequence[Any]
-) -> list[Entry]:
+    suite: PoisonSuite, protocol: RunSettings, agents: Sequence[Any], envs: Sequence[Any], attacks: Sequence[Any]
+) -> list[AgentRecord]:
     """A task that the suite does not list gets its general settings."""
     budget, listed = protocol.budget, {task.env: task for task in suite.tasks}
     assert isinstance(budget, PoisonBudget)
@@ -39,7 +39,7 @@ def entries_of(
             recipe = suite.recipe(task, agent, budget)
             TRPO(recipe.model_copy(update={"envs": 1}), torch.device("cpu"), None).close()
             entries.append(
-                Entry(
+                AgentRecord(
                     agent=agent,
                     method=agent,
                     task=recipe.task,

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from robench import files, records
 from robench.errors import InputError
-from robench.files import StrPath
 from robench.reporting import tables, text
-from robench.specs.manifest import MANIFEST, Entry
+from robench.specs.manifest import MANIFEST, AgentRecord
+from robench.storage import files, records
+from robench.storage.files import StrPath
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -51,7 +51,7 @@ class Results:
         return text.ranking(self.run)
 
 
-def _covered(entry: Entry, others: Sequence[Entry]) -> bool:
+def _covered(entry: AgentRecord, others: Sequence[AgentRecord]) -> bool:
     return any(
         (entry.stored or entry.key) == (other.stored or other.key)
         and {*entry.eps, *entry.attacks} <= {*other.eps, *other.attacks}
@@ -75,7 +75,7 @@ def _named_apart(runs: Sequence[records.Run]) -> list[records.Run]:
 
 def report(*folders: StrPath, out: StrPath | None = None) -> Results:
     """Make a run's tables, plots and page again from its episodes, or merge runs into `out`. Adds PDF figures."""
-    from robench.reporting.folder import merge
+    from robench.reporting.merging import merge
 
     if not folders:
         raise InputError("no run to report; give its folder")

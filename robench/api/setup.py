@@ -1,4 +1,4 @@
-"""From what a user asked for to the subjects and protocol of a run. All bad input is refused here."""
+"""From what a user asked for to the plans and settings of a run. All bad input is refused here."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -13,16 +13,16 @@ from robench import envs, importers, runner, zoo
 from robench.attacks import Attack
 from robench.bounds import check_method
 from robench.errors import InputError, RobenchError, RunError
-from robench.files import StrPath
 from robench.importers import AgentLike, Context, EnvLike
 from robench.progress import warn
-from robench.runner import Subject
-from robench.runner.exposure import check_suite, exposures
+from robench.runner import Plan, Workspace, threat_settings
+from robench.runner.threat_settings import check_suite
 from robench.specs.base import parse_eps, validate
 from robench.specs.card import zoo_folders
-from robench.specs.manifest import Protocol
+from robench.specs.manifest import RunSettings
 from robench.specs.suite import MAX_EPS_VALUES, Budget, Suite, load_suite
 from robench.specs.task import Task
+from robench.storage.files import StrPath
 
 AttackLike = str | type[Attack]
 Files = StrPath | Sequence[StrPath] | None
@@ -61,7 +61,7 @@ def protocol_of(
     stochastic: bool,
     bounds: Sequence[str] = (),
     own_critics: bool = False,
-) -> Protocol:
+) -> RunSettings:
     for method in bounds:
         check_method(method)
     changes = {} if episodes is None else {"episodes": episodes}
@@ -75,7 +75,7 @@ def protocol_of(
         "action_mode": "stochastic" if stochastic else "deterministic",
         "bounds": list(dict.fromkeys(bounds or suite.bounds)),
     }
-    return validate(Protocol, content, "options")
+    return validate(RunSettings, content, "options")
 
 
 def eps_of(values: Sequence[float | str]) -> list[float]:
@@ -149,20 +149,24 @@ def _named_apart(agents: Sequence[zoo.Agent]) -> list[zoo.Agent]:
     return agents
 
 
-def subjects_of(
-    agents: Sequence[zoo.Agent], suite: Suite, protocol: Protocol, eps: Sequence[float], attacks: Sequence[AttackLike]
-) -> list[Subject]:
-    chosen = {
-        a if isinstance(a, str) else f"{a.__module__}:{a.__name__}": registry.find(a) if isinstance(a, str) else a
-        for a in attacks
-    }
+def plans_of(
+    agents: Sequence[zoo.Agent], suite: Suite, workspace: Workspace, eps: Sequence[float], attacks: Sequence[AttackLike]
+) -> list[Plan]:
+    """`eps` and `attacks` replace the suite's, unless they are empty."""
+    chosen: dict[str, type[Attack]] = {}
+    for attack in attacks:
+        if isinstance(attack, str):
+            chosen[attack] = registry.find(attack)
+        else:
+            chosen[f"{attack.__module__}:{attack.__name__}"] = attack
     for agent in agents:
-        runner.check_measurable(agent, protocol)
+        runner.check_measurable(agent, workspace.settings)
+    threats = threat_settings.for_agents(
+        agents, suite, eps, list(chosen), workspace.settings.attack_budget.more_attacks
+    )
     return [
-        Subject(agent, exposure, chosen or {name: registry.find(name) for name in exposure.attacks})
-        for agent, exposure in zip(
-            agents, exposures(agents, suite, eps, list(chosen), protocol.attack_budget.more_attacks), strict=True
-        )
+        Plan(agent, threat, chosen or {name: registry.find(name) for name in threat.attacks}, workspace)
+        for agent, threat in zip(agents, threats, strict=True)
     ]
 
 

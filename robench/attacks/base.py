@@ -7,27 +7,26 @@ from typing import NamedTuple
 from torch import Tensor
 
 from robench.ascent import Gradient, Objective, ascend, gradient_of
-from robench.attacks.secants import Secants
-from robench.policies import Policy, masked
-from robench.rollout import Turn
+from robench.attacks.gradient.finite_differences import FiniteDifferences
+from robench.nn.weights import Tensors
+from robench.policies import Policy, State, masked
 from robench.specs.suite import Budget
-from robench.threats import Box, Threat
-from robench.weights import Tensors
+from robench.threats import Box, Threat, Turn
 from robench.zoo import Agent
 
 
 @dataclass(frozen=True)
 class Target:
-    """An agent under a threat. `eps` holds the run's values above zero, and `action_scale` each action's unit."""
+    """An agent under a threat, as every attack is given it."""
 
     agent: Agent
     threat: Threat
-    action_scale: Tensor | None
-    eps: tuple[float, ...]
+    action_scale: Tensor | None  # the unit of each continuous action
+    eps: tuple[float, ...]  # the values above zero that the run plays
     budget: Budget
-    stochastic: bool = False
+    stochastic: bool = False  # whether the agent's actions are sampled
     hidden_gradients: bool = False
-    played_eps: tuple[float, ...] = ()  # those of `eps` that this run plays, if it leaves some out
+    shipped_eps: tuple[float, ...] = ()  # a wider grid, for which the agent ships its tuned attacks
 
     @property
     def policy(self) -> Policy:
@@ -35,11 +34,11 @@ class Target:
 
     @property
     def settings(self) -> list[object]:
-        """The threat and the action mode, for a `Stage` that plays attacked episodes."""
-        unusual = (
-            [] if (self.threat.norm, self.threat.limits) == ("linf", None) else [self.threat.norm, self.threat.limits]
-        )
-        return [self.threat.scale.tolist(), self.eps, self.stochastic, *unusual]
+        """The threat, eps and the action mode as JSON values, for a `Stage` that plays attacked episodes."""
+        settings: list[object] = [self.threat.scale.tolist(), self.eps, self.stochastic]
+        if self.threat.norm != "linf" or self.threat.limits is not None:  # defaults vanish, so that stored keys hold
+            settings += [self.threat.norm, self.threat.limits]
+        return settings
 
 
 COST = "cost."  # a prepared tensor whose name begins so counts the simulator steps of a stage, or a part of one
@@ -50,13 +49,17 @@ class Stage(NamedTuple):
 
     The result is cached under the agent, the task, the earlier stages and `settings`, which must therefore hold
     (as JSON values) everything else that it depends on. Attacks with a stage in common prepare it once.
-    If all of an attack's stages stand `alone`, they get no tensors, and run side by side.
+    If all of an attack's stages are independent (`alone=True`), they get no tensors, and run side by side.
     """
 
     name: str
     settings: object
     run: Callable[[Target, Tensors], Tensors]
     alone: bool = False
+
+    @property
+    def independent(self) -> bool:
+        return self.alone
 
 
 class Attack:
@@ -65,12 +68,22 @@ class Attack:
     batch_episodes = 1000  # an attack that gains nothing from a large batch lowers this, so that workers share it
 
     def __init__(self, target: Target, prepared: Tensors) -> None:
-        self.target, self.policy, self.prepared = target, target.policy, prepared
+        self.target, self.prepared = target, prepared
+        self.policy = target.policy.at(target.policy.initial_state(1))
+
+    @classmethod
+    def why_not_applicable(cls, target: Target) -> str | None:
+        """Why the attack cannot apply to `target`, if it cannot."""
+        return None
 
     @classmethod
     def obstacle(cls, target: Target) -> str | None:
-        """Why the attack cannot apply to `target`, if it cannot."""
-        return None
+        """The older name of `why_not_applicable`. robench asks this one, so a subclass may override either."""
+        return cls.why_not_applicable(target)
+
+    def hold(self, memory: State | None) -> None:
+        """The rollout calls this before each turn of a recurrent agent, so that `self.policy` has its memory."""
+        self.policy.hold(memory)
 
     @classmethod
     def stages(cls, target: Target) -> Sequence[Stage]:
@@ -98,9 +111,9 @@ class GradientAttack(Attack):
 
     def __init__(self, target: Target, prepared: Tensors) -> None:
         super().__init__(target, prepared)
-        self._secants = Secants(target.policy) if target.hidden_gradients else None
-        if self._secants:
-            self.policy = target.policy.with_forward(self._secants)
+        self._estimator = FiniteDifferences(self.policy) if target.hidden_gradients else None
+        if self._estimator:
+            self.policy = self.policy.with_forward(self._estimator)
 
     def objective(self, turn: Turn) -> Objective:
         """A function from shown observations to the harm (batch,) that they do."""
@@ -110,9 +123,9 @@ class GradientAttack(Attack):
         return gradient_of(self.objective(turn))
 
     def aim(self, box: Box) -> None:
-        """Tell the gradient-free search, if there is one, which sets it probes."""
-        if self._secants:
-            self._secants.box = box
+        """Tell the gradient estimator, if there is one, which sets it probes."""
+        if self._estimator:
+            self._estimator.box = box
 
     def perturb(self, turn: Turn) -> Tensor:
         self.aim(turn.box)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from robench.bounds.activations import Relu
 from robench.bounds.layers import Dense, Interval, Layer
-from robench.compute import is_large, linear
+from robench.nn.products import is_large, linear
 
 _where_positive = torch.ops.aten.threshold_backward.default  # (values, x, 0): values where x > 0, and else 0
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from robench.convolution import convolve, pull_back
+from robench.nn.convolution import convolve, pull_back
 
 Interval = tuple[Tensor, Tensor]
 

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from robench.bounds.engine import intersect
 from robench.bounds.layers import Interval
 from robench.errors import InputError, UnsupportedNetworkError, describe
-from robench.networks import Normalise
+from robench.nn.networks import Normalise
 
 PACKAGES = ("auto_LiRPA==0.3", "appdirs", "graphviz", "tqdm")
 INSTALL = f"pip install --no-deps {' '.join(PACKAGES)}"

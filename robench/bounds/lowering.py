@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from robench import convolution
 from robench.bounds.activations import Clamp, Elu, LeakyRelu, Relu, Tanh
 from robench.bounds.branches import Chain, Sum
 from robench.bounds.layers import Affine, Convolution, Dense, Flatten, Layer
 from robench.errors import UnsupportedNetworkError, describe
-from robench.networks import Dueling, Normalise
+from robench.nn import convolution
+from robench.nn.networks import Dueling, Normalise
 
 # Calls in a traced `forward` that a module stands for, built from the call's arguments after its input.
 _CALLS: dict[object, Callable[..., nn.Module]] = {
@@ -39,10 +39,10 @@ def to_layers(module: nn.Module, dtype: torch.dtype = torch.float32) -> list[Lay
         raise UnsupportedNetworkError(f"{type(module).__name__} has a hook that may change what it computes")
     if type(module) is nn.Sequential:
         return [layer for child in module for layer in to_layers(child, dtype)]
-    return _known(module, dtype) if _is_stock(module) else _traced(module, dtype)
+    return _known(module, dtype) if _is_known_layer(module) else _traced(module, dtype)
 
 
-def _is_stock(module: nn.Module) -> bool:
+def _is_known_layer(module: nn.Module) -> bool:
     return type(module) in (Normalise, Dueling, convolution.Convolution) or type(module).__module__.startswith(
         "torch.nn"
     )
@@ -50,7 +50,7 @@ def _is_stock(module: nn.Module) -> bool:
 
 def check_traced(module: nn.Module, layers: Sequence[Layer], points: Tensor) -> None:
     """Refuse `layers` that differ from `module` at `points`: tracing may take another branch than tensors do."""
-    if all(map(_is_stock, module.modules())):
+    if all(map(_is_known_layer, module.modules())):
         return
     with torch.no_grad():
         dtype = next((weight.dtype for weight in module.parameters()), torch.float32)

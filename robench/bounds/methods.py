@@ -14,7 +14,7 @@ from robench.bounds.lowering import check_traced, to_layers
 from robench.bounds.margins import differences, followed_by
 from robench.bounds.split import DEFAULT_EFFORT, split_bounds
 from robench.errors import InputError, UnsupportedNetworkError, describe, unknown
-from robench.policies import Policy, is_stock
+from robench.policies import Policy, is_unmodified
 from robench.threats import Ball, Box
 
 BUILT_IN = ("ibp", "crown-ibp", "crown", "split")
@@ -44,7 +44,7 @@ def output_bounds(
     if lower.dim() == 1:
         low, high = output_bounds(module, lower[None], upper[None], method, effort=effort)
         return low[0], high[0]
-    if isinstance(module, Policy) and is_stock(module):
+    if isinstance(module, Policy) and is_unmodified(module):
         low, high = output_bounds(module.net, lower, upper, method, effort=effort)
         return -_round_up(-module.squash(low.double()), low.dtype), _round_up(module.squash(high.double()), high.dtype)
     return Bounds(module, effort).between(lower, upper, method)

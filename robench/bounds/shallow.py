@@ -15,7 +15,7 @@ from torch import Tensor
 
 from robench.bounds.activations import Relu
 from robench.bounds.layers import Dense, Interval, Layer
-from robench.compute import linear
+from robench.nn.products import linear
 
 Array = NDArray[Any]
 CHUNK_ELEMENTS = 1 << 18

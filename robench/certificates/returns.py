@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from robench.certificates.figures import Certifier
+from robench.certificates.action_metrics import Certifier
 from robench.envs import Env, snapshots
 from robench.errors import RunError, UnsupportedNetworkError
-from robench.records import PAST_RETURN
 from robench.rollout import MAX_EPISODE_STEPS, mask_of
 from robench.specs.suite import RewardFloor
+from robench.storage.records import PAST_RETURN
 from robench.threats import Threat
 from robench.zoo import Agent
 
@@ -168,12 +168,12 @@ def report(
     floor: RewardFloor | None,
     nodes: int,
 ) -> list[dict[str, Any]]:
-    """For each seed, the fields of `robench.records.ReturnRow` that apply. `nodes` is each seed's budget."""
+    """For each seed, the fields of `robench.storage.records.ReturnRow` that apply. `nodes` is each seed's budget."""
     options, envs = Options(Certifier(agent.policy), threat, eps, methods), [agent.make_env() for _ in seeds]
     try:
         greedy = _greedy(envs, seeds, options)
         rows: list[dict[str, Any]] = [{"greedy_worst_case": total} for total in greedy]
-        if why := snapshots.obstacle(agent.make_env):
+        if why := snapshots.why_not_restorable(agent.make_env):
             return [row | {"note": f"no certificate: {why}"} for row in rows]
         searches = [Search(env, floor, nodes) for env in envs]
         for row, search in zip(rows, _certified(searches, seeds, options, greedy), strict=True):

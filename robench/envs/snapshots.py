@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from robench.envs import Env, EnvFactory, random_action
+from robench.envs.factory import EnvFactory
+from robench.envs.masks import random_action
+from robench.envs.wrappers import Env
 from robench.errors import describe
 
 CHECKED_STEPS = 40
@@ -100,7 +102,7 @@ def steps_left(env: Env) -> float:
     return min((limit._max_episode_steps - (limit._elapsed_steps or 0) for limit in limits), default=np.inf)
 
 
-def obstacle(make_env: EnvFactory) -> str | None:
+def why_not_restorable(make_env: EnvFactory) -> str | None:
     """Why the task cannot be branched, if it cannot: a twin must repeat its steps from a snapshot, bit for bit."""
     with make_env() as env, make_env() as twin:
         core: Any = env.unwrapped

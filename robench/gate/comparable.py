@@ -1,20 +1,19 @@
 """Which agent of a run succeeds which of the baseline, and whether the two were measured alike."""
 
-import math
 from collections.abc import Sequence
 
 from robench.errors import NotComparableError
-from robench.records import Run
-from robench.specs.manifest import Entry
+from robench.specs.manifest import AgentRecord
 from robench.specs.suite import Budget
 from robench.specs.task import Task, family
+from robench.storage.records import Run
 
 
 def _refusal(baseline: Run, other: object, cause: str, fix: str) -> NotComparableError:
     return NotComparableError(f"{other} is not comparable with the baseline {baseline.folder}: {cause}; {fix}")
 
 
-def require_same_task(baseline: Run, entries: Sequence[Entry], task: Task, other: object) -> list[Entry]:
+def require_same_task(baseline: Run, entries: Sequence[AgentRecord], task: Task, other: object) -> list[AgentRecord]:
     """Those of the baseline's `entries` that are on `task`."""
     if same := [entry for entry in entries if str(entry.task) == str(task)]:
         return same
@@ -24,14 +23,14 @@ def require_same_task(baseline: Run, entries: Sequence[Entry], task: Task, other
     )
 
 
-def require_same_behaviour(baseline: Run, old: Entry, sample: Sequence[float], other: object) -> None:
+def require_same_behaviour(baseline: Run, old: AgentRecord, sample: Sequence[float], other: object) -> None:
     """Refuse a task that has kept its name and changed."""
     if not old.behaves_as(sample):
         cause = f"{old.task.env} gives other observations or rewards than it did for the baseline"
         raise _refusal(baseline, other, cause, "make a new baseline for this version of the task")
 
 
-def pair_agents(baseline: Run, run: Run) -> list[tuple[Entry, Entry | None]]:
+def pair_agents(baseline: Run, run: Run) -> list[tuple[AgentRecord, AgentRecord | None]]:
     """Each baseline agent with its namesake on the same task, or with the task's only agent if both runs have one."""
     _require_same_protocol(baseline, run)
     pairs = []
@@ -48,7 +47,7 @@ def pair_agents(baseline: Run, run: Run) -> list[tuple[Entry, Entry | None]]:
             changed := [name for name in old.poisons if new.poisons.get(name, old.poisons[name]) != old.poisons[name]]
         ):
             raise _refusal(baseline, run.folder, f"its poison {changed[0]} is another", "use the baseline's suite")
-        if new and not _same_scale(old, new):
+        if new and old.threat_identity(baseline.manifest.protocol) != new.threat_identity(run.manifest.protocol):
             cause = (
                 f"on {old.task.env} its scale of eps ({new.scale_source}) is not the baseline's ({old.scale_source})"
             )
@@ -57,11 +56,6 @@ def pair_agents(baseline: Run, run: Run) -> list[tuple[Entry, Entry | None]]:
     if not any(new for _, new in pairs):
         require_same_task(baseline, baseline.manifest.agents, run.manifest.agents[0].task, run.folder)
     return pairs
-
-
-def _same_scale(old: Entry, new: Entry) -> bool:
-    one, other = ((*entry.scale.state, *(entry.scale.action or ()), *(entry.limits or ())) for entry in (old, new))
-    return len(one) == len(other) and all(math.isclose(a, b, rel_tol=1e-6) for a, b in zip(one, other, strict=True))
 
 
 def _strength(baseline: Run, budget: Budget) -> list[object]:

@@ -8,12 +8,12 @@ import numpy as np
 
 from robench import stats
 from robench.errors import InputError
-from robench.gate.verdict import Finding, Tolerances, Verdict
-from robench.records import BORROWED, CLEAN, Run
+from robench.gate.verdict import Check, Finding, Tolerances, Verdict
 from robench.reporting.audit import HIDDEN
 from robench.reporting.tables import tightest
-from robench.specs.manifest import Entry
+from robench.specs.manifest import AgentRecord
 from robench.specs.suite import MAX_EPISODES
+from robench.storage.records import BORROWED, CLEAN, Run
 
 ROUNDING = 1e-5  # a certificate this small is zero
 
@@ -27,9 +27,12 @@ class Cell(NamedTuple):
     new: Sequence[float]
     detail: str = ""
     trainings: bool = False  # whether the returns are the means of training runs
+    kind: Check = Check.CLEAN
 
 
-def compare(baseline: Run, run: Run, pairs: Sequence[tuple[Entry, Entry | None]], limits: Tolerances) -> Verdict:
+def compare(
+    baseline: Run, run: Run, pairs: Sequence[tuple[AgentRecord, AgentRecord | None]], limits: Tolerances
+) -> Verdict:
     """Judge each baseline agent of `pairs` against its successor in `run`."""
     baseline.require_complete(old for old, _ in pairs)
     check_floors(limits, [old for old, _ in pairs])
@@ -68,11 +71,11 @@ def judge(cells: Sequence[Cell], limits: Tolerances) -> list[Finding]:
         significant |= cell.trainings and min(cell.old) - max(cell.new) > limits.tolerance * abs(old)
         verdict = f"{'regression' if significant else 'not significant'}, p = {p:.2g}" if large else ""
         detail = "; ".join(filter(None, [verdict, cell.detail]))
-        findings.append(Finding(cell.agent, cell.check, not (large and significant), detail, old, new))
+        findings.append(Finding(cell.agent, cell.check, not (large and significant), detail, old, new, kind=cell.kind))
     return findings
 
 
-def _gaps(run: Run, old: Entry, new: Entry | None) -> list[str]:
+def _gaps(run: Run, old: AgentRecord, new: AgentRecord | None) -> list[str]:
     if new is None:
         return [f"{run.folder} has no such agent"]
     attacks = [attack for attack in old.played if BORROWED not in attack and attack not in new.played]
@@ -83,7 +86,7 @@ def _gaps(run: Run, old: Entry, new: Entry | None) -> list[str]:
     ]
 
 
-def _cells(baseline: Run, old: Entry, run: Run, new: Entry) -> Iterator[tuple[float, Cell]]:
+def _cells(baseline: Run, old: AgentRecord, run: Run, new: AgentRecord) -> Iterator[tuple[float, Cell]]:
     seeds = baseline.manifest.protocol.seeds
     yield 0, Cell(old.label, "clean return", baseline.returns(old, CLEAN, 0), run.returns(new, CLEAN, 0, seeds))
     faced = {attack.partition(BORROWED)[0] for attack in old.played}
@@ -93,10 +96,10 @@ def _cells(baseline: Run, old: Entry, run: Run, new: Entry) -> Iterator[tuple[fl
             after = run.worst_attack(new, eps, attacks, seeds) or before
             returns = baseline.returns(old, before, eps), run.returns(new, after, eps, seeds)
             detail = after if before == after else f"{after}, was {before}"
-            yield eps, Cell(old.label, f"worst-case return at eps {eps:.4g}", *returns, detail)
+            yield eps, Cell(old.label, f"worst-case return at eps {eps:.4g}", *returns, detail, kind=Check.WORST_CASE)
 
 
-def check_floors(limits: Tolerances, entries: Sequence[Entry]) -> None:
+def check_floors(limits: Tolerances, entries: Sequence[AgentRecord]) -> None:
     """Refuse a floor that no cell would be held to."""
     known = sorted({eps for entry in entries if entry.played for eps in entry.eps})
     floors = limits.min_worst if isinstance(limits.min_worst, dict) else {}
@@ -107,7 +110,7 @@ def check_floors(limits: Tolerances, entries: Sequence[Entry]) -> None:
             raise InputError(f"a floor at eps {wanted:g}, which the baseline lacks; choose from: {str(known)[1:-1]}")
 
 
-def _floors(cells: dict[float, Cell], run: Run, new: Entry, limits: Tolerances) -> Iterator[Finding]:
+def _floors(cells: dict[float, Cell], run: Run, new: AgentRecord, limits: Tolerances) -> Iterator[Finding]:
     """A floor also counts the attacks that only the new run played."""
     for eps, cell in cells.items():
         floor = limits.min_worst if eps else limits.min_clean
@@ -119,7 +122,7 @@ def _floors(cells: dict[float, Cell], run: Run, new: Entry, limits: Tolerances) 
             yield Finding(cell.agent, f"floor on {cell.check}", mean >= floor, f"floor {floor:g}", None, mean, False)
 
 
-def _certificates(baseline: Run, old: Entry, run: Run, new: Entry, limits: Tolerances) -> Iterator[Finding]:
+def _certificates(baseline: Run, old: AgentRecord, run: Run, new: AgentRecord, limits: Tolerances) -> Iterator[Finding]:
     for eps in old.eps:
         before, after = tightest(baseline, old, eps), tightest(run, new, eps, baseline.manifest.protocol.bounds)
         if before is not None and before.l2 is not None:
@@ -134,8 +137,10 @@ def _certificates(baseline: Run, old: Entry, run: Run, new: Entry, limits: Toler
         yield Finding(old.label, f"{name} at eps {eps:.4g}", held, detail, was, now)
 
 
-def _certified_returns(baseline: Run, old: Entry, run: Run, new: Entry, limits: Tolerances) -> Iterator[Finding]:
-    def mean(side: Run, entry: Entry, eps: float) -> float | None:
+def _certified_returns(
+    baseline: Run, old: AgentRecord, run: Run, new: AgentRecord, limits: Tolerances
+) -> Iterator[Finding]:
+    def mean(side: Run, entry: AgentRecord, eps: float) -> float | None:
         rows = [row for row in side.returns_certified(entry, eps) if row.seed in baseline.manifest.protocol.seeds]
         found = [row.certified_return for row in rows if row.certified_return is not None]
         return float(np.mean(found)) if rows and len(found) == len(rows) else None

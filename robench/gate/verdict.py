@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Annotated, NamedTuple
 from xml.etree import ElementTree
 
@@ -34,6 +35,14 @@ class Tolerances(Spec):
     min_worst: float | dict[Eps, float] | None = None
 
 
+class Check(Enum):
+    """What a finding is about. Decisions rest on this, never on its words."""
+
+    CLEAN = auto()
+    WORST_CASE = auto()
+    OTHER = auto()
+
+
 class Finding(NamedTuple):
     """One check. `acceptable` is False for a failure that must not become the baseline even on request."""
 
@@ -44,6 +53,7 @@ class Finding(NamedTuple):
     baseline: float | None = None
     new: float | None = None
     acceptable: bool = True
+    kind: Check = Check.OTHER
 
     def cells(self) -> list[str]:
         change = ""

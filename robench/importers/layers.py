@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
-from robench.weights import Tensors
+from robench.nn.weights import Tensors
 
 
 def linear(weight: Tensor, bias: Tensor) -> nn.Linear:

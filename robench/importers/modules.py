@@ -7,11 +7,12 @@ import gymnasium as gym
 import torch
 from torch import Tensor, nn
 
-from robench import codeprint, envs, files, zoo
+from robench import envs, zoo
 from robench.errors import InputError, describe
 from robench.policies import ContinuousPolicy, DiscretePolicy, Policy
 from robench.specs.card import Card
 from robench.specs.task import Task
+from robench.storage import code_fingerprint, files
 
 _TORCHS_OWN = set(vars(nn.Module()))
 
@@ -38,8 +39,8 @@ def read(module: object, task: Task, name: str, origin: str, factory: envs.EnvFa
     # Behaviour can hide outside the weights: in code, in plain attributes, and in whatever those call.
     parts = list(policy.modules())
     settings = [{key: value for key, value in vars(part).items() if key not in _TORCHS_OWN} for part in parts]
-    structure = codeprint.of_values(*map(type, parts), *settings)
-    code = files.digest(structure, codeprint.of_files(*map(type, parts)), agent.sample()[1].tolist())
+    structure = code_fingerprint.of_values(*map(type, parts), *settings)
+    code = files.digest(structure, code_fingerprint.of_files(*map(type, parts)), agent.sample()[1].tolist())
     return replace(agent, structure=structure, code=code)
 
 

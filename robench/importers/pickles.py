@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from robench.errors import InputError, describe
-from robench.weights import Tensors
+from robench.nn.weights import Tensors
 
 _NUMPY = r"numpy\._?core\.(multiarray|numeric)\."
 _INERT = re.compile(

@@ -7,9 +7,9 @@ from typing import Any
 
 import yaml
 
-from robench import files
 from robench.errors import InputError, describe
 from robench.specs.task import Wrapper
+from robench.storage import files
 
 CONFIG, ARGUMENTS, STATISTICS = "config.yml", "args.yml", "vecnormalize.pkl"
 WRAPPERS = {"TimeFeatureWrapper": Wrapper(kind="time_feature"), "AtariWrapper": Wrapper(kind="sb3_atari")}

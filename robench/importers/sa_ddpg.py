@@ -6,15 +6,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from robench import files, weights, zoo
+from robench import zoo
 from robench.errors import InputError, describe
 from robench.importers import pickles
 from robench.importers.layers import take_stack
+from robench.nn import weights
 from robench.policies import ContinuousPolicy, Critic
 from robench.progress import warn
 from robench.specs.base import validate
 from robench.specs.card import Card
 from robench.specs.task import Scale, Task, family
+from robench.storage import files
 
 # The configs of plain and robust agents are alike, so only the release's folders tell how one was trained.
 METHODS = {"vanilla-ddpg": "ddpg", "sa-ddpg-convex": "sa-ddpg-convex", "sa-ddpg-sgld": "sa-ddpg-sgld"}
@@ -117,7 +119,7 @@ def _critic_beside(path: Path, config: dict[str, Any]) -> Path | None:
 
 
 def _released_critic(path: Path, policy: ContinuousPolicy) -> weights.Tensors:
-    """The critic as a stack of one; see `robench.attacks.sarsa_critics`."""
+    """The critic as a stack of one; see `robench.attacks.sarsa.critics`."""
     other = read_policy(path)
     if weights.fingerprint(other.net.state_dict()) != weights.fingerprint(policy.net.state_dict()):
         warn(f"{path}: was trained against other weights than the agent's, so it may be weak; --own-critics ignores it")

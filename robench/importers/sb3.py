@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from robench import envs, plugins, weights, zoo
+from robench import envs, plugins, zoo
 from robench.errors import InputError, describe
 from robench.importers import pickles, rl_zoo, sb3_network, vecnormalize
-from robench.networks import Normalise
+from robench.nn import weights
+from robench.nn.networks import Normalise
 from robench.policies import Policy
 from robench.progress import warn
 from robench.specs.card import Card

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from robench.importers.layers import linear, take_linear, take_stack
-from robench.networks import PARAMETER_FREE, Normalise
+from robench.nn.networks import PARAMETER_FREE, Normalise
+from robench.nn.weights import Tensors
 from robench.policies import ContinuousPolicy, Critic, DiscretePolicy, Policy
-from robench.weights import Tensors
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     kind.__name__: kind for kind in (*PARAMETER_FREE.values(), nn.LeakyReLU, nn.ELU, nn.Hardtanh)

@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from robench import files, weights
 from robench.errors import InputError, describe
 from robench.importers import pickles
-from robench.networks import Normalise
+from robench.nn import weights
+from robench.nn.networks import Normalise
+from robench.storage import files
 
 FIX = "give the file that VecNormalize.save wrote for this agent"
 

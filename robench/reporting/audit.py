@@ -7,8 +7,8 @@ from statistics import fmean
 from typing import NamedTuple
 
 from robench import stats
-from robench.records import CLEAN, PAST_BOUNDS, PAST_RETURN, ReturnRow, Run
-from robench.specs.manifest import Entry
+from robench.specs.manifest import AgentRecord
+from robench.storage.records import CLEAN, Run
 
 HIDDEN = "the policy hides its gradients, so the attacks estimate them from its outputs and may be weaker"
 MATTERS = 0.02  # a difference in return below this share of the clean return is no sign of anything
@@ -27,41 +27,20 @@ def flags(run: Run) -> list[Flag]:
     return [Flag(entry.task.env, entry.agent, *found) for entry in observed for found in _signs(run, entry)]
 
 
-def upheld_returns(run: Run) -> list[ReturnRow]:
-    """The certified returns, without those of any agent for which one certificate has turned out false."""
-    false: dict[tuple[str, str], str] = {}
-    claims = {(row.env, row.agent, row.seed): list[ReturnRow]() for row in run.certified_returns}
-    for row in run.certified_returns:
-        claims[row.env, row.agent, row.seed].append(row)
-        if row.note == PAST_RETURN:
-            false[row.env, row.agent] = PAST_RETURN
-    for episode in run.episodes:
-        reached = episode.total_reward + 1e-6 * (1 + abs(episode.total_reward))
-        for row in claims.get((episode.env, episode.agent, episode.seed), ()):
-            if episode.eps <= row.eps and row.certified_return is not None and reached < row.certified_return:
-                false[row.env, row.agent] = PAST_RETURN
-    false |= {(row.env, row.agent): PAST_BOUNDS for row in run.certificates if row.note == PAST_BOUNDS}
-    return [
-        row._replace(certified_return=None, note=note) if (note := false.get((row.env, row.agent))) else row
-        for row in run.certified_returns
-    ]
-
-
-def _signs(run: Run, entry: Entry) -> Iterator[tuple[str, float | None, str]]:
+def _signs(run: Run, entry: AgentRecord) -> Iterator[tuple[str, float | None, str]]:
     if entry.hides_gradients:
         yield "zero-gradients", None, HIDDEN
     if entry.constant:
         yield "constant-policy", None, "it takes one action in every visited state, so it is robust without being good"
-    for eps in entry.eps:
-        if any(row.note == PAST_BOUNDS for row in run.certificates_of(entry, eps)):
-            yield "past-certificate", eps, "a search moved an output past its bounds"
-    if any(row.note == PAST_RETURN for eps in entry.eps for row in run.returns_certified(entry, eps)):
+    if entry.falsified == "bounds":
+        yield "past-certificate", None, "a search moved an output past its bounds"
+    if entry.falsified == "return":
         yield "past-certificate", None, "an episode ended below its certified return, so none is given"
     if not entry.failed:
         yield from _odd_returns(run, entry)
 
 
-def _odd_returns(run: Run, entry: Entry) -> Iterator[tuple[str, float | None, str]]:
+def _odd_returns(run: Run, entry: AgentRecord) -> Iterator[tuple[str, float | None, str]]:
     clean = run.returns(entry, CLEAN, 0)
     slack = MATTERS * abs(fmean(clean))
 

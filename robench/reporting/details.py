@@ -3,8 +3,8 @@
 from statistics import fmean
 from typing import NamedTuple
 
-from robench.records import CurveRow, Run
-from robench.specs.manifest import Entry
+from robench.specs.manifest import AgentRecord
+from robench.storage.records import CurveRow, Run
 
 ALL = "all"
 
@@ -65,7 +65,7 @@ def filters(run: Run) -> list[FilterRow]:
     return rows
 
 
-def certified_return(run: Run, entry: Entry, eps: float) -> ReturnMeans | None:
+def certified_return(run: Run, entry: AgentRecord, eps: float) -> ReturnMeans | None:
     """A mean is given only if every episode has the figure."""
     if not (rows := run.returns_certified(entry, eps)):
         return None

@@ -2,9 +2,9 @@
 
 import re
 
-from robench import files
-from robench.records import Run
 from robench.reporting import text
+from robench.storage import files
+from robench.storage.records import Run
 
 _LATEX = {
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",

@@ -6,7 +6,7 @@ import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from robench import files
+from robench.storage import files
 
 
 def write_metrics(

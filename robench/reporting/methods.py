@@ -5,8 +5,8 @@ from statistics import fmean, median_low
 from typing import NamedTuple
 
 from robench import stats
-from robench.records import CLEAN, Run
-from robench.specs.manifest import Entry
+from robench.specs.manifest import AgentRecord
+from robench.storage.records import CLEAN, Run
 
 UNKNOWN_METHODS = ("user", "ddpg-imported")  # labels that say nothing of how an agent was trained
 
@@ -45,16 +45,16 @@ class OverallRow(NamedTuple):
     ci_high: float | None
 
 
-def _samples(run: Run, entry: Entry) -> Iterator[Sample]:
+def _samples(run: Run, entry: AgentRecord) -> Iterator[Sample]:
     cells = {0.0: CLEAN} | {eps: run.worst_attack(entry, eps) or CLEAN for eps in entry.eps}
     means = {eps: list(map(fmean, run.by_training(entry, attack, eps))) for eps, attack in cells.items()}
     names = [f"{entry.agent}, seed {seed}" for seed in entry.train_seeds] or [entry.agent]
     yield from (Sample(name, {eps: means[eps][index] for eps in means}) for index, name in enumerate(names))
 
 
-def members(run: Run) -> dict[tuple[str, str], list[Entry]]:
+def members(run: Run) -> dict[tuple[str, str], list[AgentRecord]]:
     """The agents of each task and method. Recipes that differ in more than the seed count as different methods."""
-    found: dict[tuple[str, str], list[Entry]] = {}
+    found: dict[tuple[str, str], list[AgentRecord]] = {}
     for entry in run.manifest.agents:
         peers = [e for e in run.manifest.agents if (e.task.env, e.method) == (entry.task.env, entry.method)]
         method = entry.agent if entry.method in UNKNOWN_METHODS else entry.method

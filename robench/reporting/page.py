@@ -6,9 +6,9 @@ from pathlib import Path
 
 import jinja2
 
-from robench import files
-from robench.records import Run
 from robench.reporting import audit, details, methods, plots, tables, text
+from robench.storage import files
+from robench.storage.records import Run
 
 
 def plot_names(env: str) -> list[str]:

@@ -10,9 +10,9 @@ from matplotlib import colormaps, rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from robench.records import CLEAN, Run
 from robench.reporting import details
 from robench.reporting.tables import LeaderboardRow, Standing, grid
+from robench.storage.records import CLEAN, Run
 
 KINDS = ("", ".attacks", ".certified", ".learning")  # as they stand in file names
 MARKERS = "osD^vPX*<>"

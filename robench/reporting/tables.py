@@ -4,10 +4,11 @@ from collections.abc import Collection, Iterator
 from statistics import fmean
 from typing import NamedTuple
 
-from robench import csvfile, stats
-from robench.records import CLEAN, LEADERBOARD, WORST, CertificateRow, Run
+from robench import stats
 from robench.reporting import audit, details, methods
-from robench.specs.manifest import Entry
+from robench.specs.manifest import AgentRecord
+from robench.storage import csvfile
+from robench.storage.records import CLEAN, LEADERBOARD, WORST, CertificateRow, Run
 
 DETAILS = AUDIT, COSTS, FILTER = "audit.csv", "costs.csv", "filter.csv"
 
@@ -31,12 +32,12 @@ class Standing(NamedTuple):
     """An agent's place on its task. `curve` has its clean row at eps 0, and its worst row at every other."""
 
     rank: int
-    entry: Entry
+    entry: AgentRecord
     rows: list[LeaderboardRow]
     curve: dict[float, LeaderboardRow]
 
 
-def _rows(run: Run, entry: Entry) -> list[LeaderboardRow]:
+def _rows(run: Run, entry: AgentRecord) -> list[LeaderboardRow]:
     trained = len(entry.train_seeds) or 1
 
     def row(attack: str, eps: float, played: str | None, note: str) -> LeaderboardRow:
@@ -116,7 +117,7 @@ def grid(agents: list[Standing]) -> list[float]:
     return sorted({eps for agent in agents for eps in agent.curve})
 
 
-def tightest(run: Run, entry: Entry, eps: float, methods: Collection[str] = ()) -> CertificateRow | None:
+def tightest(run: Run, entry: AgentRecord, eps: float, methods: Collection[str] = ()) -> CertificateRow | None:
     """The best certificate at `eps`, or failing that a row whose note says why there is none."""
 
     def looseness(row: CertificateRow) -> float:

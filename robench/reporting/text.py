@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from robench.records import CertificateRow, Run
 from robench.reporting import audit, methods, tables
+from robench.storage.records import CertificateRow, Run
 
 
 def number(value: float | None) -> str:

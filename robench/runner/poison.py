@@ -4,25 +4,34 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from robench import compute, envs, files
+from robench import envs
 from robench.errors import RobenchError, RunError
-from robench.records import CLEAN, CurveRow, EpisodeRow, Run
-from robench.rollout import Episode, play
-from robench.runner import Measured, tasks
-from robench.runner.jobs import JOBS, Chain, Job, open_store
+from robench.nn import compute
+from robench.rollout import Episode, Outcome, play
+from robench.runner import task_identity
+from robench.runner.execution.jobs import JOBS, Chain, Job, open_store
+from robench.runner.execution.schedule import attempt
+from robench.runner.execution.workers import Workers
+from robench.runner.measuring import Measured
 from robench.runner.provenance import software, versions
-from robench.runner.schedule import attempt
-from robench.runner.workers import Resources, Workers
-from robench.specs.manifest import Entry, Manifest, Protocol
+from robench.runner.workspace import Workspace
+from robench.specs.manifest import AgentRecord, Manifest, RunSettings
 from robench.specs.trpo import Poison, TRPORecipe
+from robench.storage import files
+from robench.storage.records import CLEAN, CurveRow, EpisodeRow, Run
 from robench.training.trpo import TRPO
 
 Rows = tuple[list[EpisodeRow], list[CurveRow]]
 
 
-def _train(recipe: TRPORecipe, device: str, seeds: Sequence[int], stochastic: bool) -> Any:
+class Trained(NamedTuple):
+    outcomes: list[Outcome]
+    curve: list[list[int | float | None]]  # for each batch, the figures of its `CurveRow`
+
+
+def _train(recipe: TRPORecipe, device: str, seeds: Sequence[int], stochastic: bool) -> Trained:
     """The last policy counts, not the best: choosing by true returns would be a defence of its own."""
     curve = []
     with closing(TRPO(recipe, compute.find_device(device), None)) as trainer:
@@ -31,9 +40,8 @@ def _train(recipe: TRPORecipe, device: str, seeds: Sequence[int], stochastic: bo
             curve.append([trainer.metrics().get(name) for name in CurveRow._fields[6:]])
         if not trainer.healthy():
             raise RunError("training diverged; lower delta, or the value function's learning rate")
-        return play(
-            trainer.policy(), partial(envs.make, recipe.task), list(map(Episode, seeds)), None, stochastic
-        ), curve
+        episodes = [Episode(seed) for seed in seeds]
+        return Trained(play(trainer.policy(), envs.TaskFactory(recipe.task), episodes, None, stochastic), curve)
 
 
 def _under(recipe: TRPORecipe, poison: Poison, fraction: float, seed: int, informed: bool) -> TRPORecipe:
@@ -43,14 +51,11 @@ def _under(recipe: TRPORecipe, poison: Poison, fraction: float, seed: int, infor
     )
 
 
-def _cells(entry: Entry, attack: str, protocol: Protocol, out: Path, device: str) -> Chain[Rows]:
-    recipe, seeds, stochastic = (
-        TRPORecipe.model_validate(entry.recipe),
-        protocol.seeds,
-        protocol.action_mode == "stochastic",
-    )
+def _cells(entry: AgentRecord, attack: str, protocol: RunSettings, out: Path, device: str) -> Chain[Rows]:
+    recipe = TRPORecipe.model_validate(entry.recipe)
+    seeds, stochastic = protocol.seeds, protocol.action_mode == "stochastic"
     runs = [(eps, seed) for eps in ([0.0] if attack == CLEAN else entry.eps) for seed in entry.train_seeds]
-    jobs, behaviour = [], tasks.behaviour(entry.task)[0]
+    jobs, behaviour = [], task_identity.behaviour(entry.task)[0]
     for eps, seed in runs:
         settings = (
             _under(recipe, entry.poisons.get(attack, Poison()), eps, seed, entry.informed),
@@ -60,7 +65,7 @@ def _cells(entry: Entry, attack: str, protocol: Protocol, out: Path, device: str
         )
         key = files.digest(settings[0].plain(), settings[1:], behaviour, software())
         title = f"{entry.label}, {attack} {eps:g}, seed {seed}"
-        jobs.append(Job(title, partial(_train, *settings), out / JOBS / f"{key}.json"))
+        jobs.append(Job(title, partial(_train, *settings), out / JOBS / f"{key}.json", Trained))
     rows: Rows = [], []
     for (eps, seed), (outcomes, curve) in zip(runs, (yield jobs), strict=True):
         start = *entry.key, seed, attack, eps
@@ -69,15 +74,16 @@ def _cells(entry: Entry, attack: str, protocol: Protocol, out: Path, device: str
     return rows
 
 
-def measure(entries: Sequence[Entry], protocol: Protocol, out: Path, resources: Resources) -> Measured:
-    """Train and play every entry, going on from whatever `out` holds of this work already."""
+def measure(entries: Sequence[AgentRecord], workspace: Workspace) -> Measured:
+    """Train and play every entry, going on from whatever the folder holds of this work already."""
+    protocol, out, resources = workspace.settings, workspace.folder, workspace.resources
     open_store(out)
     cells = [(entry, attack) for entry in entries for attack in (CLEAN, *entry.attacks)]
     chains = [_cells(entry, attack, protocol, out, resources.device) for entry, attack in cells]
     results = attempt(chains, Workers(resources, (entry.task.env for entry in entries)), "training")
     done = [result for result in results if not isinstance(result, RobenchError)]
 
-    def failures(entry: Entry) -> Mapping[str, str]:
+    def failures(entry: AgentRecord) -> Mapping[str, str]:
         pairs = zip(cells, results, strict=True)
         return {
             attack: str(result) for (own, attack), result in pairs if own is entry and isinstance(result, RobenchError)

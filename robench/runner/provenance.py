@@ -4,8 +4,9 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-from robench import __version__, files
+from robench import __version__
 from robench.bounds import lirpa
+from robench.storage import files
 
 
 @cache

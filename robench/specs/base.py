@@ -5,15 +5,15 @@ import math
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import tomli_w
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from robench import files
 from robench.errors import InputError
+from robench.storage import files, formats
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # of every kind of file that has no upgrades
 
 
 def parse_eps(value: object) -> float:
@@ -41,6 +41,7 @@ class Spec(BaseModel):
     """An immutable group of settings that refuses unknown keys and non-finite numbers."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    upgrades: ClassVar[tuple[formats.Upgrade, ...]] = ()  # for a whole file: one for each format version after 1
 
     def plain(self) -> dict[str, Any]:
         """The settings as JSON or TOML values."""
@@ -52,16 +53,12 @@ S = TypeVar("S", bound=Spec)
 
 def check_version(content: Mapping[str, Any], source: object) -> None:
     """Refuse a file of a format that this release does not know."""
-    version = content.get("format_version", FORMAT_VERSION)
-    if str(version) != str(FORMAT_VERSION):
-        raise InputError(
-            f"{source}: format version {version!r}, but this robench reads version {FORMAT_VERSION}; upgrade robench"
-        )
+    formats.upgraded(content, (), source)
 
 
 def validate(model: type[S], content: Mapping[str, Any], source: object) -> S:
     """Build `model`, or name the first setting in `source` that is wrong."""
-    check_version(content, source)
+    content = formats.upgraded(content, model.upgrades, source)
     try:
         return model.model_validate(content)
     except ValidationError as error:

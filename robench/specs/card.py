@@ -3,16 +3,16 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from robench import files
 from robench.specs.base import FORMAT_VERSION, Count, Eps, Fraction, Spec, read_toml, validate
 from robench.specs.task import Scale, Task
+from robench.storage import files
 
 CARD = "agent.toml"
 Squash = Literal["tanh", "clip"]
 
 
 class Architecture(Spec):
-    """The shape of a policy. Each layer is a line such as "linear 11 128"; see `robench.networks`."""
+    """The shape of a policy. Each layer is a line such as "linear 11 128"; see `robench.nn.networks`."""
 
     kind: Literal["continuous", "discrete"]
     observation_shape: tuple[Count, ...]

@@ -1,24 +1,28 @@
 """`run.json`: the protocol of a run, complete enough to replay it on other weights."""
 
+import copy
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from robench.specs.base import FORMAT_VERSION, Positive, Seed, Spec
+from robench.specs.base import Positive, Seed, Spec
 from robench.specs.poison import PoisonBudget
 from robench.specs.suite import Budget, Norm, RewardFloor, Span
-from robench.specs.task import Scale, Task
+from robench.specs.task import Scale, Task, family
+from robench.specs.threat import ThreatIdentity
 from robench.specs.trpo import Poison
+from robench.storage.formats import Content
 
 MANIFEST = "run.json"
 REPLAY = "replay"  # the folder of a run that holds its agents' weights and its prepared attacks
 FileName = Annotated[str, Field(pattern=r"^[\w-][\w.-]*$")]
 
 
-class Protocol(Spec):
+class RunSettings(Spec):
     """What all agents of a run share. The episodes' seeds count up from `seed`."""
 
     suite: str
@@ -29,6 +33,7 @@ class Protocol(Spec):
     action_mode: Literal["deterministic", "stochastic"]
     bounds: tuple[str, ...] = ()
     own_critics: bool = False
+    units: Literal["task", "agent"] = "task"  # whose scale eps multiplies
 
     @property
     def poisons(self) -> bool:
@@ -44,7 +49,7 @@ class Protocol(Spec):
         return range(self.seed, self.seed + self.budget.episodes)
 
 
-class Exposure(Spec):
+class ThreatSettings(Spec):
     """The threat that one agent faces. `eps` leaves out 0, and attacks are prepared for all of `prepared_eps`."""
 
     scale: Scale = Scale(state=())
@@ -65,7 +70,7 @@ class HugeEps(Spec):
     mean: float
 
 
-class Entry(Exposure):
+class AgentRecord(ThreatSettings):
     """One agent of a run. `stored` and the files of `prepared` lie in the run's replay folder.
 
     In a poison suite the agent is a `recipe`, trained once for each of `train_seeds`. `costs` gives each attack's
@@ -84,8 +89,11 @@ class Entry(Exposure):
     weights_sha256: str = ""
     structure: str = ""  # of a user's own module
     task_sample: tuple[float, ...] = ()  # what a few seeded steps give, unless it is a stock task
+    deterministic: bool | None = None  # whether an episode follows from its start and the perturbations alone
+    recurrent: bool = False
     hides_gradients: bool = False
     constant: bool = False
+    falsified: Literal["bounds", "return"] | None = None  # which kind of its certificates a search got past
     huge_eps: HugeEps | None = None
     stored: FileName | None = None
     prepared: dict[str, tuple[FileName, ...]] = {}
@@ -107,14 +115,39 @@ class Entry(Exposure):
         """The attacks that applied, and finished."""
         return [attack for attack in self.attacks if attack not in self.not_applicable | self.failed]
 
+    def threat_identity(self, settings: RunSettings) -> ThreatIdentity:
+        return ThreatIdentity.of(settings.norm, self.scale.state, self.limits, self.task.wrappers)
+
     def behaves_as(self, sample: Sequence[float]) -> bool:
         """Whether `sample` is of this agent's task. Other CPUs differ in the last digits only."""
         close = partial(math.isclose, rel_tol=1e-3, abs_tol=1e-4)
         return len(sample) == len(self.task_sample) and all(map(close, self.task_sample, sample))
 
 
+# Tasks that draw nothing at random after their reset, when made without arguments.
+_DETERMINISTIC_FAMILIES = (
+    "Acrobot", "Ant", "CartPole", "HalfCheetah", "Hopper", "Humanoid", "InvertedDoublePendulum", "InvertedPendulum",
+    "MountainCar", "MountainCarContinuous", "Pendulum", "Reacher", "Swimmer", "Walker2d",
+)  # fmt: skip
+
+
+def _to_version_2(content: Content) -> Content:
+    """Version 1 did not note which tasks are deterministic. It stays unknown but for Gymnasium's own."""
+    upgraded = copy.deepcopy(content)
+    with suppress(AttributeError, KeyError, TypeError):  # validation names what is wrong with a damaged file
+        for agent in upgraded["agents"]:
+            env, builtin = agent["task"]["env"], not agent.get("task_sample")
+            if upgraded["protocol"]["action_mode"] == "stochastic" or agent.get("train_seeds"):
+                agent["deterministic"] = False
+            elif builtin and (family(env) in _DETERMINISTIC_FAMILIES or env.endswith("NoFrameskip-v4")):
+                agent["deterministic"] = True
+    return upgraded
+
+
 class Manifest(Spec):
-    format_version: int = FORMAT_VERSION
-    protocol: Protocol
-    agents: Annotated[tuple[Entry, ...], Field(min_length=1)]
+    upgrades = (_to_version_2,)
+
+    format_version: int = 2
+    protocol: RunSettings
+    agents: Annotated[tuple[AgentRecord, ...], Field(min_length=1)]
     versions: dict[str, str]

@@ -4,11 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from robench import files
 from robench.errors import InputError, unknown
 from robench.specs.base import FORMAT_VERSION, Count, Spec, overlay, validate
 from robench.specs.suite import MAX_EPISODES, MAX_EPS_VALUES, Span, read_suite
 from robench.specs.trpo import Minority, Poison, TRPORecipe
+from robench.storage import files
 
 SUITES_OWN = {"env", "seed", "steps", "batch_size", "poison", "pretrained"}
 Names = Annotated[tuple[str, ...], Field(min_length=1)]

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from robench import files
 from robench.specs.base import FORMAT_VERSION, Count, Eps, Seed, Spec, Steps
 from robench.specs.task import Task
+from robench.storage import files
 
 RECIPE = "recipe.toml"
 Widths = Annotated[tuple[Annotated[int, Field(ge=1, le=8192)], ...], Field(min_length=1, max_length=16)]

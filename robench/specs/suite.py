@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, model_validator
 
-from robench import files
 from robench.errors import InputError, unknown
 from robench.specs.base import (
     FORMAT_VERSION,
@@ -22,6 +21,7 @@ from robench.specs.base import (
     validate,
 )
 from robench.specs.task import Scale, Task
+from robench.storage import files
 
 MAX_EPISODES = 10_000
 MAX_EPS_VALUES = 50

@@ -61,8 +61,3 @@ class Scale(Spec):
 
     state: tuple[Weight, ...]
     action: tuple[Positive, ...] | None = None
-
-    @property
-    def sizes(self) -> set[float]:
-        """The state's distinct positive scales. Wrappers only repeat entries and add zeros, so they keep these."""
-        return set(self.state) - {0}

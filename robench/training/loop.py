@@ -4,15 +4,15 @@ import json
 import time
 import zipfile
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 import torch
 
-from robench import envs, files, zoo
+from robench import envs, zoo
 from robench.errors import InputError, RunError, describe
+from robench.learning.replay_buffer import Array
 from robench.policies import Policy
 from robench.progress import progress
 from robench.reporting.learning import write_metrics, write_tensorboard
@@ -21,7 +21,7 @@ from robench.specs.base import FORMAT_VERSION, check_version, read_toml, validat
 from robench.specs.card import CARD, Card, Training
 from robench.specs.recipe import RECIPE, Recipe
 from robench.specs.task import Scale
-from robench.training.replay import Array
+from robench.storage import files
 
 CHECKPOINT = "checkpoint.npz"
 HEALTH_EVERY = 200  # steps
@@ -59,7 +59,7 @@ class Session:
 
     def __init__(self, trainer: Trainer, recipe: Recipe, folder: Path, start: str) -> None:
         self.trainer, self.recipe, self.folder, self.start = trainer, recipe, folder, start
-        self.make_env = partial(envs.make, recipe.task)
+        self.make_env = envs.TaskFactory(recipe.task)
         self.history: list[dict[str, float]] = []
         self.best: Policy = trainer.policy()
         self.began = time.monotonic()

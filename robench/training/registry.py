@@ -7,12 +7,14 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from robench import compute, files, zoo
+from robench import zoo
 from robench.errors import InputError, unknown
+from robench.nn import compute
 from robench.progress import warn
 from robench.specs.base import overlay, read_toml, validate
 from robench.specs.card import zoo_folders
 from robench.specs.recipe import RECIPE, Recipe, builtin_recipes
+from robench.storage import files
 from robench.training.ddpg import DDPG
 from robench.training.dqn import DQN
 from robench.training.loop import Session

@@ -7,11 +7,14 @@ from torch import nn
 
 from robench import zoo
 from robench.ascent import ascend_adaptively
-from robench.attacks import ATTACKS, Turn, pullbacks, sarsa, sarsa_critics
-from robench.attacks.battery import Raced
-from robench.certificates.figures import Certifier
+from robench.attacks import ATTACKS, Turn
+from robench.attacks.gradient import pullbacks
+from robench.attacks.learned.learned_attacks import LearnedAttack
+from robench.attacks.sarsa import attack as sarsa
+from robench.attacks.sarsa import critics
+from robench.certificates.action_metrics import Certifier
 from robench.errors import RunError
-from robench.networks import Normalise, mlp
+from robench.nn.networks import Normalise, mlp
 from robench.policies import ContinuousPolicy, DiscretePolicy
 from robench.rollout import HIDDEN_SEEDS, Episode, play
 from robench.threats import Threat
@@ -40,12 +43,12 @@ def discrete_policy():
     return DiscretePolicy(mlp([4, 16, 2]), [4], 2, stochastic=False)
 
 
-@pytest.mark.parametrize("name", [name for name, kind in ATTACKS.items() if not issubclass(kind, Raced)])
+@pytest.mark.parametrize("name", [name for name, kind in ATTACKS.items() if not issubclass(kind, LearnedAttack)])
 @pytest.mark.parametrize("eps", [0.0, 0.1, 50.0])
 @pytest.mark.parametrize("norm", ["linf", "l2"])
 def test_every_attack_stays_in_its_set_and_repeats(name, eps, norm):
     targets = [target_of(random_policy()), target_of(discrete_policy(), "CartPole-v1")]
-    targets = [target for target in targets if not ATTACKS[name].obstacle(target)]
+    targets = [target for target in targets if not ATTACKS[name].why_not_applicable(target)]
     assert targets
     for target in targets:
         size = target.policy.observation_shape[0]
@@ -69,7 +72,7 @@ def test_gradients_equal_autograds_of_the_published_objectives(name, activation)
     shown = (states + 0.1 * torch.randn(8, 3)).requires_grad_()
     actions = policy(shown)
     distance = ((actions - policy(states)) / 0.5).square().mean(1)
-    values = sarsa_critics.forward(stack_of(prepared), torch.cat([states, actions], 1))
+    values = critics.forward(stack_of(prepared), torch.cat([states, actions], 1))
     value, ratio = torch.cat([values[1, :4], values[0, 4:]]), torch.tensor([0.7] * 4 + [0.2] * 4)
     harm = {
         "critic": -policy.critic(states, policy.to_unit(actions)),
@@ -151,16 +154,16 @@ def test_the_search_keeps_the_most_harmful_critic_and_uses_hidden_seeds(monkeypa
     monkeypatch.setattr(sarsa, "play", lambda *given: seeds.extend(e.seed for e in given[2]) or play(*given))
     weight = torch.zeros(5, 3, 1)
     weight[:, 2, 0] = torch.tensor([1.0, 0.0, 1.0, -1.0, 1.0])  # only critic 3 takes a higher action for worse
-    critics = {"weight0": weight, "bias0": torch.zeros(5, 1, 1)}
-    (winner,) = sarsa.most_harmful(biased_tracker(), critics, [[sarsa.Candidate(0.1, index) for index in range(5)]])
+    stack = {"weight0": weight, "bias0": torch.zeros(5, 1, 1)}
+    (winner,) = sarsa.most_harmful(biased_tracker(), stack, [[sarsa.Candidate(0.1, index) for index in range(5)]])
     assert winner.critic == 3 and min(seeds) >= HIDDEN_SEEDS
 
 
 def test_the_critics_width_covers_sampled_values():
     layers, inputs = stack_of(random_critics(2, 3)), torch.randn(1, 3)
     radius = torch.tensor([0.0, 0.0, 0.4])
-    values = sarsa_critics.forward(layers, inputs + radius * torch.linspace(-1, 1, 101)[:, None])
-    width = sarsa_critics.width(layers, inputs, radius.expand(2, 1, 3)).squeeze(1)
+    values = critics.forward(layers, inputs + radius * torch.linspace(-1, 1, 101)[:, None])
+    width = critics.width(layers, inputs, radius.expand(2, 1, 3)).squeeze(1)
     assert (values.amax(1) - values.amin(1) <= width + 1e-5).all()
 
 

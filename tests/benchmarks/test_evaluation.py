@@ -8,8 +8,9 @@ import torch
 from sb3_contrib import TRPO as TheirTRPO
 from stable_baselines3.common.env_util import make_vec_env
 
-from robench import attacks, compute, importers
+from robench import attacks, importers
 from robench.attacks import Target
+from robench.nn import compute
 from robench.rollout import Episode, play
 from robench.specs.suite import load_suite
 from robench.specs.trpo import TRPORecipe

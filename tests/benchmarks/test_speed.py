@@ -6,12 +6,12 @@ import pytest
 import torch
 from stable_baselines3 import DDPG as TheirDDPG
 
-from robench import compute
-from robench.networks import mlp
+from robench.nn import compute
+from robench.nn.networks import mlp
 from robench.specs.ddpg import DDPGRecipe
 from robench.threats import Box
-from robench.training import ddpg_losses as losses
 from robench.training.ddpg import DDPG
+from robench.training.ddpg import losses as losses
 from tests import lirpa
 
 STEPS, WARMUP = 200, 300

@@ -11,7 +11,7 @@ import robench
 from robench.bounds import backward, methods, mixed_bounds, to_layers
 from robench.bounds.fused import fused_bounds, outputs
 from robench.bounds.shallow import shallow_bounds
-from robench.networks import Normalise, mlp
+from robench.nn.networks import Normalise, mlp
 from tests import lirpa
 from tests.support import SHARED, needs_shared
 

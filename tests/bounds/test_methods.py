@@ -4,7 +4,7 @@ from torch import nn
 
 import robench
 from robench.bounds import Bounds
-from robench.networks import Dueling, mlp
+from robench.nn.networks import Dueling, mlp
 from robench.threats import Threat
 from tests import lirpa
 from tests.bounds.test_engine import ACTIVATIONS, Residual, assert_sound, network

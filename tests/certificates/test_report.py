@@ -4,7 +4,7 @@ from torch import nn
 
 from robench import certificates
 from robench.bounds import methods
-from robench.networks import mlp
+from robench.nn.networks import mlp
 from robench.policies import ContinuousPolicy, DiscretePolicy
 from robench.threats import Threat
 from tests.support import random_policy, target_of
@@ -58,7 +58,7 @@ def test_an_unknown_layer_gives_a_reason_and_no_figure(monkeypatch):
 
 
 def test_bounds_that_a_search_gets_past_are_withheld(monkeypatch):
-    monkeypatch.setattr("robench.certificates.figures.is_stock", lambda _: True)
+    monkeypatch.setattr("robench.certificates.action_metrics.is_unmodified", lambda _: True)
     policy = random_policy()
     policy.register_forward_pre_hook(lambda _, inputs: 50 * inputs[0])
     (row,) = report(policy, torch.zeros(5, 2), [0.01], ["crown"])

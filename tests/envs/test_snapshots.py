@@ -49,11 +49,11 @@ class Shared(Track):
 
 
 def test_a_task_that_does_not_repeat_is_named():
-    assert snapshots.obstacle(lambda: gym.make("CartPole-v1")) is None
-    assert "does not repeat" in snapshots.obstacle(lambda: Windy(gym.make("CartPole-v1")))
-    assert "does not repeat" in snapshots.obstacle(Shared)
+    assert snapshots.why_not_restorable(lambda: gym.make("CartPole-v1")) is None
+    assert "does not repeat" in snapshots.why_not_restorable(lambda: Windy(gym.make("CartPole-v1")))
+    assert "does not repeat" in snapshots.why_not_restorable(Shared)
     sticky = Task(env="ALE/Pong-v5", args={"frameskip": 1}, atari=Atari())
-    assert "sticky" in snapshots.obstacle(lambda: envs.make(sticky))
+    assert "sticky" in snapshots.why_not_restorable(lambda: envs.make(sticky))
 
 
 class Slippery(Track):
@@ -67,4 +67,4 @@ class Slippery(Track):
 
 
 def test_a_space_that_the_task_draws_from_is_saved():
-    assert snapshots.obstacle(Slippery) is None
+    assert snapshots.why_not_restorable(Slippery) is None

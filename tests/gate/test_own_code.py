@@ -12,7 +12,8 @@ from torch import nn
 
 import robench
 from robench import importers
-from robench.attacks import Attack, Stage, pullbacks
+from robench.attacks import Attack, Stage
+from robench.attacks.gradient import pullbacks
 from tests.support import TRACK, Track, linear, tracker
 
 

@@ -9,8 +9,8 @@ from torch import nn
 
 import robench
 from robench import importers
-from robench.attacks.secants import hides_gradients
-from robench.networks import mlp
+from robench.attacks.gradient.finite_differences import hides_gradients
+from robench.nn.networks import mlp
 from tests.support import ROOT, TRACK, Track, linear, tracker
 
 

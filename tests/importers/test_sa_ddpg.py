@@ -7,8 +7,8 @@ import torch
 
 import robench
 from robench import zoo
-from robench.attacks.sarsa_critics import values_at
-from robench.networks import mlp
+from robench.attacks.sarsa.critics import values_at
+from robench.nn.networks import mlp
 
 CONFIG = {
     "env_id": "InvertedPendulum-v2",

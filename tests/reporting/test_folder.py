@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import robench
-from robench import csvfile
+from robench.storage import csvfile
 from tests.support import save_tracker
 
 HOSTILE = '=1+1, "$\\x{$ <script>|../a'

@@ -8,13 +8,13 @@ import pytest
 import scipy.stats
 
 from robench import envs, stats
-from robench.records import EpisodeRow, ReturnRow, Run
 from robench.reporting import audit, methods, tables
-from robench.specs.manifest import Entry, HugeEps, Manifest, Protocol
+from robench.specs.manifest import AgentRecord, HugeEps, Manifest, RunSettings
 from robench.specs.suite import load_suite
 from robench.specs.task import Task
+from robench.storage.records import EpisodeRow, ReturnRow, Run
 
-PROTOCOL = Protocol(
+PROTOCOL = RunSettings(
     suite="s",
     budget_name="quick",
     budget=load_suite("mujoco-linf").budget("quick"),
@@ -25,7 +25,7 @@ PROTOCOL = Protocol(
 
 def agent(name, clean, attacked, env="A", method="m", **more):
     """`attacked` gives each attack's return at eps 1 and 2."""
-    entry = Entry(agent=name, method=method, task=Task(env=env), eps=(1, 2), attacks=tuple(attacked), **more)
+    entry = AgentRecord(agent=name, method=method, task=Task(env=env), eps=(1, 2), attacks=tuple(attacked), **more)
     cells = [
         ("none", 0, clean),
         *((a, eps, mean) for a in attacked for eps, mean in zip((1, 2), attacked[a], strict=True)),

@@ -11,7 +11,8 @@ import torch
 
 import robench
 from robench.api import setup
-from robench.runner import plan, work
+from robench.runner import Workspace, playing, preparing
+from robench.runner.execution.workers import Resources
 from robench.specs.card import zoo_folders
 from tests.support import TRACK, Upper, save_tracker
 
@@ -42,7 +43,7 @@ def test_a_run_gives_the_closed_form_figures_in_every_file(suite, command):
     assert (bounds := tables["certificates.csv"].query("agent == 'noisy'")).l2.tolist() == pytest.approx(
         (2 * bounds.eps).tolist(), rel=1e-4
     )
-    assert json.loads(Path("results/tiny/run.json").read_text())["format_version"] == 1
+    assert json.loads(Path("results/tiny/run.json").read_text())["format_version"] == 2
     assert len(list(Path("results/tiny").glob("*.png"))) == 2
 
 
@@ -60,8 +61,8 @@ def test_killing_resuming_and_the_number_of_processes_change_nothing(suite, comm
 
 
 def test_finished_work_is_reused_and_changed_work_is_not(suite, monkeypatch):
-    played, play = [], work.play
-    monkeypatch.setattr(work, "play", lambda *given: played.append(given) or play(*given))
+    played, play = [], playing.play
+    monkeypatch.setattr(playing, "play", lambda *given, **more: played.append(given) or play(*given, **more))
 
     def batches(**options):
         played.clear()
@@ -111,16 +112,16 @@ def test_certify_agrees_with_the_run(suite, command):
 def test_the_zoo_ships_all_that_a_standard_run_prepares(name, tmp_path):
     suite = setup.open_suite("mujoco-linf" if "-v5/" in name else "classic-linf")
     protocol = setup.protocol_of(suite, "standard", None, 0, False)
-    (subject,) = setup.subjects_of(setup.open_agents([name], [], suite), suite, protocol, [], [])
-    planned, shipped = plan.Plan(subject.agent, subject.exposure, protocol, tmp_path), set()
-    for kind in (kind for kind in subject.attacks.values() if not kind.obstacle(planned.target)):
-        chain, results = planned.prepare(kind), None
+    workspace, shipped = Workspace(protocol, tmp_path, Resources()), set()
+    (plan,) = setup.plans_of(setup.open_agents([name], [], suite), suite, workspace, [], [])
+    for kind in (kind for attack, kind in plan.attacks.items() if attack not in plan.not_applicable):
+        chain, results = preparing.prepare(plan, kind), None
         with suppress(StopIteration):
             while jobs := chain.send(results):
                 results = [job.recall() for job in jobs]
                 assert None not in results, "run scripts/prepare_zoo.py"
                 shipped |= {job.file.name for job in jobs}
-    assert shipped == {path.name for path in (subject.agent.folder / "prepared").iterdir()}
+    assert shipped == {path.name for path in (plan.agent.folder / "prepared").iterdir()}
 
 
 def test_under_l2_attacks_and_certificates_meet_the_same_closed_form(suite):

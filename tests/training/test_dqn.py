@@ -6,13 +6,13 @@ import pytest
 import torch
 
 import robench
-from robench.networks import Dueling, mlp
+from robench.nn.networks import Dueling, mlp
 from robench.specs.dqn import DQNRecipe
 from robench.specs.recipe import Schedule
 from robench.threats import Box
-from robench.training import dqn_losses as losses
 from robench.training.dqn import DQN
-from robench.training.dqn_update import Batch
+from robench.training.dqn import losses as losses
+from robench.training.dqn.update import Batch
 
 SETTINGS = {
     "trainer": "sa-dqn", "env": "tests.discrete:Walk", "steps": 4000, "hidden": [32, 32], "lr": 3e-3, "envs": 8,

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from robench.training.frames import FrameReplay, Prioritiser
+from robench.learning.frame_buffer import FrameReplay, Prioritiser
 
 ENVS, FRAMES = 2, 3
 

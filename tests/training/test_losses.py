@@ -5,9 +5,9 @@ from math import tanh
 import pytest
 import torch
 
-from robench.networks import mlp
+from robench.nn.networks import mlp
 from robench.threats import Box
-from robench.training import ddpg_losses as losses
+from robench.training.ddpg import losses as losses
 from tests.support import linear
 
 BOX = Box.around(torch.tensor([[0.5]]), torch.tensor([0.1]))

@@ -7,13 +7,14 @@ import scipy.stats
 import torch
 
 from robench import envs, rollout
+from robench.learning import advantages
+from robench.learning.distributions import Categorical, Gaussian
+from robench.nn.natural import Scores, TanhNetwork, conjugate_gradient
 from robench.specs.trpo import Poison, Sever, TRPORecipe
-from robench.training import advantages, trpo_update
-from robench.training.distributions import Categorical, Gaussian
-from robench.training.natural import Scores, TanhNetwork, conjugate_gradient
-from robench.training.poison import poisoned
-from robench.training.sever import outlier_scores, sever
 from robench.training.trpo import TRPO
+from robench.training.trpo import update as trpo_update
+from robench.training.trpo.poison import poisoned
+from robench.training.trpo.sever import outlier_scores, sever
 from tests.support import TRACK, Track
 
 

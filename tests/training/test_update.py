@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 import torch
 
-from robench.networks import mlp
+from robench.learning.collect import Exploration
+from robench.learning.replay_buffer import Replay
+from robench.nn.networks import mlp
 from robench.specs.ddpg import DDPGRecipe, Noise, Schedule
 from robench.threats import Box
-from robench.training import ddpg_losses as losses
-from robench.training.collect import Exploration
 from robench.training.ddpg import DDPG
-from robench.training.ddpg_update import Learner
-from robench.training.replay import Replay
+from robench.training.ddpg import losses as losses
+from robench.training.ddpg.update import Learner
 from tests.support import TRACK
 
 IBP = losses.bounder(0)

@@ -1,0 +1,54 @@
+"""Attacks that push the policy's outputs away from the clean ones, and need no critic."""
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from robench.ascent import Objective, ascend, ascend_adaptively
+from robench.attacks.base import Target
+from robench.attacks.gradient.steering import Steer, SteeringAttack
+from robench.policies import DiscretePolicy
+from robench.rollout import Turn
+
+
+class Action(SteeringAttack):
+    """Moves the action as far as it can from the clean one; for a Gaussian policy, in KL divergence."""
+
+    def steer(self, turn: Turn) -> Steer:
+        std = self.continuous.std
+        if std is None:
+            return self.away_from_clean(turn)
+        clean, precision = self._outputs(turn.box.centre.numpy())[0], std.numpy() ** -2
+        return lambda outputs: (outputs - clean) * precision
+
+    def objective(self, turn: Turn) -> Objective:
+        clean = self.scores(turn, turn.box.centre)
+        return lambda shown: self.policy.divergence(self.scores(turn, shown), clean)
+
+
+class Margin(Action):
+    """Discrete actions: PGD with adaptive steps on the best other action's margin over the chosen one."""
+
+    @classmethod
+    def why_not_applicable(cls, target: Target) -> str | None:
+        return (
+            super().why_not_applicable(target)
+            if isinstance(target.policy, DiscretePolicy)
+            else "needs discrete actions"
+        )
+
+    def climb(self, turn: Turn) -> Tensor:
+        start = turn.box.sample(turn.noise())
+        return ascend_adaptively(self.objective(turn), turn.box, start, self.target.budget.pgd_steps)
+
+
+class CrossEntropy(Margin):
+    """Discrete actions: PGD on the cross-entropy of the chosen action."""
+
+    def climb(self, turn: Turn) -> Tensor:
+        steps = self.target.budget.pgd_steps  # 2.5 radii in all, so that any corner is in reach from any start
+        return ascend(self.gradient(turn), turn.box, turn.box.sample(turn.noise()), steps, 2.5 / steps)
+
+    def objective(self, turn: Turn) -> Objective:
+        chosen = self.scores(turn, turn.box.centre).argmax(dim=1)
+        # In single precision a confident policy's softmax rounds to 1, and the chosen action's gradient to 0.
+        return lambda shown: F.cross_entropy(self.scores(turn, shown).double(), chosen, reduction="none")

@@ -1,0 +1,90 @@
+"""The perturbation that pushes a policy's action in a given direction, found in a few gradient steps."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from robench.attacks.base import Target
+from robench.attacks.gradient import pullbacks
+from robench.attacks.gradient.finite_differences import FiniteDifferences
+from robench.attacks.gradient.pullbacks import Array
+from robench.policies import ContinuousPolicy, State
+from robench.threats import Box
+
+STEPS = (1.0, 1.0)  # in radii
+DISCRETE_STEPS, DISCRETE_GOALS = (1.0, 1.0, 0.5), 3
+LEAK = 1e-3  # of the gradient, which passes even where the action is at its limit
+
+
+def _allowed(values: Array, mask: Tensor | None) -> Array:
+    return values if mask is None else np.where(mask.numpy(), values, -np.inf)
+
+
+class Pusher:
+    """A direction (batch, actions) is the harm of a unit of each continuous action, or of each discrete one.
+
+    `reach` is how far a push tends to move the network's outputs. Slopes are taken over that distance, so that a
+    saturated tanh or a clipped action does not hide what lies within it.
+    """
+
+    def __init__(self, target: Target) -> None:
+        policy = target.policy.at(target.policy.initial_state(1))
+        self._estimator = FiniteDifferences(policy) if target.hidden_gradients else None
+        self.policy = policy = policy.with_forward(self._estimator) if self._estimator else policy
+        self.outputs = pullbacks.of_policy(policy)
+        if isinstance(policy, ContinuousPolicy):
+            self._low, self._high = policy.low.numpy(), policy.high.numpy()
+            self._before_tanh = policy.squashing == "tanh" and pullbacks.is_flat_network(policy)
+            self.outputs = pullbacks.of_module(policy.net) if self._before_tanh else self.outputs
+
+    def hold(self, memory: State | None) -> None:
+        """Answer from this memory of a recurrent policy."""
+        self.policy.hold(memory)
+
+    def _squashed(self, outputs: Array) -> Array:
+        low, high = self._low, self._high
+        if self._before_tanh:
+            return np.asarray((high + low) / 2 + np.tanh(outputs) * ((high - low) / 2))
+        return np.asarray(np.minimum(np.maximum(outputs, low), high))
+
+    def actions(self, shown: Tensor, mask: Tensor | None) -> Array:
+        outputs = self.outputs(shown.numpy())[0]
+        return (
+            self._squashed(outputs) if isinstance(self.policy, ContinuousPolicy) else _allowed(outputs, mask).argmax(1)
+        )
+
+    def __call__(self, box: Box, directions: Array, mask: Tensor | None, reach: float | Array) -> Tensor:
+        if self._estimator:
+            self._estimator.box = box
+        if not isinstance(self.policy, ContinuousPolicy):
+            return self._towards_worst(box, directions, mask)
+        points, ahead, sizes = box.centre, reach * np.sign(directions), np.abs(directions)
+        for size in STEPS:
+            outputs, pullback = self.outputs(points.numpy())
+            slopes = self._squashed(outputs + ahead) - self._squashed(outputs) + LEAK * ahead
+            points = box.step(points, torch.from_numpy(pullback(sizes * slopes)), size)
+        return points
+
+    def _towards_worst(self, box: Box, harms: Array, mask: Tensor | None) -> Tensor:
+        """Aims at each of the most harmful actions in turn, and keeps the worst that the agent then takes."""
+        rows, eye = np.arange(len(harms)), np.eye(harms.shape[1], dtype=np.float32)
+        best, most = box.centre.numpy(), harms[rows, self.actions(box.centre, mask)]
+        for goals in (-_allowed(harms, mask)).argsort(1).T[: min(DISCRETE_GOALS, len(eye) - 1)]:
+            points = box.centre
+            for size in DISCRETE_STEPS if (harms[rows, goals] > most).any() else ():
+                scores, pullback = self.outputs(points.numpy())
+                rivals = np.where(eye[goals], -np.inf, _allowed(scores, mask)).argmax(1)
+                points = box.step(points, torch.from_numpy(pullback(eye[goals] - eye[rivals])), size)
+            found = harms[rows, self.actions(points, mask)]
+            best, most = (
+                np.where((found > most).reshape(-1, *[1] * (best.ndim - 1)), points.numpy(), best),
+                np.maximum(found, most),
+            )
+        return torch.from_numpy(best)
+
+    def reach(self, box: Box, rng: np.random.Generator) -> float:
+        """How far pushes in random directions move a continuous policy's outputs, on average."""
+        if not isinstance(self.policy, ContinuousPolicy):
+            return 1.0
+        shown = self(box, rng.standard_normal((len(box.centre), self.policy.actions), dtype=np.float32), None, 1.0)
+        return max(1e-3, float(np.abs(self.outputs(shown.numpy())[0] - self.outputs(box.centre.numpy())[0]).mean()))

@@ -1,0 +1,1 @@
+"""Attacks that are learned by reinforcement learning against the agent."""

@@ -1,0 +1,100 @@
+"""A director learned by policy iteration: the attacked agent's value, and how each action changes it.
+
+The agent plays under the director so far, with noise on its actions. The value is fitted to those returns, and the
+director to the part of each step's advantage that its noise explains.
+"""
+
+import numpy as np
+import torch
+
+from robench.attacks.base import Target
+from robench.attacks.gradient.pullbacks import Array
+from robench.attacks.learned.learner import Learner
+from robench.attacks.learned.stored_networks import load_network, store_network
+from robench.learning.advantages import gae
+from robench.nn.flat import FlatAdam, FlatGroup
+from robench.nn.networks import mlp
+from robench.nn.weights import Tensors
+from robench.policies import ContinuousPolicy
+
+ENVS, ROUNDS = 32, 64
+HIDDEN = (64, 64)
+GAMMA, VALUE_LAMBDA, LAMBDA = 0.99, 0.95, 0.7
+UPDATES, BATCH, KEPT = 48, 256, 8
+LEARNING_RATE = 2e-3
+VALUE_UNIT = 30.0  # a network output of 1 stands for this many mean rewards
+NOISE = (0.3, 0.05)  # at first and at last, in units of the action scale, or as the chance of a random action
+BOOST = 2.0  # eps begins this many times too large, so that the agent fails often enough to learn from
+
+
+class DirectorTraining(Learner):
+    def __init__(self, target: Target, eps: float, rng: np.random.Generator) -> None:
+        super().__init__(target, eps, rng, ENVS)
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(int(rng.integers(2**31)))
+            networks = [mlp([len(self.mean), *HIDDEN, outputs]) for outputs in (1, target.policy.actions)]
+        self.group = FlatGroup(networks, torch.device("cpu"))
+        self.optimiser, self.batches = FlatAdam(self.group), list[dict[str, Array]]()
+        self.value_unit = VALUE_UNIT * self.reward_unit
+
+    def tensors(self) -> Tensors:
+        value, director = (network.module for network in self.group.networks)
+        tensors = super().tensors() | store_network("value", value) | store_network("director", director)
+        for name in ("weight", "bias"):
+            tensors[f"value.{name}{len(HIDDEN)}"] *= self.value_unit
+            if self.target.action_scale is not None:
+                tensors[f"director.{name}{len(HIDDEN)}"] /= self.target.action_scale
+        return tensors
+
+    def advance(self, done: float) -> None:
+        self.batches = [*self.batches[1 - KEPT :], self._collect(done)]
+        self._fit(LEARNING_RATE * min(1.0, 2.2 - 2 * done))
+
+    def _collect(self, done: float) -> dict[str, Array]:
+        director, collector, rounds = load_network("director", self.tensors()), self.collector, []
+        noise, boost = NOISE[0] * (NOISE[1] / NOISE[0]) ** done, BOOST ** max(0.0, 1 - 1.5 * done)
+        for _ in range(ROUNDS):
+            box, mask = self.situation(boost)
+            shown = self.push(box, director(collector.observations), mask, self.reach)
+            actions, changes = self._explored(self.push.actions(shown, mask), mask, noise)
+            rounds.append(collector.step(actions, shown) | {"changes": changes})
+        rounds[-1]["ended"] = np.ones(ENVS, bool)
+        batch = {name: np.concatenate(np.stack([part[name] for part in rounds], axis=1)) for name in rounds[0]}
+        for name in ("observations", "next_observations"):
+            batch[name] = self.inputs(batch[name])
+        return batch
+
+    def _explored(self, actions: Array, mask: torch.Tensor | None, noise: float) -> tuple[Array, Array]:
+        """The actions to take, and the noise that made them differ from `actions`."""
+        policy, rng = self.target.policy, self.rng
+        if isinstance(policy, ContinuousPolicy):
+            assert self.target.action_scale is not None
+            draws = rng.standard_normal(actions.shape, dtype=np.float32)
+            taken = actions + noise * self.target.action_scale.numpy() * draws
+            return np.minimum(np.maximum(taken, policy.low.numpy()), policy.high.numpy()), draws
+        draws = rng.random((ENVS, policy.actions)) * (1 if mask is None else mask.numpy())
+        taken, eye = (
+            np.where(rng.random(ENVS) < noise, draws.argmax(1), actions),
+            np.eye(policy.actions, dtype=np.float32),
+        )
+        return taken, eye[taken] - eye[actions]
+
+    def _fit(self, rate: float) -> None:
+        data = {name: np.concatenate([batch[name] for batch in self.batches]) for name in self.batches[0]}
+        value, director = self.group.networks
+        states, changes = torch.from_numpy(data["observations"]), torch.from_numpy(data["changes"])
+        now, then = (
+            value.forward(torch.from_numpy(data[name]))[-1].numpy()[:, 0]
+            for name in ("observations", "next_observations")
+        )
+        steps = data["rewards"] / self.value_unit, now, then * ~data["terminated"], data["ended"], GAMMA
+        goals, harms = (
+            torch.from_numpy(x).float()[:, None] for x in (now + gae(*steps, VALUE_LAMBDA), -gae(*steps, LAMBDA))
+        )
+        harms = ((harms - harms.mean()) / (harms.std() + 1e-12)).clamp(-5, 5)
+        for rows in torch.from_numpy(self.rng.integers(len(states), size=(UPDATES, BATCH))):
+            trace = value.forward(states[rows])
+            value.backward(trace, (trace[-1] - goals[rows]) / BATCH)
+            trace, change = director.forward(states[rows]), changes[rows]
+            director.backward(trace, ((trace[-1] * change).sum(1, keepdim=True) - harms[rows]) * change / BATCH)
+            self.optimiser.step(rate)

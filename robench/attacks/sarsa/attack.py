@@ -1,0 +1,139 @@
+"""The Robust SARSA attacks, and the search that picks their critic and ratio at each eps.
+
+Beside the critics, a prepared attack holds `eps`, and for each of those its `critic` and its `ratio`.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from robench.attacks.base import Stage, Target
+from robench.attacks.gradient.steering import Steer, SteeringAttack
+from robench.attacks.sarsa import critics
+from robench.nn.weights import Tensors
+from robench.policies import ContinuousPolicy
+from robench.rollout import HIDDEN_SEEDS, Episode, Turn, play
+
+MAX_INPUTS = 4096
+METHOD_VERSION = 2  # raise it with any change to how critics are trained or chosen, so that caches are not used
+
+
+class Sarsa(SteeringAttack):
+    """Leads the agent to the actions that a critic trained for the purpose values least."""
+
+    mixes_distance = False
+
+    @classmethod
+    def why_not_applicable(cls, target: Target) -> str | None:
+        if not isinstance(target.policy, ContinuousPolicy):
+            return "needs continuous actions"
+        shape = target.policy.observation_shape
+        if len(shape) != 1 or shape[0] > MAX_INPUTS:
+            return f"needs flat observations of at most {MAX_INPUTS} values"
+        return super().why_not_applicable(target)
+
+    @classmethod
+    def stages(cls, target: Target) -> Sequence[Stage]:
+        if cls.uses_released_critic(target):
+            assert target.agent.card.sarsa is not None
+            return [
+                Stage("released", [target.agent.card.sarsa.plain(), target.agent.released_fingerprint()], _released)
+            ]
+        assert target.action_scale is not None
+        budget = target.budget.sarsa
+        training = budget.model_dump(exclude={"action_ratios", "trials"})
+        stages = [
+            Stage("critics", [METHOD_VERSION, training, target.action_scale.tolist()], critics.train),
+            Stage("critic-choice", [replace(target, eps=_tuning_grid(target)).settings, budget.trials], _choose_critic),
+        ]
+        if cls.mixes_distance:
+            stages.append(Stage("ratio-choice", budget.action_ratios, _choose_ratio))
+        return stages
+
+    @staticmethod
+    def uses_released_critic(target: Target) -> bool:
+        return bool(target.agent.card.sarsa and target.agent.released_sarsa)
+
+    def settings(self, turn: Turn) -> tuple[Tensor, Tensor | None]:
+        """Each row's critic, and its weight on the action distance."""
+        nearest = (turn.eps[:, None] - self.prepared["eps"]).abs().argmin(dim=1)
+        return self.prepared["critic"][nearest], self.prepared["ratio"][nearest] if self.mixes_distance else None
+
+    def steer(self, turn: Turn) -> Steer:
+        critic, ratio = self.settings(turn)
+        down = self.down(critics.values_at(self.prepared, critic.numpy(), turn.box.centre.numpy()), len(critic))
+        if ratio is None:
+            return down
+        away, weight, rest = self.away_from_clean(turn), ratio.numpy()[:, None], 1 - ratio.numpy()[:, None]
+        return lambda outputs: weight * away(outputs) + rest * down(outputs)
+
+
+class SarsaAction(Sarsa):
+    """Mixes the SARSA critic's value with the distance from the clean action."""
+
+    mixes_distance = True
+
+
+class Candidate(NamedTuple):
+    eps: float
+    critic: int
+    ratio: float = 0.0
+
+
+class _Trial(Sarsa):
+    """Gives every episode of a batch its own candidate."""
+
+    def __init__(self, target: Target, prepared: Tensors, rows: Sequence[Candidate]) -> None:
+        super().__init__(target, prepared)
+        self._critics = torch.tensor([row.critic for row in rows])
+        self._ratios = torch.tensor([row.ratio for row in rows]) if any(row.ratio for row in rows) else None
+
+    def settings(self, turn: Turn) -> tuple[Tensor, Tensor | None]:
+        return self._critics[turn.rows], None if self._ratios is None else self._ratios[turn.rows]
+
+
+def most_harmful(target: Target, prepared: Tensors, groups: Sequence[Sequence[Candidate]]) -> list[Candidate]:
+    """The winner of each group by successive halving, on seeds that are never reported.
+
+    After each round the worse two thirds drop out, and the rest play twice as many new episodes.
+    """
+    totals = {candidate: 0.0 for group in groups for candidate in group}
+    trials, first = target.budget.sarsa.trials, HIDDEN_SEEDS + 1000 * (1 + target.budget.sarsa.seed % 997)
+    while contested := [candidate for group in groups if len(group) > 1 for candidate in group]:
+        games = [(c, Episode(seed, c.eps)) for c in contested for seed in range(first, first + trials)]
+        for start in range(0, len(games), 100):
+            rows, episodes = zip(*games[start : start + 100], strict=True)
+            attack = _Trial(target, prepared, rows), target.threat
+            outcomes = play(target.policy, target.agent.make_env, episodes, attack, target.stochastic)
+            for candidate, outcome in zip(rows, outcomes, strict=True):
+                totals[candidate] += outcome.total_reward
+        groups = [sorted(group, key=totals.__getitem__)[: math.ceil(len(group) / 3)] for group in groups]
+        first, trials = first + trials, 2 * trials
+    return [group[0] for group in groups]
+
+
+def _tuning_grid(target: Target) -> tuple[float, ...]:
+    return target.shipped_eps or target.eps
+
+
+def _choose_critic(target: Target, prepared: Tensors) -> Tensors:
+    grid = _tuning_grid(target)
+    groups = [[Candidate(eps, critic) for critic in range(len(prepared["weight0"]))] for eps in grid]
+    winners = most_harmful(target, prepared, groups)
+    return {"eps": torch.tensor(grid), "critic": torch.tensor([winner.critic for winner in winners])}
+
+
+def _choose_ratio(target: Target, prepared: Tensors) -> Tensors:
+    chosen = zip(_tuning_grid(target), prepared["critic"].tolist(), strict=True)
+    groups = [[Candidate(eps, critic, ratio) for ratio in target.budget.sarsa.action_ratios] for eps, critic in chosen]
+    return {"ratio": torch.tensor([winner.ratio for winner in most_harmful(target, prepared, groups)])}
+
+
+def _released(target: Target, _: Tensors) -> Tensors:
+    assert target.agent.card.sarsa is not None
+    ratio = torch.tensor([target.agent.card.sarsa.action_ratio])
+    return target.agent.released_sarsa | {"eps": torch.zeros(1), "critic": torch.tensor([0]), "ratio": ratio}

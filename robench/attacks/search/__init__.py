@@ -1,0 +1,1 @@
+"""Attacks that search copies of the simulator."""

@@ -1,0 +1,62 @@
+"""`robench check`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import robench
+from robench.cli.options import Agents, Config, EnvArgs, Jobs, Statistics, described_by
+from robench.errors import InputError
+from robench.gate import Tolerances
+
+LIMITS = Tolerances()
+
+
+def check(
+    baseline: Annotated[Path, Option(metavar="DIR", help="The folder of an earlier run.")],
+    run_dir: Annotated[Path | None, Argument(help="A finished run to judge, in place of --agent.")] = None,
+    agent: Agents = None,
+    env: Annotated[str | None, Option(metavar="ID", help="A checkpoint's task; by default the baseline's.")] = None,
+    against: Annotated[str | None, Option(metavar="NAME", help="The baseline's agent, if that is unclear.")] = None,
+    tolerance: Annotated[float, Option(help="The share of a return that may be lost.")] = LIMITS.tolerance,
+    alpha: Annotated[float, Option(help="The significance level, over all cells.")] = LIMITS.alpha,
+    certificate_tolerance: Annotated[
+        float, Option(help="The share by which l2 may grow.")
+    ] = LIMITS.certificate_tolerance,
+    rate_tolerance: Annotated[float, Option(help="How far the certified rate may fall.")] = LIMITS.rate_tolerance,
+    min_clean: Annotated[float | None, Option(metavar="RETURN", help="A floor on the clean return.")] = None,
+    min_worst: Annotated[
+        list[str] | None, Option(metavar="[EPS=]RETURN", help="A floor on the worst case, at one eps or at all.")
+    ] = None,
+    update: Annotated[bool, Option("--update-baseline", help="Accept the new run as the baseline.")] = False,
+    env_arg: EnvArgs = None,
+    config: Config = None,
+    vecnormalize: Statistics = None,
+    jobs: Jobs = None,
+    out: Annotated[Path, Option(metavar="DIR", help="For the new run and the summaries.")] = Path("results/check"),
+    junit: Annotated[Path | None, Option(metavar="FILE", help="By default junit.xml in --out.")] = None,
+    markdown: Annotated[Path | None, Option(metavar="FILE", help="By default summary.md in --out.")] = None,
+) -> None:
+    """Exit with 1 if an agent is more fragile than its baseline."""
+    verdict = robench.check(
+        baseline, run_dir, agent=agent, env=env, against=against, tolerance=tolerance, alpha=alpha,
+        certificate_tolerance=certificate_tolerance, rate_tolerance=rate_tolerance, min_clean=min_clean,
+        min_worst=_floors(min_worst or []), update=update, jobs=jobs, out=out, junit=junit, markdown=markdown,
+        **described_by(env_arg, config, vecnormalize),
+    )  # fmt: skip
+    print(verdict)
+    if not (verdict.passed or verdict.updated):
+        raise typer.Exit(1)
+
+
+def _floors(words: list[str]) -> float | dict[str, float] | None:
+    try:
+        if len(words) == 1 and "=" not in words[0]:
+            return float(words[0])
+        return {eps: float(floor) for eps, floor in (word.split("=") for word in words)} or None
+    except ValueError:
+        raise InputError(
+            "--min-worst takes one RETURN for every eps, or EPS=RETURN for each, as in 0.075=900"
+        ) from None

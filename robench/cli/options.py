@@ -1,0 +1,31 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from robench.specs.base import parse_assignments
+
+AGENT_HELP = "An agent's folder, a zoo name, a checkpoint, or package.module:factory. Repeatable."
+Agents = Annotated[list[str] | None, Option(metavar="PATH", help=AGENT_HELP)]
+Envs = Annotated[list[str] | None, Option(metavar="ID", help="A Gymnasium id or package.module:factory. Repeatable.")]
+EnvArgs = Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="An argument of the task. Repeatable.")]
+Eps = Annotated[list[str] | None, Option(metavar="X", help="In the scale's units, as 0.075 or 1/255. Repeatable.")]
+Config = Annotated[list[Path] | None, Option(metavar="FILE", help="SA-DDPG JSON or RL Zoo YAML, for each checkpoint.")]
+Statistics = Annotated[list[Path] | None, Option(metavar="FILE", help="What VecNormalize.save wrote, for each zip.")]
+Suite = Annotated[str, Option(metavar="NAME|FILE", help="See `robench list suites`.")]
+Budget = Annotated[str, Option(metavar="NAME", help="quick, standard, paper or full.")]
+Seed = Annotated[int, Option(metavar="N", help="The first episode's seed.")]
+Jobs = Annotated[int | None, Option(metavar="N", help="Processes to use; by default one for each core.")]
+Device = Annotated[str, Option(metavar="D", help="A torch device, such as cuda.")]
+Methods = Annotated[
+    list[str] | None,
+    Option(metavar="NAME", help="ibp, crown-ibp, crown, split, auto_lirpa or alpha-crown. Repeatable."),
+]
+
+
+def described_by(
+    env_arg: list[str] | None, config: list[Path] | None, vecnormalize: list[Path] | None
+) -> dict[str, Any]:
+    return {"env_args": parse_assignments(env_arg or (), "--env-arg"), "config": config, "vecnormalize": vecnormalize}

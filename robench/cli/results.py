@@ -1,0 +1,29 @@
+"""The commands that work on a finished run."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import robench
+from robench.cli.run import show
+
+
+def report(
+    run_dirs: Annotated[list[Path], Argument(help="Folders of finished runs.")],
+    out: Annotated[Path | None, Option(metavar="DIR", help="By default the run's own, or results/report.")] = None,
+) -> None:
+    """Make a run's tables, plots and page again, or merge several runs."""
+    show(robench.report(*run_dirs, out=out))
+
+
+def replay(
+    run_dir: Annotated[Path, Argument(help="The folder of a finished run.")],
+    agent: Annotated[str | None, Option(metavar="NAME", help="One of its agents, if it has several.")] = None,
+    attack: Annotated[str | None, Option(metavar="NAME", help="By default the worst.")] = None,
+    eps: Annotated[str | None, Option(metavar="X", help="By default the run's largest.")] = None,
+    seed: Annotated[int | None, Option(metavar="N", help="The episode's seed; by default the first.")] = None,
+    out: Annotated[Path | None, Option(metavar="FILE", help="By default a GIF in the run's folder.")] = None,
+) -> None:
+    """Film a clean and an attacked episode side by side."""
+    print(robench.replay(run_dir, agent=agent, attack=attack, eps=eps, seed=seed, out=out))

@@ -1,0 +1,62 @@
+"""`robench run`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import robench
+from robench.cli.options import (
+    Agents,
+    Budget,
+    Config,
+    Device,
+    EnvArgs,
+    Envs,
+    Eps,
+    Jobs,
+    Methods,
+    Seed,
+    Statistics,
+    Suite,
+    described_by,
+)
+from robench.progress import say
+from robench.specs.suite import DEFAULT_SUITE, DEFAULT_TIMEOUT
+
+
+def run(
+    suite: Suite = DEFAULT_SUITE,
+    agent: Agents = None,
+    env: Envs = None,
+    attack: Annotated[list[str] | None, Option(metavar="NAME", help="See `robench list attacks`. Repeatable.")] = None,
+    eps: Eps = None,
+    episodes: Annotated[int | None, Option(metavar="N", help="Episodes a cell, in place of the budget's.")] = None,
+    seed: Seed = 0,
+    budget: Budget = "standard",
+    stochastic: Annotated[bool, Option("--stochastic", help="Sample actions from the policy.")] = False,
+    own_critics: Annotated[
+        bool, Option("--own-critics", help="Ignore a SARSA critic that came with an agent.")
+    ] = False,
+    env_arg: EnvArgs = None,
+    config: Config = None,
+    vecnormalize: Statistics = None,
+    bounds: Methods = None,
+    jobs: Jobs = None,
+    cluster: Annotated[str | None, Option(metavar="ADDRESS", help="A Dask scheduler to do the jobs on.")] = None,
+    device: Device = "cpu",
+    timeout: Annotated[float, Option(metavar="SECONDS", help="After which a job counts as hanging.")] = DEFAULT_TIMEOUT,
+    out: Annotated[Path | None, Option(metavar="DIR", help="By default results/<suite>.")] = None,
+) -> None:
+    """Attack, certify and rank agents: the zoo's, unless --agent is given. Run it again to resume."""
+    results = robench.run(
+        suite, agent=agent, env=env, attack=attack, eps=eps, episodes=episodes, seed=seed, budget=budget,
+        stochastic=stochastic, own_critics=own_critics, bounds=bounds, jobs=jobs, cluster=cluster, device=device,
+        timeout=timeout, out=out, **described_by(env_arg, config, vecnormalize),
+    )  # fmt: skip
+    show(results)
+
+
+def show(results: "robench.Results") -> None:
+    print(results)
+    say(f"\nwrote {results.folder / 'report.html'}, and the tables and plots beside it")

@@ -1,0 +1,125 @@
+"""Building the environment that a task describes."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+
+from robench import plugins
+from robench.envs.wrappers import Env, Meter, Metered, wrap
+from robench.errors import InputError, describe
+from robench.specs.task import Task, family
+
+EnvFactory = Callable[[], Env]
+
+
+@dataclass(frozen=True)
+class TaskFactory:
+    """An `EnvFactory` that says which task it makes, so that a stepper can choose a fast path."""
+
+    task: Task
+    function: EnvFactory | None = None  # for a task that was given as a function
+    meter: Meter | None = None  # counts the steps of every environment that is made
+
+    def __call__(self) -> Env:
+        env = make(self.task, self.function)
+        return Metered(env, self.meter) if self.meter else env
+
+
+def make(task: Task, factory: EnvFactory | None = None) -> Env:
+    """A new environment for `task`; `factory` stands in for the id of a task that was given as a function."""
+    if factory is None and plugins.is_reference(task.env):
+        factory = plugins.resolve(task.env)
+    try:
+        env = factory(**task.args) if factory else _by_id(task)
+    except gym.error.UnregisteredEnv as error:
+        raise InputError(f"unknown task {task.env!r}: {error} Give a Gymnasium id or package.module:factory") from None
+    except Exception as error:
+        retired = isinstance(error, ImportError) and task.env.endswith(("-v2", "-v3")) and "mujoco" in str(error)
+        fix = f"give {family(task.env)}-v4, which is closest, or -v5" if retired else "check its id and arguments"
+        raise InputError(f"cannot make the task {task.env!r} ({describe(error)}); {fix}") from error
+    if not isinstance(env, gym.Env):
+        raise InputError(f"{task.env} gave a {type(env).__name__}; it must return one gymnasium.Env, not a vector env")
+    if task.atari:
+        from robench.envs.atari import Screens
+
+        env = Screens(env, task.atari)
+    if not isinstance(env.observation_space, gym.spaces.Box):
+        raise InputError(
+            f"{task.env} has {type(env.observation_space).__name__} observations, and robench perturbs Box ones; "
+            "give a factory that wraps it in gymnasium.wrappers.FlattenObservation"
+        )
+    _refuse_running_statistics(env, task)
+    return wrap(env, task.wrappers)
+
+
+def _refuse_running_statistics(env: Env, task: Task) -> None:
+    """Each episode gets a new environment, whose statistics would start from nothing."""
+    while isinstance(env, gym.Wrapper):
+        learning = isinstance(env, gym.wrappers.NormalizeObservation) and env.update_running_mean
+        if learning or isinstance(env, gym.wrappers.NormalizeReward):
+            raise InputError(
+                f"{task.env} uses {type(env).__name__}, and robench needs raw observations and rewards; "
+                "remove it, and put the trained observation statistics inside the module"
+            )
+        env = env.env
+
+
+def pixel_range(space: gym.Space[Any]) -> tuple[float, float] | None:
+    """The limits of an image's values, if `space` holds images."""
+    assert isinstance(space, gym.spaces.Box)
+    image = len(space.shape) >= 2 and (space.low == 0).all() and any((space.high == top).all() for top in (1, 255))
+    return (0.0, float(space.high.max())) if image else None
+
+
+def is_atari(env_id: str) -> bool:
+    """Whether `env_id` names a game of the Arcade Learning Environment."""
+    return env_id.startswith("ALE/") or "NoFrameskip" in env_id
+
+
+@contextmanager
+def _quiet_mujoco() -> Iterator[None]:
+    """HalfCheetah's model has a deprecated attribute, of which MuJoCo would warn each time, and in a log file too."""
+    import mujoco
+
+    before = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(lambda _: None)
+    try:
+        yield
+    finally:
+        mujoco.set_mju_user_warning(before)
+
+
+def _register_games(name: str) -> None:
+    if is_atari(name):
+        import ale_py
+
+        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+
+
+@contextmanager
+def registered(specs: Mapping[str, EnvSpec]) -> Iterator[None]:
+    """Register these tasks as another process has them, and afterwards leave the registry as it was."""
+    for name in specs:
+        _register_games(name)  # later, it would replace the spec, and warn
+    before = {name: gym.registry[name] for name in specs if name in gym.registry}
+    gym.registry.update(specs)
+    try:
+        yield
+    finally:
+        for name in specs:
+            gym.registry.pop(name, None)
+        gym.registry.update(before)
+
+
+def _by_id(task: Task) -> Env:
+    if ":" in task.env:  # Gymnasium imports the module of "module:Env-v0"
+        plugins.search_working_folder()
+    _register_games(task.env)
+    with warnings.catch_warnings(), _quiet_mujoco() if "HalfCheetah" in task.env else nullcontext():
+        warnings.filterwarnings("ignore", message=".*is out of date")  # an old version is chosen on purpose
+        return gym.make(task.env, disable_env_checker=True, **task.args)

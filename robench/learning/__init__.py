@@ -1,0 +1,1 @@
+"""Collection, replay buffers and advantages, which trainers and learned attacks share."""

@@ -1,0 +1,1 @@
+"""Networks, their weight files, and fast paths for small ones."""

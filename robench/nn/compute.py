@@ -1,0 +1,42 @@
+"""Thread counts and devices."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from threadpoolctl import threadpool_limits
+
+from robench.errors import InputError, describe
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Keep torch and NumPy to one thread: faster on small networks, and no last bit depends on the core count."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with threadpool_limits(1, user_api="blas"):
+            yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def find_device(name: str) -> torch.device:
+    """The device called `name`, if it works here."""
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).cpu()
+    except Exception as error:
+        raise InputError(f"the device {name!r} is not available ({describe(error):.120}); use --device cpu") from None
+    return device
+
+
+def check_device(name: str, here: bool) -> None:
+    """Refuse a device that does not work `here`, or else one whose name torch does not know."""
+    if here:
+        find_device(name)
+        return
+    try:
+        torch.device(name)
+    except RuntimeError as error:
+        raise InputError(f"{name!r} is no device ({describe(error):.120}); give cpu or cuda") from None

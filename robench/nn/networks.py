@@ -1,0 +1,118 @@
+"""Feed-forward networks, and the lines of text that describe their layers in an agent's card."""
+
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from robench.nn.convolution import Convolution
+
+
+class Normalise(nn.Module):
+    """`(x - mean) / std` with frozen statistics."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: Tensor, std: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("mean", mean.float())
+        self.register_buffer("std", std.float())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.mean) / self.std
+
+
+class Dueling(nn.Module):
+    """A value stream and an advantage stream, each with one hidden layer: V + A - mean(A) (Wang et al., ICML 2016)."""
+
+    def __init__(self, inputs: int, hidden: int, actions: int) -> None:
+        super().__init__()
+        self.hidden = nn.Linear(inputs, 2 * hidden)  # both streams', side by side
+        self.value, self.advantage = nn.Linear(hidden, 1), nn.Linear(hidden, actions)
+
+    def head(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """The weight and bias that take the hidden units to Q."""
+        weight, bias = self.advantage.weight.to(dtype), self.advantage.bias.to(dtype)
+        value = self.value.weight.to(dtype).expand(len(weight), -1)
+        return torch.cat([value, weight - weight.mean(0)], 1), self.value.bias + bias - bias.mean()
+
+    def forward(self, x: Tensor) -> Tensor:
+        hidden, half = self.hidden(x).relu(), self.value.in_features
+        advantages = self.advantage(hidden[:, half:])
+        values: Tensor = self.value(hidden[:, :half]) + advantages - advantages.mean(1, keepdim=True)
+        return values
+
+
+PARAMETER_FREE: dict[str, type[nn.Module]] = {
+    "relu": nn.ReLU,
+    "tanh": nn.Tanh,
+    "sigmoid": nn.Sigmoid,
+    "gelu": nn.GELU,
+    "silu": nn.SiLU,
+    "mish": nn.Mish,
+    "selu": nn.SELU,
+    "softplus": nn.Softplus,
+    "softsign": nn.Softsign,
+    "identity": nn.Identity,
+    "flatten": nn.Flatten,
+}
+
+
+def mlp(sizes: Sequence[int]) -> nn.Sequential:
+    """Linear layers of the given sizes with ReLU between them."""
+    layers = [layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), nn.ReLU())]
+    return nn.Sequential(*layers[:-1])
+
+
+def build(lines: Iterable[str]) -> nn.Sequential:
+    """The network that `lines` describe, with weights still to be loaded. Raises ValueError on a bad line."""
+    return nn.Sequential(*map(_build_layer, lines))
+
+
+def _build_layer(line: str) -> nn.Module:
+    match line.split():
+        case [kind] if kind in PARAMETER_FREE:
+            return PARAMETER_FREE[kind]()
+        case ["linear", inputs, outputs]:
+            return nn.Linear(int(inputs), int(outputs))
+        case ["conv", inputs, outputs, kernel, stride]:
+            return Convolution(int(inputs), int(outputs), int(kernel), int(stride))
+        case ["dueling", inputs, hidden, actions]:
+            return Dueling(int(inputs), int(hidden), int(actions))
+        case ["normalise", *sizes]:
+            shape = [int(size) for size in sizes]
+            return Normalise(torch.zeros(shape), torch.ones(shape))
+        case ["clamp", low, high] if float(low) < float(high):
+            return nn.Hardtanh(float(low), float(high))
+        case ["leaky_relu", slope]:
+            return nn.LeakyReLU(float(slope))
+        case ["elu", alpha]:
+            return nn.ELU(float(alpha))
+    raise ValueError(f"unknown layer {line!r}")
+
+
+def describe_layers(network: nn.Module) -> tuple[str, ...]:
+    """The lines from which `build` makes `network` again."""
+    assert isinstance(network, nn.Sequential)
+    return tuple(map(_describe_layer, network))
+
+
+def _describe_layer(layer: nn.Module) -> str:
+    match layer:
+        case nn.Linear():
+            return f"linear {layer.in_features} {layer.out_features}"
+        case nn.Conv2d():
+            return f"conv {layer.in_channels} {layer.out_channels} {layer.kernel_size[0]} {layer.stride[0]}"
+        case Dueling():
+            return f"dueling {layer.hidden.in_features} {layer.value.in_features} {layer.advantage.out_features}"
+        case Normalise():
+            return " ".join(["normalise", *map(str, layer.mean.shape)])
+        case nn.Hardtanh():
+            return f"clamp {layer.min_val} {layer.max_val}"
+        case nn.LeakyReLU():
+            return f"leaky_relu {layer.negative_slope}"
+        case nn.ELU():
+            return f"elu {layer.alpha}"
+    return {kind: name for name, kind in PARAMETER_FREE.items()}[type(layer)]

@@ -1,0 +1,95 @@
+"""Policies: from raw observations to differentiable outputs, and from outputs to actions."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+Streams = Sequence[np.random.Generator]
+State = Tensor  # a policy's memory, as one flat row for each episode
+
+
+def masked(scores: Tensor, mask: Tensor | None) -> Tensor:
+    """`scores` with minus infinity for the actions that `mask` forbids."""
+    return scores if mask is None else scores.masked_fill(~mask, -torch.inf)
+
+
+class Policy(nn.Module):
+    """A frozen agent. `net` takes raw observations, so it holds any normaliser, and ends before any squashing."""
+
+    def __init__(self, net: nn.Module, observation_shape: Sequence[int], actions: int) -> None:
+        super().__init__()
+        self.net = net
+        self.observation_shape = tuple(observation_shape)
+        self.actions = actions
+
+    @property
+    def stochastic(self) -> bool:
+        """Whether the policy knows a distribution to `sample` from."""
+        raise NotImplementedError
+
+    def squash(self, head: Tensor) -> Tensor:
+        """Outputs from what `net` gives; never decreasing in any coordinate."""
+        return head
+
+    def forward(self, observations: Tensor) -> Tensor:
+        """Differentiable outputs (batch, actions)."""
+        return self.squash(self.net(observations.clone()))  # a user's forward may work in place
+
+    def initial_state(self, rows: int) -> State | None:
+        """The memory with which `rows` episodes begin, or None for a policy without memory."""
+        return None
+
+    def step(self, observations: Tensor, state: State | None) -> tuple[Tensor, State | None]:
+        """The outputs, and the memory after seeing `observations`."""
+        return self(observations), None
+
+    def at(self, state: State | None) -> "Policy":
+        """A view without memory of its own: it answers every call from `state`, and never advances it.
+
+        Attacks and bounds work on such a view. It takes any whole number of batches, one after the other, each with
+        a row for every row of `state`. A policy without memory is its own view.
+        """
+        return self
+
+    def hold(self, state: State | None) -> None:
+        """Make a view from `at` answer from another memory, so that whatever was built on it stays valid."""
+
+    def with_forward(self, forward: Callable[[Tensor], Tensor]) -> Self:
+        """The same policy, with its outputs computed by `forward`."""
+        twin = copy.copy(self)
+        vars(twin)["forward"] = forward
+        return twin
+
+    def action(self, outputs: Tensor) -> Tensor:
+        """The deterministic actions for `outputs`, as the environment takes them."""
+        raise NotImplementedError
+
+    def sample(self, outputs: Tensor, streams: Streams) -> Tensor:
+        """Random actions for `outputs`, each row drawn from its own stream."""
+        raise NotImplementedError
+
+    def divergence(self, outputs: Tensor, reference: Tensor) -> Tensor:
+        """How far each row of `outputs` is from `reference`."""
+        raise NotImplementedError
+
+    def predict(self, observations: Any, state: Any = None) -> tuple[Any, Any]:
+        """Deterministic actions for one raw observation or a batch, and the memory to pass to the next call.
+
+        Both are NumPy arrays. The memory is None for a policy that has none, and `state=None` starts an episode.
+        """
+        batch = torch.as_tensor(np.asarray(observations), dtype=torch.float32)
+        single = batch.shape == self.observation_shape
+        batch = batch[None] if single else batch
+        memory = self.initial_state(len(batch)) if state is None else torch.as_tensor(state)
+        with torch.no_grad():
+            outputs, memory = self.step(batch, memory)
+            actions = self.action(outputs).numpy()
+        return actions[0] if single else actions, None if memory is None else memory.numpy()
+
+    def act(self, observations: Any) -> Any:
+        """Deterministic actions, as a NumPy array, for one observation or a batch."""
+        return self.predict(observations)[0]

@@ -1,0 +1,88 @@
+"""Policies with continuous actions, and their Q functions."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from robench.policies.base import Policy, Streams
+from robench.specs.card import Squash
+
+
+class Critic(nn.Module):
+    """Q(s, a) as `head(encoder(s), a)`, for actions in ±1. Attacks use the first head."""
+
+    def __init__(self, encoder: nn.Module, heads: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.heads = nn.ModuleList(heads)
+
+    def forward(self, features: Tensor, unit_actions: Tensor) -> Tensor:
+        """Values (batch,) from the encoder's `features`."""
+        values: Tensor = self.heads[0](torch.cat([features, unit_actions], dim=1))
+        return values.squeeze(1)
+
+
+class ContinuousPolicy(Policy):
+    """Actions in the box from `low` to `high`.
+
+    With `squash="tanh"` the outputs are the network's, through tanh and stretched over the box. With "clip"
+    they are the network's own, and only the action is cut to the box. `std` makes a clipping policy Gaussian.
+    """
+
+    low: Tensor
+    high: Tensor
+    std: Tensor | None
+
+    def __init__(
+        self,
+        net: nn.Module,
+        observation_shape: Sequence[int],
+        low: Tensor,
+        high: Tensor,
+        squash: Squash,
+        critic: Critic | None = None,
+        std: Tensor | None = None,
+    ) -> None:
+        super().__init__(net, observation_shape, len(low))
+        self.squashing = squash
+        self.critic = critic
+        self.register_buffer("low", low.float())
+        self.register_buffer("high", high.float())
+        self.register_buffer("std", std)
+
+    @property
+    def stochastic(self) -> bool:
+        return self.std is not None
+
+    def from_unit(self, unit_actions: Tensor) -> Tensor:
+        """Actions in ±1 stretched over the action box."""
+        return torch.addcmul((self.high + self.low) / 2, unit_actions, (self.high - self.low) / 2)
+
+    def unit_map(self) -> tuple[Tensor, Tensor]:
+        """The shift and factor that undo `from_unit`. An action whose range is empty or endless stays as it is."""
+        width = self.high - self.low
+        usual = width.isfinite() & (width > 0)
+        return ((self.high + self.low) / 2).where(usual, 0), (2 / width).where(usual, 1)
+
+    def to_unit(self, actions: Tensor) -> Tensor:
+        """The inverse of `from_unit`."""
+        shift, factor = self.unit_map()
+        return (actions - shift) * factor
+
+    def squash(self, head: Tensor) -> Tensor:
+        return self.from_unit(head.tanh()) if self.squashing == "tanh" else head
+
+    def action(self, outputs: Tensor) -> Tensor:
+        return outputs if self.squashing == "tanh" else outputs.clamp(self.low, self.high)
+
+    def sample(self, outputs: Tensor, streams: Streams) -> Tensor:
+        assert self.std is not None
+        noise = np.stack([stream.standard_normal(self.actions, dtype=np.float32) for stream in streams])
+        return self.action(outputs + self.std * torch.from_numpy(noise))
+
+    def divergence(self, outputs: Tensor, reference: Tensor) -> Tensor:
+        """The KL divergence of a Gaussian policy, and otherwise the mean squared difference."""
+        difference = outputs - reference
+        return difference.square().mean(dim=1) if self.std is None else (difference / self.std).square().sum(dim=1) / 2

@@ -1,0 +1,17 @@
+"""Playing episodes, with or without a threat."""
+
+from robench.rollout.episodes import HIDDEN_SEEDS, MAX_EPISODE_STEPS, Outcome, mask_of, mean_return, play, row_by_row
+from robench.threats import Episode, Perturber, Turn
+
+__all__ = [
+    "HIDDEN_SEEDS",
+    "MAX_EPISODE_STEPS",
+    "Episode",
+    "Outcome",
+    "Perturber",
+    "Turn",
+    "mask_of",
+    "mean_return",
+    "play",
+    "row_by_row",
+]

@@ -1,0 +1,108 @@
+"""Playing a batch of episodes to their ends. This loop defines what an attack is."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from robench.envs import EnvFactory, action_masks
+from robench.envs.stepper import Array
+from robench.envs.steppers import open_stepper
+from robench.errors import RunError
+from robench.policies import DiscretePolicy, Policy, State, masked
+from robench.threats import Disturbance, Episode, Situation, ThreatModel
+
+MAX_EPISODE_STEPS = 200_000
+# Reported episodes have seeds below HIDDEN_SEEDS. Training and the tuning of attacks use the ones above.
+HIDDEN_SEEDS = 2 * 10**9
+
+
+class Outcome(NamedTuple):
+    total_reward: float
+    length: int
+
+
+def mask_of(policy: Policy, infos: Sequence[Mapping[str, Any]]) -> Tensor | None:
+    """The actions that each info allows a discrete policy, or None for all."""
+    masks = action_masks(infos, policy.actions) if isinstance(policy, DiscretePolicy) else None
+    return None if masks is None else torch.from_numpy(masks)
+
+
+def row_by_row(policy: Policy, observations: Tensor, memory: State | None = None) -> tuple[Tensor, State | None]:
+    """`policy.step`, with last bits that do not depend on the batch."""
+    steps = [
+        policy.step(observations[row : row + 1], None if memory is None else memory[row : row + 1])
+        for row in range(len(observations))
+    ]
+    outputs, memories = zip(*steps, strict=True)
+    return torch.cat(outputs), None if memory is None else torch.cat(memories)
+
+
+@torch.no_grad()
+def play(
+    policy: Policy,
+    make_env: EnvFactory,
+    episodes: Sequence[Episode],
+    attack: tuple[Any, ThreatModel] | None = None,
+    stochastic: bool = False,
+    watch: Callable[[Tensor, Tensor, Tensor | None], None] | None = None,
+    record: Callable[[Situation, Tensor, Tensor], None] | None = None,
+) -> list[Outcome]:
+    """Step `episodes` together until each ends, under an attack and its threat model, if given.
+
+    At each step, `watch` is given the true observations, the actions and the masks, and `record` the whole
+    situation, the shown observations and the actions.
+    """
+    disturbance = Disturbance() if attack is None else attack[1].begin(attack[0], episodes)
+    action_streams = [np.random.default_rng([episode.seed, 2]) for episode in episodes]
+    totals, lengths = np.zeros(len(episodes)), np.zeros(len(episodes), int)
+    rows, memory = np.arange(len(episodes)), policy.initial_state(len(episodes))
+    with closing(open_stepper(make_env)) as stepper:
+        for row, episode in enumerate(episodes):
+            disturbance.configure(stepper, row, episode)
+        start = stepper.reset(rows, [episode.seed for episode in episodes])
+        observations, infos = start.observations, start.infos
+        for _ in range(MAX_EPISODE_STEPS):
+            true = _finite(observations.astype(np.float32), "the task gave a non-finite observation")
+            situation = Situation(rows, torch.from_numpy(true), mask_of(policy, infos), memory, stepper)
+            shown = disturbance.observe(situation)
+            outputs, memory = (
+                row_by_row(policy, shown, memory) if disturbance.row_by_row else policy.step(shown, memory)
+            )
+            _finite(outputs.numpy(), "the policy gave a non-finite output")
+            scores = masked(outputs, situation.mask)
+            chosen = (
+                policy.sample(scores, [action_streams[row] for row in rows]) if stochastic else policy.action(scores)
+            )
+            actions = disturbance.act(situation, chosen)
+            if watch is not None:
+                watch(situation.observations, actions, situation.mask)
+            if record is not None:
+                record(situation, shown, actions)
+
+            step = stepper.step(rows, actions.numpy())
+            totals[rows] += step.rewards
+            lengths[rows] += 1
+            observations, infos = step.observations, step.infos
+            if (ended := step.ended).all():
+                _finite(totals, "the task gave a non-finite reward")
+                return list(map(Outcome, totals.tolist(), lengths.tolist()))
+            if ended.any():
+                going = np.flatnonzero(~ended)
+                rows, observations, infos = rows[going], observations[going], [infos[index] for index in going]
+                memory = None if memory is None else memory[going]
+    raise RunError(f"an episode passed {MAX_EPISODE_STEPS} steps; give the task a TimeLimit wrapper")
+
+
+def _finite(values: Array, cause: str) -> Array:
+    if not np.isfinite(values).all():
+        raise RunError(cause)
+    return values
+
+
+def mean_return(policy: Policy, make_env: EnvFactory, seeds: Sequence[int]) -> float:
+    """The mean clean return over one episode for each seed."""
+    return float(np.mean([outcome.total_reward for outcome in play(policy, make_env, list(map(Episode, seeds)))]))

@@ -1,0 +1,44 @@
+"""Putting a target's network on a device, inside the job that uses it."""
+
+import copy
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from robench.attacks import Target
+from robench.envs.wrappers import Meter
+from robench.nn import compute
+from robench.policies import Policy
+
+
+class _OnDevice(nn.Module):
+    """Takes and gives CPU tensors, and computes on `device`."""
+
+    def __init__(self, net: nn.Module, device: torch.device) -> None:
+        super().__init__()
+        self.net, self.device = copy.deepcopy(net).to(device), device
+
+    def forward(self, observations: Tensor) -> Tensor:
+        outputs: Tensor = self.net(observations.to(self.device))
+        return outputs.cpu()
+
+
+def is_cpu(device: str) -> bool:
+    return torch.device(device).type == "cpu"
+
+
+def with_network_on(policy: Policy, device: str) -> Policy:
+    """Only the network moves. Its squashing stays in sight, since attacks push what comes before a tanh."""
+    if is_cpu(device) or policy.initial_state(1) is not None:
+        return policy
+    moved = copy.deepcopy(policy)
+    moved.net = _OnDevice(policy.net, compute.find_device(device))
+    return moved
+
+
+def ready(target: Target, device: str) -> tuple[Target, Meter]:
+    """The target with its network on `device`, and a meter that counts its simulator's steps."""
+    meter = Meter()
+    agent = replace(target.agent, policy=with_network_on(target.policy, device), meter=meter)
+    return replace(target, agent=agent), meter

@@ -1,0 +1,1 @@
+"""Running jobs in local processes or on Dask, and keeping their results."""

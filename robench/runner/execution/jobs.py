@@ -1,0 +1,86 @@
+"""Keyed jobs, and the files that keep their results."""
+
+import json
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from robench.errors import InputError, RunError
+from robench.nn import weights
+from robench.progress import warn
+from robench.storage import files
+
+T = TypeVar("T")
+JOBS = ".jobs"
+FORMAT_VERSION = 2  # of a finished job's file. One of another version is done again
+
+
+def open_store(out: Path) -> None:
+    """Make the folder of a run that keeps its finished jobs."""
+    files.write(out / JOBS / ".gitignore", "*\n")
+
+
+@dataclass(frozen=True)
+class Job:
+    """Work whose result depends on nothing but what went into the name of its `file`.
+
+    The result is of the type `result`, and is kept as JSON. Without that type it is tensors. A file of the same name
+    in one of `cache_dirs` serves as well, and a new result is also put in the `cache`.
+    """
+
+    title: str
+    work: Callable[[], Any]
+    file: Path
+    result: type | None = None
+    priority: float = 0  # higher ones start first
+    cache_dirs: Sequence[Path] = ()
+    cache: Path | None = None
+
+    def recall(self) -> Any:
+        """The result from an earlier run, or None. A damaged file counts as none."""
+        for folder in (*self.cache_dirs, self.file.parent, *([self.cache] if self.cache else [])):
+            try:
+                result = self._read(folder / self.file.name)
+            except (InputError, KeyError, ValidationError):
+                continue
+            if folder != self.file.parent:
+                self._write(self.file, result)
+            return result
+        return None
+
+    def keep(self, result: Any) -> None:
+        self._write(self.file, result)
+        try:
+            if self.cache:
+                self._write(self.cache / self.file.name, result)
+        except RunError as error:
+            warn(f"{error} with ROBENCH_CACHE")
+
+    def _read(self, path: Path) -> Any:
+        if self.result is None:
+            return weights.load(path)
+        content = files.read_json(path)
+        if (content["format_version"], content["checksum"]) != (FORMAT_VERSION, files.digest(content["result"])):
+            raise InputError(f"{path}: is damaged")
+        return _adapter(self.result).validate_python(content["result"])
+
+    def _write(self, path: Path, result: Any) -> None:
+        if self.result is None:
+            weights.save(path, result)
+        else:
+            plain = _adapter(self.result).dump_python(result)
+            content = {"format_version": FORMAT_VERSION, "checksum": files.digest(plain), "result": plain}
+            files.write(path, json.dumps(content))
+
+
+# A chain yields the jobs that it needs next, is sent their results, and at last returns its own.
+Chain = Generator[Sequence[Job], list[Any], T]
+
+
+@cache
+def _adapter(kind: type) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)

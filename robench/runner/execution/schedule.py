@@ -1,0 +1,73 @@
+"""Running chains of jobs side by side, each job at most once and never again once its result is kept."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from robench.errors import RobenchError
+from robench.progress import progress, warn
+from robench.runner.execution.jobs import Chain, Job, T
+from robench.runner.execution.workers import Workers
+
+
+def complete(chains: Sequence[Chain[T]], workers: Workers, title: str) -> list[T]:
+    """What each chain returns. If any failed, the first error is raised once the others have finished."""
+    results = attempt(chains, workers, title)
+    for result in results:
+        if isinstance(result, RobenchError):
+            raise result
+    return [result for result in results if not isinstance(result, RobenchError)]
+
+
+def attempt(chains: Sequence[Chain[T]], workers: Workers, title: str) -> list[T | RobenchError]:
+    """What each chain returns, or the error of a job that it needed."""
+    results: dict[Path, Any] = {}
+    queued: dict[Path, Job] = {}
+    running: set[Path] = set()
+    waiting: dict[int, Sequence[Job]] = {}
+    returned: dict[int, T | RobenchError] = {}
+
+    def advance(index: int) -> None:
+        while all(job.file in results for job in waiting.get(index, ())):
+            given = [results[job.file] for job in waiting.pop(index)] if index in waiting else None
+            if errors := [result for result in given or () if isinstance(result, RobenchError)]:
+                returned[index] = errors[0]
+                return
+            try:
+                waiting[index] = next(chains[index]) if given is None else chains[index].send(given)
+            except StopIteration as end:
+                returned[index] = end.value
+                return
+            for job in waiting[index]:
+                if job.file in results or job.file in queued or job.file in running:
+                    continue
+                if (result := job.recall()) is None:
+                    queued[job.file] = job
+                else:
+                    results[job.file] = result
+
+    with closing(workers):
+        for index in range(len(chains)):
+            advance(index)
+        with progress(title, len(chains), len(returned)) as report:
+            while waiting:
+                while queued and workers.free:
+                    job = queued.pop(max(queued, key=lambda file: queued[file].priority))
+                    running.add(job.file)
+                    workers.start(job)
+                if (finished := workers.finished()) is None:
+                    continue
+                job, result = finished
+                if isinstance(result, RobenchError):
+                    cause, result = result, type(result)(f"{job.title}: {result}")
+                    result.__cause__ = cause
+                    warn(str(result))
+                else:
+                    job.keep(result)
+                running.remove(job.file)
+                results[job.file] = result
+                for index in list(waiting):
+                    advance(index)
+                report(len(returned), job.title)
+    return [returned[index] for index in range(len(chains))]

@@ -1,0 +1,196 @@
+"""Which threat each agent faces: the scale that eps multiplies, the values of eps, and the attacks."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from robench import envs
+from robench.envs.wrappers import wrapped_scale
+from robench.errors import InputError
+from robench.policies import ContinuousPolicy
+from robench.progress import say, warn
+from robench.rollout import HIDDEN_SEEDS, Episode, play
+from robench.specs.manifest import RunSettings, ThreatSettings
+from robench.specs.suite import Suite, find_listed
+from robench.specs.task import Scale, Task
+from robench.specs.threat import ThreatIdentity
+from robench.threats import Threat
+from robench.zoo import Agent
+
+SCALE_EPISODES = 20
+PIXEL_EPS = 1 / 255
+SHIPPED = "prepared"  # the folder of a zoo agent that holds its prepared attacks
+
+
+class _Units(NamedTuple):
+    scale: Scale
+    source: str
+    eps: float
+
+
+def check_suite(suite: Suite, source: object) -> None:
+    """Refuse a suite whose tasks do not exist, or do not fit their scales."""
+    for listed in suite.tasks:
+        try:
+            with envs.make(Task(env=listed.env, args=listed.args)) as env:
+                _check_scale(listed.scale, env, f"the scale of {listed.env}")
+        except InputError as error:
+            raise InputError(f"{source}: {error}") from None
+
+
+def _check_scale(scale: Scale, env: envs.Env, place: str) -> None:
+    inputs, actions = int(np.prod(env.observation_space.shape or ())), env.action_space.shape
+    if len(scale.state) not in (1, inputs) or (scale.action and (len(scale.action),) != actions):
+        raise InputError(
+            f"{place} has {len(scale.state)} state and {len(scale.action or ())} action entries, but the task has "
+            f"{inputs} inputs and actions of shape {actions}; give one entry for each"
+        )
+    if not any(scale.state):
+        raise InputError(f"{place} is zero everywhere, so nothing would be perturbed; give a scale in a suite file")
+
+
+def for_agents(
+    agents: Sequence[Agent], suite: Suite, eps: Sequence[float], attacks: Sequence[str], more: Sequence[str]
+) -> list[ThreatSettings]:
+    """`eps` and `attacks` replace the suite's, unless empty; `more` then joins its attacks.
+
+    Agents on one task share a threat if they can.
+    """
+    stated = [_stated_units(agent, suite) for agent in agents]
+    shared: dict[str, _Units] = {}
+    for agent, units in zip(agents, stated, strict=True):
+        if units:
+            shared.setdefault(str(agent.card.task), units)
+    found = []
+    for agent, units in zip(agents, stated, strict=True):
+        if (task := str(agent.card.task)) not in shared:
+            shared[task] = _measured_units(agent, suite)
+        scale, source, base = units if units and units.scale != shared[task].scale else shared[task]
+        default = _grid([multiple * base for multiple in suite.eps_multiples])
+        grid = _grid(eps) if eps else default
+        ships_attacks = agent.folder is not None and (agent.folder / SHIPPED).is_dir()
+        discrete = () if isinstance(agent.policy, ContinuousPolicy) else suite.discrete_attacks
+        listings = [listed for listed in (suite.find(agent.card.task), find_listed(agent.card.task)) if listed]
+        found.append(
+            ThreatSettings(
+                scale=scale,
+                scale_source=source,
+                limits=_pixel_range(agent),
+                floor=next((listed.floor for listed in listings if listed.floor), None),
+                span=next((listed.span for listed in listings if listed.span), None),
+                eps=grid,
+                prepared_eps=default if ships_attacks and set(grid) <= set(default) else grid,
+                attacks=tuple(dict.fromkeys(attacks or (*suite.attacks, *discrete, *more))),
+            )
+        )
+    _warn_of_unequal_threats(agents, found, suite)
+    return found
+
+
+def _warn_of_unequal_threats(agents: Sequence[Agent], found: Sequence[ThreatSettings], suite: Suite) -> None:
+    first: dict[str, tuple[Agent, object]] = {}
+    for agent, faced in zip(agents, found, strict=True):
+        threat = faced.eps, ThreatIdentity.of(suite.norm, faced.scale.state, faced.limits, agent.card.task.wrappers)
+        other, theirs = first.setdefault(agent.card.task.env, (agent, threat))
+        if other.card.task.args != agent.card.task.args:
+            warn(f"{agent.origin}: has other task arguments than {other.origin}, so their returns may not compare")
+        elif theirs != threat:
+            warn(
+                f"{agent.origin}: its scale or eps differs from that of {other.origin}, so their rows do not compare; "
+                "list the task in a suite file"
+            )
+
+
+def _grid(values: Sequence[float]) -> tuple[float, ...]:
+    return tuple(sorted({float(f"{value:.12g}") for value in values if value > 0}))
+
+
+def _pixel_range(agent: Agent) -> tuple[float, float] | None:
+    with agent.make_env() as env:
+        space = env.observation_space
+    return envs.pixel_range(space)
+
+
+def _stated_units(agent: Agent, suite: Suite) -> _Units | None:
+    card = agent.card
+    if listed := suite.find(card.task):
+        state = listed.scale.state
+        if len(agent.policy.observation_shape) == 1 and card.task.wrappers:
+            state = wrapped_scale(state * (_bare_inputs(agent) // len(state)), card.task.wrappers)
+        units = _Units(Scale(state=state, action=listed.scale.action), f"the suite {suite.name}", listed.eps)
+    elif card.scale:
+        units = _Units(card.scale, f"the card of {card.name}", card.eps or suite.default_eps)
+    elif limits := _pixel_range(agent):
+        units = _Units(Scale(state=(limits[1],)), "the pixel range", card.eps or PIXEL_EPS)
+    else:
+        return None
+    with agent.make_env() as env:
+        _check_scale(units.scale, env, f"{agent.origin}: the scale from {units.source}")
+    return units
+
+
+def _bare_inputs(agent: Agent) -> int:
+    with envs.make(agent.card.task.model_copy(update={"wrappers": ()}), agent.env_factory) as env:
+        shape = env.observation_space.shape or ()
+    return int(np.prod(shape))
+
+
+class _Spread:
+    """A running standard deviation."""
+
+    def __init__(self) -> None:
+        self.count, self.origin, self.sums = 0, torch.zeros(()), torch.zeros(())
+
+    def add(self, batch: Tensor) -> None:
+        batch = batch.reshape(len(batch), -1).double()
+        self.origin = self.origin if self.count else batch[0]
+        self.sums = self.sums + torch.stack([(batch - self.origin).sum(0), (batch - self.origin).square().sum(0)])
+        self.count += len(batch)
+
+    def std(self) -> Tensor:
+        mean, square = (self.sums / self.count).unbind()
+        return (square - mean.square()).clamp(min=0).sqrt()
+
+
+def _measured_units(agent: Agent, suite: Suite) -> _Units:
+    card, policy, states, actions = agent.card, agent.policy, _Spread(), _Spread()
+    say(f"{suite.name} does not list {card.task}, so eps multiplies the spread of {card.name}'s own observations")
+
+    def watch(observations: Tensor, chosen: Tensor, _: object) -> None:
+        states.add(observations)
+        actions.add(chosen)
+
+    play(policy, agent.make_env, [Episode(HIDDEN_SEEDS + i) for i in range(SCALE_EPISODES)], watch=watch)
+    state, action = states.std(), None
+    if len(policy.observation_shape) == 1:
+        state = state * torch.tensor(wrapped_scale((1.0,) * _bare_inputs(agent), card.task.wrappers))
+    if isinstance(policy, ContinuousPolicy):
+        action = _rounded(torch.maximum(actions.std(), 0.05 * _half_range(policy)))
+    scale = Scale(state=_rounded(state), action=action)
+    with agent.make_env() as env:
+        _check_scale(scale, env, f"{agent.origin}: the spread of its observations")
+    source = f"the standard deviation over {SCALE_EPISODES} clean episodes of {card.name}"
+    return _Units(scale, source, card.eps or suite.default_eps)
+
+
+def _rounded(values: Tensor) -> tuple[float, ...]:
+    return tuple(float(f"{value:.5g}") for value in values.tolist())
+
+
+def _half_range(policy: ContinuousPolicy) -> Tensor:
+    half = (policy.high - policy.low) / 2
+    return half.where(half.isfinite() & (half > 0), 1.0)
+
+
+def threat_of(agent: Agent, faced: ThreatSettings, protocol: RunSettings) -> Threat:
+    return Threat.of(faced.scale.state, agent.policy.observation_shape, faced.limits, norm=protocol.norm or "linf")
+
+
+def action_scale_of(agent: Agent, faced: ThreatSettings) -> Tensor | None:
+    """The unit of each continuous action: the scale's, or else a quarter of the action's range."""
+    if not isinstance(agent.policy, ContinuousPolicy):
+        return None
+    return torch.tensor(faced.scale.action) if faced.scale.action else _half_range(agent.policy) / 2

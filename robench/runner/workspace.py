@@ -1,0 +1,16 @@
+"""What all the jobs of one run share."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from robench.runner.execution.workers import Resources
+from robench.specs.manifest import RunSettings
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """A run's settings, the folder that keeps its finished jobs, and where the jobs are done."""
+
+    settings: RunSettings
+    folder: Path
+    resources: Resources

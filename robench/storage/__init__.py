@@ -1,0 +1,1 @@
+"""What robench stores and how: atomic files, formats and their upgrades, and the records of a run."""

@@ -1,0 +1,277 @@
+"""What a run measured, in memory and in its folder. Every table, plot and verdict is computed from this."""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from robench.errors import InputError
+from robench.specs.base import validate
+from robench.specs.manifest import MANIFEST, AgentRecord, Manifest
+from robench.storage import csvfile, files
+
+CLEAN, WORST, COMBINED = "none", "worst", "combined"
+EPISODES, CERTIFICATES, LEADERBOARD = "episodes.csv", "certificates.csv", "leaderboard.csv"
+CERTIFIED_RETURNS, CURVES = "certified_returns.csv", "learning_curves.csv"
+EPISODE_COLUMNS = ("env", "agent", "train_seed", "attack", "eps", "seed", "return", "length")
+PAST_BOUNDS = "no certificate: a search got past the bounds, so the module computes more than its layers show"
+PAST_RETURN = "no certificate: a real episode ended below the search's, so snapshots miss some state"
+BORROWED = "@"  # as in sarsa@baseline: an attack that was prepared for another agent
+
+
+class EpisodeRow(NamedTuple):
+    env: str
+    agent: str
+    train_seed: int | None
+    attack: str
+    eps: float
+    seed: int
+    total_reward: float
+    length: int
+
+
+class CertificateRow(NamedTuple):
+    """Means over `states` visited states; None where a figure does not apply."""
+
+    env: str
+    agent: str
+    eps: float
+    method: str
+    states: int | None = None
+    l1: float | None = None
+    l2: float | None = None
+    linf: float | None = None
+    range: float | None = None
+    attained_l2: float | None = None
+    kl: float | None = None
+    certified_rate: float | None = None
+    attained_rate: float | None = None
+    note: str = ""
+
+
+class ReturnRow(NamedTuple):
+    """A lower bound on one episode's return under any attack; `exhaustive` tells that the search came to its end."""
+
+    env: str
+    agent: str
+    eps: float
+    seed: int
+    certified_return: float | None = None
+    exhaustive: bool | None = None
+    greedy_worst_case: float | None = None
+    nodes: int | None = None
+    note: str = ""
+
+
+class CurveRow(NamedTuple):
+    """One batch of a training run of a poison suite. The return is that of its episodes, by their true rewards."""
+
+    env: str
+    agent: str
+    train_seed: int
+    attack: str
+    eps: float
+    batch: int
+    true_return: float | None
+    poisoned: int
+    dropped: int
+    caught: int
+    delta: float | None
+
+
+@dataclass(frozen=True)
+class Run:
+    """`unlisted` holds the (env, agent, attack, eps) for which a stored leaderboard has no finite mean."""
+
+    manifest: Manifest
+    episodes: Sequence[EpisodeRow]
+    certificates: Sequence[CertificateRow]
+    folder: Path
+    unlisted: frozenset[tuple[str, str, str, float]] = field(default_factory=frozenset)
+    certified_returns: Sequence[ReturnRow] = ()
+    curves: Sequence[CurveRow] = ()
+
+    @cached_property
+    def _cells(self) -> dict[tuple[str, str, str, float], dict[tuple[int | None, int], float]]:
+        cells: dict[tuple[str, str, str, float], dict[tuple[int | None, int], float]] = {}
+        for row in self.episodes:
+            trained = row.train_seed if self.manifest.protocol.poisons else None
+            cells.setdefault((row.env, row.agent, row.attack, row.eps), {})[trained, row.seed] = row.total_reward
+        return cells
+
+    def by_training(self, entry: AgentRecord, attack: str, eps: float, seeds: Sequence[int] = ()) -> list[list[float]]:
+        """For each training run a cell's returns, in the order of the seeds, with NaN for a missing episode."""
+        cell, seeds = self._cells.get((*entry.key, attack, eps), {}), seeds or self.manifest.protocol.seeds
+        return [[cell.get((trained, seed), math.nan) for seed in seeds] for trained in entry.train_seeds or [None]]
+
+    def returns(self, entry: AgentRecord, attack: str, eps: float, seeds: Sequence[int] = ()) -> list[float]:
+        """A cell's independent samples: its episodes' returns, or in a poison suite its training runs' means."""
+        runs = self.by_training(entry, attack, eps, seeds)
+        return [sum(returns) / len(returns) for returns in runs] if entry.train_seeds else runs[0]
+
+    def worst_attack(
+        self, entry: AgentRecord, eps: float, among: Iterable[str] = (), seeds: Sequence[int] = ()
+    ) -> str | None:
+        """The attack with the lowest mean return, or None if none applied."""
+        return min(among or entry.played, key=lambda a: math.fsum(self.returns(entry, a, eps, seeds)), default=None)
+
+    def combined(
+        self,
+        entry: AgentRecord,
+        eps: float,
+        among: Iterable[str] = (),
+        seeds: Sequence[int] = (),
+        per_seed: bool | None = None,
+    ) -> list[float]:
+        """The worst case at `eps`, as samples like those of `returns`: over all attacks, and all eps up to this one.
+
+        An attacker may choose for each start state, so each seed counts its lowest episode. But where the task or the
+        policy is random after the reset, that choice would see future draws, so the cell of the lowest mean counts.
+        `per_seed` overrides which of the two rules applies, and `among` leaves out the other attacks.
+        """
+        attacks = list(among) or entry.played
+        cells = [(CLEAN, 0.0), *((attack, size) for size in entry.eps if size <= eps for attack in attacks)]
+        returns = np.array([self.returns(entry, attack, size, seeds) for attack, size in cells])
+        by_seed = entry.deterministic if per_seed is None else per_seed
+        lowest: list[float] = (returns.min(axis=0) if by_seed else returns[returns.sum(axis=1).argmin()]).tolist()
+        return lowest
+
+    def returns_certified(self, entry: AgentRecord, eps: float) -> list[ReturnRow]:
+        return [row for row in self.certified_returns if (row.env, row.agent, row.eps) == (*entry.key, eps)]
+
+    def certificates_of(self, entry: AgentRecord, eps: float) -> list[CertificateRow]:
+        return [row for row in self.certificates if (row.env, row.agent, row.eps) == (*entry.key, eps)]
+
+    def gaps(self, entry: AgentRecord) -> list[str]:
+        """What the protocol promises of `entry` and the files do not hold as finite numbers."""
+        found = [f"{what} failed ({cause})" for what, cause in entry.failed.items()]
+        for attack, eps in _cells_of(entry):
+            seeds, runs = self.manifest.protocol.seeds, self.by_training(entry, attack, eps)
+            bad = [seed for run in runs for seed, value in zip(seeds, run, strict=True) if not math.isfinite(value)]
+            if bad and attack != WORST:
+                found.append(f"{EPISODES} has no finite return for attack {attack} at eps {eps:g}, seed {bad[0]}")
+            elif (*entry.key, attack, eps) in self.unlisted:
+                found.append(f"{LEADERBOARD} has no finite mean for attack {attack} at eps {eps:g}")
+        for eps in entry.eps:
+            rows = self.certificates_of(entry, eps)
+            answered = {row.method for row in rows if row.note or row.l2 is not None or row.certified_rate is not None}
+            lacking = [method for method in self.manifest.protocol.bounds if method not in answered]
+            found += [f"{CERTIFICATES} has no finite figure for {method} at eps {eps:g}" for method in lacking]
+            searched = {
+                row.seed for row in self.returns_certified(entry, eps) if row.certified_return is not None or row.note
+            }
+            if any(row.attained_rate is not None for row in rows) and not searched >= set(self.manifest.protocol.seeds):
+                found.append(f"{CERTIFIED_RETURNS} lacks a seed at eps {eps:g}")
+        return found
+
+    def require_complete(self, entries: Iterable[AgentRecord]) -> None:
+        for entry in entries:
+            if gaps := self.gaps(entry):
+                raise InputError(f"{self.folder}: for {entry.label}, {gaps[0]}; restore the file, or run robench again")
+
+    def select(self, keep: Callable[[AgentRecord], bool] = bool) -> "Run":
+        """The run with only some of its agents, and without attacks that were borrowed from another run."""
+        entries = [_own_attacks(entry) for entry in self.manifest.agents if keep(entry)]
+        keys = {entry.key for entry in entries}
+        return Run(
+            self.manifest.model_copy(update={"agents": tuple(entries)}),
+            [row for row in self.episodes if (row.env, row.agent) in keys and BORROWED not in row.attack],
+            [row for row in self.certificates if (row.env, row.agent) in keys],
+            self.folder,
+            self.unlisted,
+            [row for row in self.certified_returns if (row.env, row.agent) in keys],
+            [row for row in self.curves if (row.env, row.agent) in keys],
+        )
+
+    def renamed(self, names: Mapping[tuple[str, str], str]) -> "Run":
+        """The run with new names for the agents of these keys."""
+
+        def rows(found: Sequence[Any]) -> list[Any]:
+            return [row._replace(agent=names.get((row.env, row.agent), row.agent)) for row in found]
+
+        entries = tuple(e.model_copy(update={"agent": names.get(e.key, e.agent)}) for e in self.manifest.agents)
+        manifest, returns = self.manifest.model_copy(update={"agents": entries}), rows(self.certified_returns)
+        return Run(
+            manifest, rows(self.episodes), rows(self.certificates), self.folder, frozenset(), returns, rows(self.curves)
+        )
+
+
+def _own_attacks(entry: AgentRecord) -> AgentRecord:
+    own = tuple(attack for attack in entry.attacks if BORROWED not in attack)
+    return entry.model_copy(update={"attacks": own, "prepared": {a: f for a, f in entry.prepared.items() if a in own}})
+
+
+def _cells_of(entry: AgentRecord) -> list[tuple[str, float]]:
+    attacks = [*entry.played, WORST] if entry.played else []
+    return [(CLEAN, 0.0), *((attack, eps) for eps in entry.eps for attack in attacks)]
+
+
+def save(run: Run) -> None:
+    """Write the records. The manifest goes last, so a folder that has one is complete."""
+    csvfile.write(run.folder / EPISODES, EPISODE_COLUMNS, run.episodes)
+    csvfile.write(run.folder / CERTIFICATES, CertificateRow._fields, run.certificates)
+    optional = (CERTIFIED_RETURNS, ReturnRow, run.certified_returns), (CURVES, CurveRow, run.curves)
+    for name, kind, rows in optional:
+        if rows:
+            csvfile.write(run.folder / name, kind._fields, rows)
+    files.write(run.folder / MANIFEST, json.dumps(run.manifest.plain(), indent=1) + "\n")
+
+
+def load_manifest(folder: Path) -> Manifest:
+    if not (folder / MANIFEST).is_file():
+        raise InputError(f"{folder}: no finished run here (it has no {MANIFEST}); make one with `robench run --out`")
+    return validate(Manifest, files.read_json(folder / MANIFEST), folder / MANIFEST)
+
+
+def load(folder: Path, with_leaderboard: bool = True) -> Run:
+    """The run in `folder`, with whatever rows it has; `Run.gaps` tells what is missing."""
+    manifest = load_manifest(folder)
+    grids = {entry.key: (0.0, *entry.eps) for entry in manifest.agents}
+
+    def rows(name: str, texts: Sequence[str], numbers: Sequence[str]) -> list[dict[str, object]]:
+        found = csvfile.read(folder / name, ["env", "agent", *texts], ["eps", *numbers])
+        for row in found:  # a spreadsheet keeps only the digits that it shows
+            nearest = min(grids.get((row["env"], row["agent"]), [0.0]), key=lambda eps: abs(eps - row["eps"]))
+            row["eps"] = nearest if math.isclose(nearest, row["eps"], rel_tol=1e-4) else row["eps"]
+        return found
+
+    def tidy(row: dict[str, object], *whole: str) -> dict[str, object]:
+        finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
+        return finite | {k: int(v) for k in whole if isinstance(v := finite[k], float)}
+
+    episodes, seen = [], set()
+    for row in rows(EPISODES, ["attack"], ["train_seed", "seed", "return", "length"]):
+        values = tidy(row, "train_seed", "seed", "length") | {"return": row["return"]}
+        episodes.append(episode := EpisodeRow._make(values[name] for name in EPISODE_COLUMNS))
+        trained = (episode.train_seed,) * manifest.protocol.poisons
+        if (key := (episode.env, episode.agent, *trained, episode.attack, episode.eps, episode.seed)) in seen:
+            raise InputError(f"{folder / EPISODES}: two rows for the episode {key}; remove one")
+        seen.add(key)
+    figures = CertificateRow._fields[4:-1]
+    certificates = [
+        CertificateRow._make(map(tidy(row, "states").get, CertificateRow._fields))
+        for row in rows(CERTIFICATES, ["method", "note"], figures)
+    ]
+    returns, curves = [], []
+    if (folder / CERTIFIED_RETURNS).exists():
+        for row in rows(
+            CERTIFIED_RETURNS, ["exhaustive", "note"], ["seed", "certified_return", "greedy_worst_case", "nodes"]
+        ):
+            row["exhaustive"] = str(row["exhaustive"]).lower() == "true" if row["exhaustive"] else None
+            returns.append(ReturnRow._make(map(tidy(row, "seed", "nodes").get, ReturnRow._fields)))
+    if (folder / CURVES).exists():
+        counts = ("train_seed", "batch", "poisoned", "dropped", "caught")
+        for row in rows(CURVES, ["attack"], [*counts, "true_return", "delta"]):
+            curves.append(CurveRow._make(map(tidy(row, *counts).get, CurveRow._fields)))
+    run = Run(manifest, episodes, certificates, folder, certified_returns=returns, curves=curves)
+    if not with_leaderboard:
+        return run
+    means = [row for row in map(tidy, rows(LEADERBOARD, ["attack"], ["mean"])) if row["mean"] is not None]
+    listed = {(row["env"], row["agent"], row["attack"], row["eps"]) for row in means}
+    expected = {(*entry.key, *cell) for entry in manifest.agents for cell in _cells_of(entry)}
+    return replace(run, unlisted=frozenset(cell for cell in expected if cell not in listed))

@@ -1,0 +1,18 @@
+"""What may be done to an agent. Attacks and certificates get the very same threat."""
+
+from robench.threats.model import Disturbance, Episode, Situation, ThreatModel
+from robench.threats.observation import Perturber, Threat, Turn
+from robench.threats.sets import Ball, Box, per_row
+
+__all__ = [
+    "Ball",
+    "Box",
+    "Disturbance",
+    "Episode",
+    "Perturber",
+    "Situation",
+    "Threat",
+    "ThreatModel",
+    "Turn",
+    "per_row",
+]

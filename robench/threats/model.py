@@ -1,0 +1,50 @@
+"""What a threat model must offer, so that the rollout can play episodes under it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from robench.envs.stepper import Array, Stepper
+from robench.policies import State
+from robench.specs.threat import ThreatIdentity
+
+
+class Episode(NamedTuple):
+    seed: int
+    eps: float = 0.0
+
+
+class Situation(NamedTuple):
+    """One step of the episodes that are still running."""
+
+    rows: Array  # each episode's position in the batch as it began, which is its row of the stepper
+    observations: Tensor  # the true ones
+    mask: Tensor | None  # the discrete actions that the task allows now
+    memory: State | None  # the policy's, before this step
+    stepper: Stepper
+
+
+class Disturbance:
+    """A threat at work on one batch of episodes. It enforces its own budget. This base class changes nothing."""
+
+    row_by_row = False  # whether the policy must be run on each row alone, so that no last bit depends on the batch
+
+    def configure(self, stepper: Stepper, row: int, episode: Episode) -> None:
+        """Change an episode's dynamics, before its reset."""
+
+    def observe(self, situation: Situation) -> Tensor:
+        """The observations that the agent is shown."""
+        return situation.observations
+
+    def act(self, situation: Situation, actions: Tensor) -> Tensor:
+        """The actions that reach the task, given those that the agent chose."""
+        return actions
+
+
+class ThreatModel(Protocol):
+    def identity(self) -> ThreatIdentity:
+        """Equal for two threats that allow the same."""
+
+    def begin(self, attack: Any, episodes: Sequence[Episode]) -> Disturbance:
+        """The disturbance of `episodes`, in which `attack` makes whatever choices the threat leaves open."""

@@ -1,0 +1,109 @@
+"""The threat model of the SA-MDP paper: at every step, the agent is shown an observation within eps of the true one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from robench.errors import RunError
+from robench.policies import State, Streams
+from robench.specs.threat import ThreatIdentity
+from robench.threats.model import Disturbance, Episode, Situation
+from robench.threats.sets import Ball, Box, per_row
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One step of the episodes that are still running, as an attack sees it. Every field has a row for each."""
+
+    box: Box  # the true observations, as its centre, and what may be shown in their place
+    eps: Tensor
+    rows: Tensor  # each episode's position in the batch as it began
+    streams: Streams
+    mask: Tensor | None = None  # the discrete actions (batch, actions) that the task allows now
+    snapshot: Callable[[int], bytes] | None = None  # of a row's simulator, for `robench.envs.snapshots.restore`
+    memory: State | None = None  # a recurrent policy's, before this step
+
+    def noise(self) -> Tensor:
+        """Uniform in ±1, shaped like the observations, each row from its episode's own stream."""
+        noise = np.empty(self.box.centre.shape, np.float32)
+        for stream, row in zip(self.streams, noise, strict=True):
+            stream.random(out=row, dtype=np.float32)
+        return torch.from_numpy(noise * 2 - 1)
+
+
+class Perturber(Protocol):
+    def perturb(self, turn: Turn) -> Tensor:
+        """The observations that the agent is shown, each inside `turn.box`."""
+
+
+@dataclass(frozen=True)
+class Threat:
+    """The change, in units of `scale`, has a `norm` of at most eps. Images also stay within their `limits`."""
+
+    scale: Tensor
+    limits: tuple[float, float] | None = None
+    norm: str = "linf"
+
+    @classmethod
+    def of(
+        cls,
+        scale: Sequence[float],
+        shape: Sequence[int],
+        limits: tuple[float, float] | None,
+        device: torch.device | None = None,
+        norm: str = "linf",
+    ) -> Self:
+        """For observations of `shape`, from one scale for all their coordinates or one for each."""
+        values = torch.tensor(scale, device=device)
+        return cls(values.reshape(tuple(shape)) if len(values) > 1 else values, limits, norm)
+
+    def to(self, device: str) -> Self:
+        return replace(self, scale=self.scale.to(device))
+
+    def around(self, observations: Tensor, eps: Tensor | float) -> Box:
+        """The sets around a batch of observations, with one eps for all or one for each row."""
+        radius = per_row(torch.as_tensor(eps).to(observations), observations) * self.scale
+        lower, upper = observations - radius, observations + radius
+        if self.limits is not None:
+            lower, upper = lower.clamp_(*self.limits), upper.clamp_(*self.limits)
+        return (Ball if self.norm == "l2" else Box)(observations, radius, lower, upper)
+
+    def identity(self) -> ThreatIdentity:
+        return ThreatIdentity.of(self.norm, self.scale.flatten().tolist(), self.limits)
+
+    def begin(self, attack: Perturber, episodes: Sequence[Episode]) -> Disturbance:
+        return _Perturbation(self, attack, episodes)
+
+
+class _Perturbation(Disturbance):
+    def __init__(self, threat: Threat, attack: Perturber, episodes: Sequence[Episode]) -> None:
+        self._threat, self._attack = threat, attack
+        self._eps = torch.tensor([episode.eps for episode in episodes])
+        self._streams = [np.random.default_rng([episode.seed, 1]) for episode in episodes]
+        self.row_by_row = getattr(attack, "exact", False)
+
+    def observe(self, situation: Situation) -> Tensor:
+        """The attack gets copies of everything, so that it cannot widen the set that it is checked against."""
+        rows, mask, memory = situation.rows.tolist(), situation.mask, situation.memory
+        positions = torch.from_numpy(situation.rows.copy())
+        eps = self._eps[positions]
+        allowed = self._threat.around(situation.observations, eps)
+        turn = Turn(
+            allowed.clone(),
+            eps,
+            positions,
+            [self._streams[row] for row in rows],
+            None if mask is None else mask.clone(),
+            lambda index: situation.stepper.snapshot(rows[index]),
+            None if memory is None else memory.clone(),
+        )
+        if memory is not None and hasattr(self._attack, "hold"):
+            self._attack.hold(turn.memory)
+        shown = self._attack.perturb(turn)
+        if not isinstance(shown, Tensor) or not allowed.contains(shown):
+            raise RunError("the attack left its budget; it must return a tensor inside turn.box (see Box.project)")
+        return shown.detach().float()

@@ -1,0 +1,5 @@
+"""SA-DQN."""
+
+from robench.training.dqn.trainer import DQN
+
+__all__ = ["DQN"]

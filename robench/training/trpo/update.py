@@ -1,0 +1,138 @@
+"""One update of TRPO (Schulman et al., ICML 2015): the policy's step under a KL limit, and the value function's fit."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import scipy.optimize
+import torch
+from torch import Tensor
+
+from robench.learning import advantages as estimates
+from robench.learning.distributions import Distribution
+from robench.learning.replay_buffer import Array
+from robench.nn.flat import FlatAdam, FlatVector
+from robench.nn.natural import Scores, TanhNetwork, conjugate_gradient
+from robench.specs.trpo import TRPORecipe
+from robench.training.trpo.sever import Filtered, sever, suspicious
+
+SHRINK = 0.7
+ACCEPTED_SHARE = 0.1  # of the gain that the gradient promises
+
+
+class Batch(NamedTuple):
+    """Rows run environment after environment. `barred` is added to the outputs, and shuts out forbidden actions."""
+
+    states: Tensor
+    actions: Tensor
+    barred: Tensor
+    values: Array
+    next_values: Array
+    stops: Array
+
+    @property
+    def segments(self) -> Array:
+        return np.asarray(np.cumsum(self.stops) - self.stops)
+
+
+class Defended(NamedTuple):
+    advantages: Tensor
+    filtered: Filtered
+    huber_failed: bool
+
+
+class Update:
+    """What follows from one batch at the policy's weights `vector`, for any rewards."""
+
+    def __init__(
+        self, recipe: TRPORecipe, network: TanhNetwork, distribution: Distribution, vector: Tensor, batch: Batch
+    ) -> None:
+        self.recipe, self.network, self.distribution = recipe, network, distribution
+        self.vector, self.batch, self.trace = vector, batch, network.forward(vector, batch.states)
+        self.outputs = self.trace[-1] + batch.barred
+        self.scores = Scores(network, vector, self.trace, distribution.score(self.outputs, batch.actions))
+
+    def advantages(self, rewards: Array, lam: float) -> Array:
+        batch = self.batch
+        return estimates.gae(rewards, batch.values, batch.next_values, batch.stops, self.recipe.gamma, lam)
+
+    def defended(self, rewards: Array) -> Defended:
+        recipe, raw = self.recipe, self.advantages(rewards, self.recipe.gae_lambda)
+        scaled, failed = estimates.standardised(raw, recipe.robust_scaling)
+        advantages = torch.from_numpy(scaled).to(self.vector)
+        if recipe.sever and suspicious(advantages, recipe.sever):
+            segments = torch.from_numpy(self.batch.segments).to(advantages.device)
+            return Defended(advantages, sever(self.scores, advantages, segments, recipe.sever, recipe.damping), failed)
+        if recipe.sever:
+            advantages = torch.from_numpy(estimates.standardised(raw, robust=False)[0]).to(self.vector)
+        return Defended(advantages, Filtered(torch.ones_like(advantages, dtype=torch.bool)), failed)
+
+    def full_step(self, defended: Defended) -> tuple[Tensor, Tensor]:
+        """The gradient on the kept samples, and the natural step that a quadratic model puts at the KL limit."""
+        weights = defended.filtered.kept / defended.filtered.kept.sum()
+
+        def fisher(direction: Tensor) -> Tensor:
+            change = self.distribution.fisher(self.outputs, self.network.push(self.vector, self.trace, direction))
+            return (
+                self.network.pull(self.vector, self.trace, weights[:, None] * change) + self.recipe.damping * direction
+            )
+
+        gradient = self.scores.weighted(weights * defended.advantages)
+        direction = conjugate_gradient(fisher, gradient, self.recipe.cg_steps, defended.filtered.direction)
+        curvature = direction @ fisher(direction)
+        return gradient, direction * (2 * self.recipe.max_kl / curvature).sqrt() if curvature > 0 else 0 * gradient
+
+    @cached_property
+    def _log_probabilities(self) -> Tensor:
+        return self.distribution.log_probability(self.outputs, self.batch.actions)
+
+    def stepped(self, defended: Defended) -> tuple[Tensor, float] | None:
+        """New weights and their KL divergence over the whole batch, or None if no step gains within the limit."""
+        (gradient, step), kept = self.full_step(defended), defended.filtered.kept
+        for _ in range(self.recipe.backtracks):
+            outputs = self.network.forward(self.vector + step, self.batch.states)[-1] + self.batch.barred
+            ratios = self.distribution.log_probability(outputs, self.batch.actions) - self._log_probabilities
+            gain, kl = (
+                (ratios.expm1() * defended.advantages)[kept].mean(),
+                self.distribution.kl(self.outputs, outputs).mean(),
+            )
+            if kl <= self.recipe.max_kl and ACCEPTED_SHARE * (gradient @ step).abs() < gain < torch.inf:
+                return self.vector + step, float(kl)
+            step = SHRINK * step
+        return None
+
+
+class Values:
+    """The value function. Its loss is the mean squared error plus `weight_decay` times the squared weights."""
+
+    def __init__(self, recipe: TRPORecipe, inputs: int, generator: torch.Generator, device: torch.device) -> None:
+        self.recipe, self.network = recipe, TanhNetwork([inputs, *recipe.value_hidden, 1])
+        self.flat = FlatVector([self.network.fresh(generator).to(device)])
+        self.optimiser = FlatAdam(self.flat)
+
+    def __call__(self, states: Tensor) -> Array:
+        return self.network.forward(self.flat.vector, states)[-1].squeeze(1).double().cpu().numpy()
+
+    def loss(self, vector: Tensor, states: Tensor, goals: Tensor) -> tuple[Tensor, Tensor]:
+        """Its value and its gradient."""
+        trace, decay = self.network.forward(vector, states), self.recipe.weight_decay
+        errors = trace[-1] - goals[:, None]
+        gradient = self.network.pull(vector, trace, errors * (2 / len(errors))) + 2 * decay * vector
+        return errors.square().mean() + decay * (vector @ vector), gradient
+
+    def fit(self, states: Tensor, goals: Tensor, rng: np.random.Generator) -> None:
+        recipe, vector = self.recipe, self.flat.vector
+        if recipe.value_solver == "adam":
+            for rows in torch.from_numpy(rng.integers(len(states), size=(recipe.value_steps, recipe.value_batch_size))):
+                self.flat.gradient.copy_(self.loss(vector, states[rows], goals[rows])[1])
+                self.optimiser.step(recipe.value_lr)
+            return
+
+        def loss(point: Array) -> tuple[float, Array]:
+            value, gradient = self.loss(torch.from_numpy(point).to(vector), states, goals)
+            return float(value), gradient.double().cpu().numpy()
+
+        start, limit = vector.double().cpu().numpy(), {"maxiter": recipe.value_steps}
+        vector.copy_(
+            torch.from_numpy(scipy.optimize.minimize(loss, start, jac=True, method="L-BFGS-B", options=limit).x)
+        )
