@@ -19,5 +19,5 @@ def versions() -> dict[str, str]:
 @cache
 def software() -> dict[str, str]:
     """`versions`, and a key for robench's own source, so that a checkout never serves results from before an edit."""
-    sources = sorted(Path(files.__file__).parent.rglob("*.py"))
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     return versions() | {"robench source": files.digest([path.read_bytes().hex() for path in sources])}
