@@ -39,6 +39,7 @@ def run(
     episodes: int | None = None,
     seed: int = 0,
     budget: str = "standard",
+    units: str = "task",
     stochastic: bool = False,
     own_critics: bool = False,
     env_args: Mapping[str, Any] | None = None,
@@ -61,7 +62,7 @@ def run(
     """
     resources, grid = Resources(jobs, cluster, device, timeout), setup.eps_of(many(eps))
     if is_poison(suite):
-        if env_args or config or vecnormalize or own_critics or bounds:
+        if env_args or config or vecnormalize or own_critics or bounds or units != "task":
             raise InputError(f"{suite} trains its own agents; leave out the options that describe or certify one")
         trained = load_poison_suite(suite)
         protocol = poison.protocol_of(trained, budget, grid, episodes, seed, stochastic)
@@ -70,7 +71,7 @@ def run(
         measure, keys = partial(poison_runner.measure, entries, workspace), {entry.key for entry in entries}
     else:
         loaded = setup.open_suite(suite)
-        protocol = setup.protocol_of(loaded, budget, episodes, seed, stochastic, many(bounds), own_critics)
+        protocol = setup.protocol_of(loaded, budget, episodes, seed, stochastic, many(bounds), own_critics, units)
         workspace = _workspace(protocol, out, resources)
         agents = setup.open_agents(many(agent), many(env), loaded, env_args, config, vecnormalize)
         plans = setup.plans_of(agents, loaded, workspace, grid, many(attack))
@@ -107,6 +108,7 @@ def certify(
     suite: StrPath = DEFAULT_SUITE,
     seed: int = 0,
     budget: str = "standard",
+    units: str = "task",
     env_args: Mapping[str, Any] | None = None,
     config: Files = None,
     vecnormalize: Files = None,
@@ -116,7 +118,7 @@ def certify(
 ) -> list[CertificateRow]:
     """The certificates that `run` would give, without the attacks. With `out`, they go to its certificates.csv."""
     resources, grid, loaded = Resources(1, device=device, timeout=1e8), setup.eps_of(many(eps)), setup.open_suite(suite)
-    protocol = setup.protocol_of(loaded, budget, None, seed, stochastic=False, bounds=many(method))
+    protocol = setup.protocol_of(loaded, budget, None, seed, stochastic=False, bounds=many(method), units=units)
     if states is not None:
         changed = validate(Budget, protocol.budget.plain() | {"certified_states": states}, "--states")
         protocol = protocol.model_copy(update={"budget": changed})

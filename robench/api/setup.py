@@ -61,6 +61,7 @@ def protocol_of(
     stochastic: bool,
     bounds: Sequence[str] = (),
     own_critics: bool = False,
+    units: str = "task",
 ) -> RunSettings:
     for method in bounds:
         check_method(method)
@@ -71,6 +72,7 @@ def protocol_of(
         "budget_name": budget,
         "budget": validate(Budget, suite.budget(budget).plain() | changes, "options"),
         "own_critics": own_critics,
+        "units": units,
         "seed": seed,
         "action_mode": "stochastic" if stochastic else "deterministic",
         "bounds": list(dict.fromkeys(bounds or suite.bounds)),
@@ -162,7 +164,7 @@ def plans_of(
     for agent in agents:
         runner.check_measurable(agent, workspace.settings)
     threats = threat_settings.for_agents(
-        agents, suite, eps, list(chosen), workspace.settings.attack_budget.more_attacks
+        agents, suite, eps, list(chosen), workspace.settings.attack_budget.more_attacks, workspace.settings.units
     )
     return [
         Plan(agent, threat, chosen or {name: registry.find(name) for name in threat.attacks}, workspace)

@@ -18,6 +18,7 @@ from robench.cli.options import (
     Seed,
     Statistics,
     Suite,
+    Units,
     described_by,
 )
 from robench.reporting import text
@@ -32,6 +33,7 @@ def certify(
     suite: Suite = DEFAULT_SUITE,
     seed: Seed = 0,
     budget: Budget = "standard",
+    units: Units = "task",
     env_arg: EnvArgs = None,
     config: Config = None,
     vecnormalize: Statistics = None,
@@ -49,6 +51,7 @@ def certify(
         suite=suite,
         seed=seed,
         budget=budget,
+        units=units,
         states=states,
         device=device,
         out=out,

@@ -16,6 +16,9 @@ Config = Annotated[list[Path] | None, Option(metavar="FILE", help="SA-DDPG JSON 
 Statistics = Annotated[list[Path] | None, Option(metavar="FILE", help="What VecNormalize.save wrote, for each zip.")]
 Suite = Annotated[str, Option(metavar="NAME|FILE", help="See `robench list suites`.")]
 Budget = Annotated[str, Option(metavar="NAME", help="quick, standard, paper or full.")]
+Units = Annotated[
+    str, Option(metavar="task|agent", help="What eps multiplies: the task's scale, or each agent's own normaliser.")
+]
 Seed = Annotated[int, Option(metavar="N", help="The first episode's seed.")]
 Jobs = Annotated[int | None, Option(metavar="N", help="Processes to use; by default one for each core.")]
 Device = Annotated[str, Option(metavar="D", help="A torch device, such as cuda.")]

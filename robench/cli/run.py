@@ -19,6 +19,7 @@ from robench.cli.options import (
     Seed,
     Statistics,
     Suite,
+    Units,
     described_by,
 )
 from robench.progress import say
@@ -34,6 +35,7 @@ def run(
     episodes: Annotated[int | None, Option(metavar="N", help="Episodes a cell, in place of the budget's.")] = None,
     seed: Seed = 0,
     budget: Budget = "standard",
+    units: Units = "task",
     stochastic: Annotated[bool, Option("--stochastic", help="Sample actions from the policy.")] = False,
     own_critics: Annotated[
         bool, Option("--own-critics", help="Ignore a SARSA critic that came with an agent.")
@@ -52,7 +54,7 @@ def run(
     results = robench.run(
         suite, agent=agent, env=env, attack=attack, eps=eps, episodes=episodes, seed=seed, budget=budget,
         stochastic=stochastic, own_critics=own_critics, bounds=bounds, jobs=jobs, cluster=cluster, device=device,
-        timeout=timeout, out=out, **described_by(env_arg, config, vecnormalize),
+        units=units, timeout=timeout, out=out, **described_by(env_arg, config, vecnormalize),
     )  # fmt: skip
     show(results)
 

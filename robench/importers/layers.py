@@ -4,9 +4,13 @@ import re
 from collections.abc import Callable
 from itertools import pairwise
 
+import torch
 from torch import Tensor, nn
 
+from robench.nn.recurrent import Lstm
 from robench.nn.weights import Tensors
+
+OWN_CODE = "write a function that loads it, and give --agent package.module:function"
 
 
 def linear(weight: Tensor, bias: Tensor) -> nn.Linear:
@@ -20,6 +24,19 @@ def linear(weight: Tensor, bias: Tensor) -> nn.Linear:
 def take_linear(tensors: Tensors, name: str) -> nn.Linear:
     """The linear layer called `name`, whose tensors are removed from `tensors`."""
     return linear(tensors.pop(f"{name}.weight"), tensors.pop(f"{name}.bias"))
+
+
+def take_lstm(tensors: Tensors, name: str) -> list[Lstm]:
+    """The layers of the `nn.LSTM` called `name`, whose tensors are removed from `tensors`."""
+    layers: list[Lstm] = []
+    while f"{name}.weight_ih_l{len(layers)}" in tensors:
+        own = {part: tensors.pop(f"{name}.{part}_l{len(layers)}") for part in ("weight_ih", "weight_hh")}
+        for part in ("bias_ih", "bias_hh"):
+            own[part] = tensors.pop(f"{name}.{part}_l{len(layers)}", torch.zeros(len(own["weight_ih"])))
+        with torch.device("meta"):
+            layers.append(Lstm(own["weight_ih"].shape[1], own["weight_hh"].shape[1]))
+        layers[-1].cell.load_state_dict(own, assign=True)
+    return layers
 
 
 def take_stack(tensors: Tensors, prefix: str, activation: Callable[[], nn.Module]) -> list[nn.Module]:

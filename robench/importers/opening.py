@@ -9,13 +9,14 @@ from torch import nn
 
 from robench import envs, plugins, zoo
 from robench.errors import InputError, describe
-from robench.importers import modules, rl_zoo, sa_ddpg, sb3
+from robench.importers import modules, pickles, ppo_checkpoints, rl_zoo, sa_ddpg, sb3
 from robench.nn import weights
 from robench.policies import Policy
 from robench.progress import warn
 from robench.specs.base import validate
-from robench.specs.card import CARD
+from robench.specs.card import CARD, Card
 from robench.specs.task import Task
+from robench.storage import files
 from robench.storage.files import StrPath
 
 AgentLike = StrPath | nn.Module | zoo.Agent
@@ -114,6 +115,16 @@ def _open(source: AgentLike, context: Context) -> zoo.Agent:
         return sb3.Model(path, config, statistics).agent(context.task(path), path.stem, context.factory)
     if statistics:
         raise InputError(f"{path}: is no Stable-Baselines3 zip, so --vecnormalize does not apply; leave it out")
+    if ppo_checkpoints.is_checkpoint(content := pickles.checkpoint(files.read_bytes(path, weights.MAX_BYTES), path)):
+        policy = ppo_checkpoints.read_policy(content, path)
+        card = Card(
+            name=path.stem,
+            method=ppo_checkpoints.method_of(path, policy),
+            task=context.task(path),
+            policy=zoo.architecture(policy),
+            source={"format": "sa-ppo", "file": path.name},
+        )
+        return zoo.Agent(card, policy, str(path), env_factory=context.factory)
     return replace(sa_ddpg.read(path, context.task(path), path.stem, config), env_factory=context.factory)
 
 
@@ -164,4 +175,6 @@ def open_policy(source: StrPath, vecnormalize: StrPath | None) -> Policy:
         return sb3.Model(path, statistics=Path(vecnormalize) if vecnormalize else None).policy
     if vecnormalize:
         raise InputError(f"{path}: is no Stable-Baselines3 zip, so vecnormalize does not apply; leave it out")
+    if ppo_checkpoints.is_checkpoint(content := pickles.checkpoint(files.read_bytes(path, weights.MAX_BYTES), path)):
+        return ppo_checkpoints.read_policy(content, path)
     return sa_ddpg.read_policy(path).eval().requires_grad_(False)

@@ -2,21 +2,28 @@
 
 import io
 import pickle
+import pickletools
 import re
 import warnings
+import zipfile
+from collections import OrderedDict
+from collections.abc import Container
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 
 from robench.errors import InputError, describe
-from robench.nn.weights import Tensors
+from robench.importers.layers import OWN_CODE
+from robench.nn.weights import MAX_BYTES, Tensors
 
+KINDS = "Stable-Baselines3, ONNX, TorchScript, torch.export, SA-DDPG or SA-PPO"
 _NUMPY = r"numpy\._?core\.(multiarray|numeric)\."
 _INERT = re.compile(
     r"stable_baselines3\.common\.(vec_env\.vec_normalize\.VecNormalize|running_mean_std\.RunningMeanStd)"
     r"|gym(nasium)?\.(spaces\.\w+\.[A-Z]\w*|utils\.seeding\.RandomNumberGenerator[\w.]*)"
-    r"|numpy\.(ndarray|random\.[\w.]+)|collections\.(OrderedDict|deque)"
+    r"|numpy\.(ndarray|random\.[\w.]+)|collections\.deque"
 )
 
 
@@ -25,6 +32,7 @@ class Record:
 
     arguments: tuple[Any, ...] = ()
     state: Any = None
+    items: tuple[Any, ...] = ()  # of a sequence
 
     def __init__(self, *arguments: Any) -> None:
         self.arguments = arguments
@@ -36,7 +44,7 @@ class Record:
         pass
 
     def extend(self, values: Any) -> None:
-        pass
+        self.items = (*self.items, *values)
 
 
 class _Dtype(Record):
@@ -76,6 +84,8 @@ class _Reader(pickle.Unpickler):
             return lambda dtype, data: np.frombuffer(data, dtype.real())[0].item()
         if full == "_codecs.encode":  # how protocol 2 spells bytes
             return lambda text, _: str.encode(text, "latin-1")
+        if full == "collections.OrderedDict":
+            return OrderedDict
         if _INERT.fullmatch(full):
             return type(name, (Record,), {})  # a new class each time, so that a pickle can alter nothing shared
         raise InputError(f"it names the unexpected class {full:.100}, which robench will not run")
@@ -91,16 +101,70 @@ def read(content: bytes, source: object, fix: str) -> Any:
         raise InputError(f"{source}: truncated, or not a pickle ({describe(error):.100}); {fix}") from None
 
 
+class _CheckpointReader(_Reader):
+    """Rebuilds tensors, and has a `Record` for every other class or function, expected or not."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
+            return lambda storage, offset, size, stride, *_: torch._utils._rebuild_tensor(storage, offset, size, stride)
+        if (module, name) == ("torch._utils", "_rebuild_parameter"):
+            return lambda tensor, *_: tensor
+        try:
+            return super().find_class(module, name)
+        except InputError:
+            return type(name, (Record,), {})
+
+
+def checkpoint(content: bytes, source: object) -> Any:
+    """What `torch.save` wrote, with a `Record` in place of each object that is no tensor."""
+    if not content.startswith((b"PK", pickle.PROTO)):
+        raise InputError(f"{source}: is of no kind that robench reads ({KINDS}); {OWN_CODE}")
+    inert = SimpleNamespace(
+        __name__="inert", Unpickler=_CheckpointReader, load=lambda stream, **_: _CheckpointReader(stream).load()
+    )
+    try:
+        if content.startswith(b"PK"):
+            check_unpacked_size(zipfile.ZipFile(io.BytesIO(content)), source)
+        with warnings.catch_warnings(action="ignore"):
+            return torch.load(io.BytesIO(content), map_location="cpu", pickle_module=inert, weights_only=False)
+    except InputError:
+        raise
+    except Exception as error:
+        if _is_intact(content):
+            raise InputError(f"{source}: is intact, but of no kind that robench reads ({KINDS}); {OWN_CODE}") from None
+        raise InputError(f"{source}: truncated or damaged ({describe(error):.80}); save or download it again") from None
+
+
+def _is_intact(content: bytes) -> bool:
+    """Whether `content` is one whole zip or one whole pickle."""
+    if content.startswith(b"PK"):
+        return zipfile.is_zipfile(io.BytesIO(content))
+    try:
+        *_, (_, _, end) = pickletools.genops(content)
+    except ValueError:
+        return False
+    return end == len(content) - 1
+
+
+def check_unpacked_size(archive: zipfile.ZipFile, source: object, names: Container[str] | None = None) -> None:
+    """Refuse a zip whose entries, or those of them in `names`, could not fit in memory."""
+    if sum(entry.file_size for entry in archive.infolist() if names is None or entry.filename in names) > MAX_BYTES:
+        raise InputError(f"{source}: unpacks to more than the limit of {MAX_BYTES >> 30} GB; save the policy alone")
+
+
+def plain_tensors(loaded: Any, source: object) -> Tensors:
+    """A checkpoint's content as a network's weights, in single precision."""
+    if not (isinstance(loaded, dict) and all(isinstance(value, torch.Tensor) for value in loaded.values())):
+        raise InputError(
+            f"{source}: holds more than a network's weights, in a layout that robench does not know; {OWN_CODE}"
+        )
+    if 4 * sum(tensor.numel() for tensor in loaded.values()) > MAX_BYTES:  # a tensor can repeat one stored number
+        raise InputError(
+            f"{source}: its tensors take more than the limit of {MAX_BYTES >> 30} GB; save the policy alone"
+        )
+    return {str(name): tensor.float() for name, tensor in loaded.items()}
+
+
 def state_dict(content: bytes, source: object) -> Tensors:
     """The tensors of a file that `torch.save` wrote."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            loaded = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
-    except Exception:
-        raise InputError(
-            f"{source}: truncated, or not a torch file of plain tensors; restore it, or for another kind of "
-            "checkpoint write a function that loads it and give --agent package.module:function"
-        ) from None
-    if not (isinstance(loaded, dict) and all(isinstance(value, torch.Tensor) for value in loaded.values())):
-        raise InputError(f"{source}: holds more than a network's weights; give --agent package.module:function")
-    return {str(name): tensor.float() for name, tensor in loaded.items()}
+    return plain_tensors(checkpoint(content, source), source)

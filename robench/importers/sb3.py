@@ -15,14 +15,13 @@ from torch import nn
 from robench import envs, plugins, zoo
 from robench.errors import InputError, describe
 from robench.importers import pickles, rl_zoo, sb3_network, vecnormalize
+from robench.importers.layers import OWN_CODE
 from robench.nn import weights
 from robench.nn.networks import Normalise
 from robench.policies import Policy
 from robench.progress import warn
 from robench.specs.card import Card
 from robench.specs.task import Task, Wrapper
-
-OWN_CODE = "write a function that loads it, and give --agent package.module:function"
 
 
 def is_model(path: Path) -> bool:
@@ -56,11 +55,6 @@ class Model:
     def _refuse_other_kinds(self, tensors: weights.Tensors) -> None:
         kind = self.data.get("policy_class")
         module = str(kind.get("__module__", "")) if isinstance(kind, dict) else ""
-        if "recurrent" in module or any("lstm" in name for name in tensors):
-            raise InputError(
-                f"{self.path}: a recurrent policy (RecurrentPPO, with an LSTM), which robench cannot evaluate; "
-                "use a feed-forward policy, with a frame stack if it needs memory"
-            )
         if "maskable" in module:
             raise InputError(f"{self.path}: a MaskablePPO policy, whose masks robench cannot rebuild; {OWN_CODE}")
         if module and not module.startswith(("stable_baselines3.", "sb3_contrib.")):
@@ -131,6 +125,7 @@ class Model:
         """The zip does not name its algorithm, but each has a setting of its own."""
         signs = {
             "cg_damping": "trpo",
+            "_last_lstm_states": "recurrentppo",
             "clip_range": "ppo",
             "n_steps": "a2c" if "gae_lambda" in self.data else "",
             "top_quantiles_to_drop_per_net": "tqc",

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from robench.importers.layers import linear, take_linear, take_stack
+from robench.importers.layers import linear, take_linear, take_lstm, take_stack
 from robench.nn.networks import PARAMETER_FREE, Normalise
+from robench.nn.recurrent import sequential
 from robench.nn.weights import Tensors
 from robench.policies import ContinuousPolicy, Critic, DiscretePolicy, Policy
 
@@ -21,6 +22,7 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 }
 _NOT_THE_ACTORS = re.compile(
     r"\w+_target\.|critic\.|(mlp_extractor\.)?value_net\.|vf_features_extractor\.|(actor\.)?(log_std|sde_features)"
+    r"|lstm_critic\."
 )
 
 
@@ -89,9 +91,10 @@ def _actor_critic(tensors: Tensors, layout: Layout, encoder: Callable[[str], lis
     activation, layers = layout.activation("Tanh"), encoder("")
     if any(name.startswith("pi_features_extractor.") for name in tensors):
         layers = encoder("pi_")
+    layers += take_lstm(tensors, "lstm_actor")
     layers += take_stack(tensors, "mlp_extractor.shared_net", activation)
     layers += take_stack(tensors, "mlp_extractor.policy_net", activation)
-    net = nn.Sequential(*layers, take_linear(tensors, "action_net"))
+    net = sequential(*layers, take_linear(tensors, "action_net"))
     if layout.box is None:
         return DiscretePolicy(net, layout.shape, layout.actions, stochastic=True)
     if layout.flag("squash_output", False):

@@ -1,4 +1,4 @@
-"""Feed-forward networks, and the lines of text that describe their layers in an agent's card."""
+"""Networks, and the lines of text that describe their layers in an agent's card."""
 
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from robench.nn.convolution import Convolution
+from robench.nn.recurrent import Lstm, sequential
 
 
 class Normalise(nn.Module):
@@ -68,7 +69,7 @@ def mlp(sizes: Sequence[int]) -> nn.Sequential:
 
 def build(lines: Iterable[str]) -> nn.Sequential:
     """The network that `lines` describe, with weights still to be loaded. Raises ValueError on a bad line."""
-    return nn.Sequential(*map(_build_layer, lines))
+    return sequential(*map(_build_layer, lines))
 
 
 def _build_layer(line: str) -> nn.Module:
@@ -81,6 +82,8 @@ def _build_layer(line: str) -> nn.Module:
             return Convolution(int(inputs), int(outputs), int(kernel), int(stride))
         case ["dueling", inputs, hidden, actions]:
             return Dueling(int(inputs), int(hidden), int(actions))
+        case ["lstm", inputs, hidden]:
+            return Lstm(int(inputs), int(hidden))
         case ["normalise", *sizes]:
             shape = [int(size) for size in sizes]
             return Normalise(torch.zeros(shape), torch.ones(shape))
@@ -107,6 +110,8 @@ def _describe_layer(layer: nn.Module) -> str:
             return f"conv {layer.in_channels} {layer.out_channels} {layer.kernel_size[0]} {layer.stride[0]}"
         case Dueling():
             return f"dueling {layer.hidden.in_features} {layer.value.in_features} {layer.advantage.out_features}"
+        case Lstm():
+            return f"lstm {layer.cell.input_size} {layer.cell.hidden_size}"
         case Normalise():
             return " ".join(["normalise", *map(str, layer.mean.shape)])
         case nn.Hardtanh():

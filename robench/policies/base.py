@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from robench.nn.recurrent import HeldMemory, Recurrent
+
 Streams = Sequence[np.random.Generator]
 State = Tensor  # a policy's memory, as one flat row for each episode
 
@@ -41,11 +43,14 @@ class Policy(nn.Module):
 
     def initial_state(self, rows: int) -> State | None:
         """The memory with which `rows` episodes begin, or None for a policy without memory."""
-        return None
+        return self.net.initial_memory().repeat(rows, 1) if isinstance(self.net, Recurrent) else None
 
     def step(self, observations: Tensor, state: State | None) -> tuple[Tensor, State | None]:
         """The outputs, and the memory after seeing `observations`."""
-        return self(observations), None
+        if state is None or not isinstance(self.net, Recurrent):
+            return self(observations), None
+        head, state = self.net.step(observations, state)
+        return self.squash(head), state
 
     def at(self, state: State | None) -> "Policy":
         """A view without memory of its own: it answers every call from `state`, and never advances it.
@@ -53,10 +58,16 @@ class Policy(nn.Module):
         Attacks and bounds work on such a view. It takes any whole number of batches, one after the other, each with
         a row for every row of `state`. A policy without memory is its own view.
         """
-        return self
+        if state is None or not isinstance(self.net, Recurrent):
+            return self
+        view = copy.copy(self)
+        view._modules = self._modules | {"net": HeldMemory(self.net, state)}
+        return view
 
     def hold(self, state: State | None) -> None:
         """Make a view from `at` answer from another memory, so that whatever was built on it stays valid."""
+        if state is not None and isinstance(self.net, HeldMemory):
+            self.net.memory = state
 
     def with_forward(self, forward: Callable[[Tensor], Tensor]) -> Self:
         """The same policy, with its outputs computed by `forward`."""

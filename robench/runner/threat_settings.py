@@ -10,18 +10,20 @@ from torch import Tensor
 from robench import envs
 from robench.envs.wrappers import wrapped_scale
 from robench.errors import InputError
+from robench.nn.networks import Normalise
 from robench.policies import ContinuousPolicy
 from robench.progress import say, warn
 from robench.rollout import HIDDEN_SEEDS, Episode, play
 from robench.specs.manifest import RunSettings, ThreatSettings
 from robench.specs.suite import Suite, find_listed
-from robench.specs.task import Scale, Task
+from robench.specs.task import Scale, Task, family
 from robench.specs.threat import ThreatIdentity
 from robench.threats import Threat
 from robench.zoo import Agent
 
 SCALE_EPISODES = 20
 PIXEL_EPS = 1 / 255
+PPO_PAPERS_EPS = {"Hopper": 0.075, "Walker2d": 0.05, "HalfCheetah": 0.15, "Ant": 0.15}
 SHIPPED = "prepared"  # the folder of a zoo agent that holds its prepared attacks
 
 
@@ -53,22 +55,20 @@ def _check_scale(scale: Scale, env: envs.Env, place: str) -> None:
 
 
 def for_agents(
-    agents: Sequence[Agent], suite: Suite, eps: Sequence[float], attacks: Sequence[str], more: Sequence[str]
+    agents: Sequence[Agent],
+    suite: Suite,
+    eps: Sequence[float],
+    attacks: Sequence[str],
+    more: Sequence[str],
+    units: str = "task",
 ) -> list[ThreatSettings]:
     """`eps` and `attacks` replace the suite's, unless empty; `more` then joins its attacks.
 
     Agents on one task share a threat if they can.
     """
-    stated = [_stated_units(agent, suite) for agent in agents]
-    shared: dict[str, _Units] = {}
-    for agent, units in zip(agents, stated, strict=True):
-        if units:
-            shared.setdefault(str(agent.card.task), units)
+    chosen = [_agents_own_units(agent, suite) for agent in agents] if units == "agent" else _task_units(agents, suite)
     found = []
-    for agent, units in zip(agents, stated, strict=True):
-        if (task := str(agent.card.task)) not in shared:
-            shared[task] = _measured_units(agent, suite)
-        scale, source, base = units if units and units.scale != shared[task].scale else shared[task]
+    for agent, (scale, source, base) in zip(agents, chosen, strict=True):
         default = _grid([multiple * base for multiple in suite.eps_multiples])
         grid = _grid(eps) if eps else default
         ships_attacks = agent.folder is not None and (agent.folder / SHIPPED).is_dir()
@@ -86,8 +86,33 @@ def for_agents(
                 attacks=tuple(dict.fromkeys(attacks or (*suite.attacks, *discrete, *more))),
             )
         )
-    _warn_of_unequal_threats(agents, found, suite)
+    if units == "task":
+        _warn_of_unequal_threats(agents, found, suite)
     return found
+
+
+def _task_units(agents: Sequence[Agent], suite: Suite) -> list[_Units]:
+    stated = [_stated_units(agent, suite) for agent in agents]
+    shared: dict[str, _Units] = {}
+    for agent, units in zip(agents, stated, strict=True):
+        if units:
+            shared.setdefault(str(agent.card.task), units)
+    chosen = []
+    for agent, units in zip(agents, stated, strict=True):
+        if (task := str(agent.card.task)) not in shared:
+            shared[task] = _measured_units(agent, suite)
+        chosen.append(units if units and units.scale != shared[task].scale else shared[task])
+    return chosen
+
+
+def _agents_own_units(agent: Agent, suite: Suite) -> _Units:
+    card, stated = agent.card, _stated_units(agent, suite)
+    base = PPO_PAPERS_EPS.get(family(card.task.env)) or (stated.eps if stated else card.eps or suite.default_eps)
+    first = next(agent.policy.net.children(), None)
+    if isinstance(first, Normalise):
+        scale = Scale(state=tuple(first.std.flatten().tolist()), action=stated.scale.action if stated else None)
+        return _Units(scale, f"the normaliser of {card.name}", base)
+    return _measured_units(agent, suite)._replace(eps=base)
 
 
 def _warn_of_unequal_threats(agents: Sequence[Agent], found: Sequence[ThreatSettings], suite: Suite) -> None:

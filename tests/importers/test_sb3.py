@@ -179,7 +179,6 @@ class Doubling(BaseFeaturesExtractor):
 @pytest.mark.parametrize(
     ("algorithm", "options", "cause"),
     [
-        (RecurrentPPO, {"policy": "MlpLstmPolicy"}, "recurrent"),
         (PPO, {"policy_kwargs": {"features_extractor_class": Doubling}}, "Doubling"),
         (PPO, {"policy_kwargs": {"activation_fn": nn.PReLU}}, "PReLU"),
     ],
