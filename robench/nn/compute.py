@@ -31,6 +31,15 @@ def find_device(name: str) -> torch.device:
     return device
 
 
+def with_float64(device: torch.device) -> torch.device:
+    """`device`, or the CPU if `device` has no 64-bit floats, as Apple's MPS has none."""
+    try:
+        torch.zeros(1, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):
+        return torch.device("cpu")
+    return device
+
+
 def check_device(name: str, here: bool) -> None:
     """Refuse a device that does not work `here`, or else one whose name torch does not know."""
     if here:

@@ -31,12 +31,17 @@ class _Reorder(torch.autograd.Function):
 
 @cache
 def _orders(planes: int, down: int, tall: int, across: int) -> tuple[Order, Order]:
+    """The order that puts an image's runs of pixels window by window, and its inverse.
+
+    The image has `down` × `across` windows, each `tall` pixels high. A run is one row of one window in one plane.
+    """
     order = np.arange(planes * down * tall * across).reshape(planes, down, tall, across).transpose(1, 3, 0, 2).ravel()
     return order, order.argsort()
 
 
 def _tiles(size: Sequence[int], weight: Tensor, stride: Sequence[int], padding: Sequence[int]) -> bool:
-    if torch._C._is_tracing() or len(size) != 4 or size[0] == 0 or any(padding) or not weight.is_cpu:
+    """Whether the windows cover an input of `size` exactly once, and NumPy can be used on it."""
+    if torch.jit.is_tracing() or len(size) != 4 or size[0] == 0 or any(padding) or not weight.is_cpu:
         return False
     return tuple(stride) == weight.shape[2:] and size[2] % stride[0] == size[3] % stride[1] == 0
 

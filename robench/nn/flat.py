@@ -8,10 +8,9 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adam import adam
 
-from robench.nn.products import is_large, linear
-
-_relu_backward = torch.ops.aten.threshold_backward.default
+from robench.nn.products import is_large, linear, relu_backward
 
 
 class FlatNetwork:
@@ -24,32 +23,33 @@ class FlatNetwork:
         self._gradients = [(layer.weight.grad, layer.bias.grad) for layer in linears]
 
     def forward(self, x: Tensor) -> list[Tensor]:
-        """The input of each layer, and last the output."""
+        """The trace that the backward passes need: the input of each layer, and last the output."""
         trace = [x]
         for index, (weight, bias) in enumerate(self._weights, start=1):
             trace.append(linear(trace[-1], weight, bias, relu=index < len(self._weights)))
         return trace
 
-    def _below(self, trace: Sequence[Tensor], gradient: Tensor, index: int) -> Tensor:
+    def _through_layer(self, trace: Sequence[Tensor], gradient: Tensor, index: int) -> Tensor:
+        """From the gradient at layer `index`'s output to that at the output of the layer before."""
         gradient = linear(gradient, self._weights[index][0].T, None)
-        return _relu_backward(gradient, trace[index], 0) if index else gradient
+        return relu_backward(gradient, trace[index]) if index else gradient
 
     def backward(self, trace: Sequence[Tensor], gradient: Tensor) -> None:
         """Overwrite the weights' gradients, given a loss's `gradient` at the output."""
         for index in reversed(range(len(self._weights))):
-            of_weight, of_bias = self._gradients[index]
-            if is_large(len(gradient), self._weights[index][0].numel()) and of_weight is not None:
-                of_weight.copy_(linear(gradient.T, trace[index].T, None))
+            weight_gradient, bias_gradient = self._gradients[index]
+            if is_large(len(gradient), self._weights[index][0].numel()) and weight_gradient is not None:
+                weight_gradient.copy_(linear(gradient.T, trace[index].T, None))
             else:
-                torch.mm(gradient.T, trace[index], out=of_weight)
-            torch.sum(gradient, 0, out=of_bias)
+                torch.mm(gradient.T, trace[index], out=weight_gradient)
+            torch.sum(gradient, 0, out=bias_gradient)
             if index:
-                gradient = self._below(trace, gradient, index)
+                gradient = self._through_layer(trace, gradient, index)
 
     def input_gradient(self, trace: Sequence[Tensor], gradient: Tensor) -> Tensor:
         """A loss's gradient at the input, given its `gradient` at the output."""
         for index in reversed(range(len(self._weights))):
-            gradient = self._below(trace, gradient, index)
+            gradient = self._through_layer(trace, gradient, index)
         return gradient
 
 
@@ -75,7 +75,7 @@ class FlatGroup(FlatVector):
 
 
 class FlatAdam:
-    """Adam on one vector, through torch's fused kernel."""
+    """torch's fused Adam on one vector, without the overhead of an optimiser object."""
 
     def __init__(self, group: FlatVector, eps: float = 1e-8) -> None:
         self._group, self._eps = group, eps
@@ -86,9 +86,8 @@ class FlatAdam:
         }
 
     def step(self, rate: float) -> None:
-        self.state["steps"] += 1
-        mean, square, steps = ([value] for value in self.state.values())
-        torch._fused_adam_(
-            [self._group.vector], [self._group.gradient], mean, square, [], steps,
-            lr=rate, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=self._eps, amsgrad=False, maximize=False,
+        state = self.state
+        adam(
+            [self._group.vector], [self._group.gradient], [state["mean"]], [state["square"]], [], [state["steps"]],
+            lr=rate, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=self._eps, amsgrad=False, maximize=False, fused=True,
         )  # fmt: skip

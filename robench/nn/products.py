@@ -1,13 +1,30 @@
-"""Matrix products for use without autograd."""
+"""The kernels that the hand-written backpropagations share. Every call into `torch.ops` is made here."""
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-# The default matrix products leave the AVX-512 units idle on some CPUs. oneDNN's does not, but has a fixed
-# cost that only large products repay.
+# The default matrix products leave the AVX-512 units idle on some CPUs. oneDNN's does not, but has a fixed cost that
+# only large products repay. torch has no public way to call it on ordinary tensors, so it is used only if it is there.
 _ONEDNN_FROM = 3_000_000  # multiplications
-_WIDE = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-_ONEDNN = getattr(torch.ops.mkldnn, "_linear_pointwise", None) if _WIDE else None
+_HAS_AVX512 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+_ONEDNN = getattr(torch.ops.mkldnn, "_linear_pointwise", None) if _HAS_AVX512 else None
+
+_threshold_backward = torch.ops.aten.threshold_backward.default
+_tanh_backward = torch.ops.aten.tanh_backward.default
+
+
+def relu_backward(gradient: Tensor, x: Tensor) -> Tensor:
+    """`gradient` where `x` is positive, and 0 elsewhere. `x` may be the ReLU's input or its output."""
+    result: Tensor = _threshold_backward(gradient, x, 0)
+    return result
+
+
+def tanh_backward(gradient: Tensor, y: Tensor) -> Tensor:
+    """`gradient * (1 - y²)`, where `y` is the tanh's output."""
+    result: Tensor = _tanh_backward(gradient, y)
+    return result
 
 
 def is_large(rows: int, weight_size: int) -> bool:
@@ -22,3 +39,26 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -
         return result
     result = nn.functional.linear(x, weight, bias)
     return result.relu_() if relu else result
+
+
+class _Linear(torch.autograd.Function):
+    """`linear` for use with autograd."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return linear(x, weight, bias)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        x, weight = ctx.saved_tensors
+        return linear(gradient, weight.T, None), linear(gradient.T, x.T, None), gradient.sum(0)
+
+
+def outputs(network: nn.Module, x: Tensor) -> Tensor:
+    """`network(x)` of a `Sequential`, with its large products done by `linear`."""
+    for layer in network.children():
+        large = isinstance(layer, nn.Linear) and x.dtype == torch.float32 and is_large(len(x), layer.weight.numel())
+        x = _Linear.apply(x, layer.weight, layer.bias) if large else layer(x)
+    return x

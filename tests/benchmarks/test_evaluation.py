@@ -10,7 +10,6 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from robench import attacks, importers
 from robench.attacks import Target
-from robench.nn import compute
 from robench.rollout import Episode, play
 from robench.specs.suite import load_suite
 from robench.specs.trpo import TRPORecipe
@@ -22,8 +21,8 @@ EPS = 0.075
 
 
 @pytest.fixture(autouse=True)
-def _one_thread():
-    with compute.one_thread(), warnings.catch_warnings(action="ignore"):
+def _quiet():
+    with warnings.catch_warnings(action="ignore"):
         yield
 
 

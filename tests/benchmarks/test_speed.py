@@ -6,21 +6,13 @@ import pytest
 import torch
 from stable_baselines3 import DDPG as TheirDDPG
 
-from robench.nn import compute
 from robench.nn.networks import mlp
 from robench.specs.ddpg import DDPGRecipe
 from robench.threats import Box
-from robench.training.ddpg import DDPG
-from robench.training.ddpg import losses as losses
+from robench.training.ddpg import DDPG, losses
 from tests import lirpa
 
 STEPS, WARMUP = 200, 300
-
-
-@pytest.fixture(autouse=True)
-def _one_thread():
-    with compute.one_thread():
-        yield
 
 
 @pytest.mark.parametrize("batch", [64, 256])

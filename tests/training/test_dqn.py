@@ -10,8 +10,7 @@ from robench.nn.networks import Dueling, mlp
 from robench.specs.dqn import DQNRecipe
 from robench.specs.recipe import Schedule
 from robench.threats import Box
-from robench.training.dqn import DQN
-from robench.training.dqn import losses as losses
+from robench.training.dqn import DQN, losses
 from robench.training.dqn.update import Batch
 
 SETTINGS = {

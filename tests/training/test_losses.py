@@ -7,7 +7,7 @@ import torch
 
 from robench.nn.networks import mlp
 from robench.threats import Box
-from robench.training.ddpg import losses as losses
+from robench.training.ddpg import losses
 from tests.support import linear
 
 BOX = Box.around(torch.tensor([[0.5]]), torch.tensor([0.1]))

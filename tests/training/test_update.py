@@ -9,8 +9,7 @@ from robench.learning.replay_buffer import Replay
 from robench.nn.networks import mlp
 from robench.specs.ddpg import DDPGRecipe, Noise, Schedule
 from robench.threats import Box
-from robench.training.ddpg import DDPG
-from robench.training.ddpg import losses as losses
+from robench.training.ddpg import DDPG, losses
 from robench.training.ddpg.update import Learner
 from tests.support import TRACK
 

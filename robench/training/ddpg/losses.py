@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from robench.ascent import ascend, gradient_of
 from robench.bounds import Layer, mixed_bounds, propagate, to_layers
 from robench.bounds.activations import Square, Tanh
-from robench.bounds.fused import outputs
 from robench.bounds.layers import Affine, Dense, Interval
+from robench.nn.products import outputs
 from robench.threats import Box
 
 Bounder = Callable[[Sequence[Layer], Tensor, Tensor], Interval]
