@@ -1,27 +1,103 @@
-"""Progress and warnings on stderr: a bar on a terminal, and an occasional line in a log."""
+"""Messages and progress. They go to the logger `robench`, which shows them on stderr until a program says otherwise."""
 
+import logging
+import os
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from logging.handlers import BufferingHandler
+from typing import Any
 
-LOG_SECONDS = 20
+LOG_SECONDS = 20  # between two lines of progress, where there is no terminal for a bar
+DEPRECATIONS = (DeprecationWarning, PendingDeprecationWarning, FutureWarning)
 Report = Callable[[int, str], None]
+Message = tuple[int, str]  # a logging level, and the text
+
+
+class _DefaultHandler(logging.Handler):
+    """Writes to stderr, unless the program has a handler on our logger, or one for stderr on the root logger."""
+
+    @property
+    def in_use(self) -> bool:
+        inherited = logging.root.handlers if logger.propagate else []
+        shown_by_root = any(getattr(handler, "stream", None) is sys.stderr for handler in inherited)
+        return logger.handlers == [self] and not shown_by_root
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self.in_use:
+            prefix = "warning: " if record.levelno == logging.WARNING else ""
+            print(prefix + self.format(record), file=sys.stderr, flush=True)
+
+
+logger = logging.getLogger("robench")
+logger.addHandler(_DEFAULT_HANDLER := _DefaultHandler())
+logger.setLevel(logger.level or logging.INFO)
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    logger.info(message)
 
 
 def warn(message: str) -> None:
-    say(f"warning: {message}")
+    logger.warning(message)
+
+
+@contextmanager
+def _sent_only_to(handler: logging.Handler) -> Iterator[None]:
+    before = logger.handlers, logger.propagate
+    logger.handlers, logger.propagate = [handler], False
+    try:
+        yield
+    finally:
+        logger.handlers, logger.propagate = before
+
+
+@contextmanager
+def collected() -> Iterator[list[Message]]:
+    """Hold messages back, for a worker to send to its driver. The list is filled when the block ends."""
+    messages: list[Message] = []
+    with _sent_only_to(kept := BufferingHandler(capacity=sys.maxsize)):
+        yield messages
+    messages += [(record.levelno, record.getMessage()) for record in kept.buffer]
+
+
+def debugging() -> bool:
+    return bool(os.environ.get("ROBENCH_DEBUG"))
+
+
+@contextmanager
+def hidden_deprecations() -> Iterator[None]:
+    """Do not show other libraries' deprecation warnings, which a user cannot act on.
+
+    A filter would not do: Gymnasium puts its own in front of all others when it is imported.
+    """
+    show = warnings.showwarning
+
+    def show_the_rest(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
+        if debugging() or not issubclass(category, DEPRECATIONS):
+            show(message, category, *where, **more)
+
+    warnings.showwarning = show_the_rest
+    try:
+        yield
+    finally:
+        warnings.showwarning = show
+
+
+@contextmanager
+def command_line() -> Iterator[None]:
+    """The terminal of a command: robench's messages in their plain form, and no deprecation warnings."""
+    with _sent_only_to(_DEFAULT_HANDLER), hidden_deprecations():
+        yield
 
 
 @contextmanager
 def progress(title: str, total: int, done: int = 0) -> Iterator[Report]:
     """Yields a function to call with the amount done so far and a short status."""
-    if not sys.stderr.isatty():
-        yield _logger(title, total, done)
+    if not (sys.stderr.isatty() and _DEFAULT_HANDLER.in_use and logger.isEnabledFor(logging.INFO)):
+        yield _occasional_lines(title, total, done)
         return
     from rich import progress as bars
     from rich.console import Console
@@ -41,7 +117,7 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Report]:
         yield lambda amount, status: bar.update(task, completed=amount, status=status)
 
 
-def _logger(title: str, total: int, first: int) -> Report:
+def _occasional_lines(title: str, total: int, first: int) -> Report:
     began = last = time.monotonic()
 
     def report(amount: int, status: str) -> None:

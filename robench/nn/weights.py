@@ -1,6 +1,7 @@
-"""Files of tensors: safetensors with a format version, and what to say of a file that is something else."""
+"""Files of tensors: safetensors with a format version and a checksum, and what to say of any other file."""
 
 import hashlib
+import json
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from robench.specs.base import FORMAT_VERSION, check_version
 from robench.storage import files
 
 MAX_BYTES = 2 << 30
+CHECKSUM = "sha256"  # the key, in a file's metadata, of its tensors' `fingerprint`
 Tensors = dict[str, Tensor]
 
 
@@ -39,17 +41,29 @@ def save(path: Path, tensors: Mapping[str, Tensor]) -> None:
     copies = {
         name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()
     }
-    files.write(path, safetensors.torch.save(copies, metadata={"format_version": str(FORMAT_VERSION)}))
+    metadata = {"format_version": str(FORMAT_VERSION), CHECKSUM: fingerprint(copies)}
+    files.write(path, _with_sorted_header(safetensors.torch.save(copies, metadata)))
 
 
-def load(path: Path) -> Tensors:
+def _with_sorted_header(content: bytes) -> bytes:
+    """safetensors writes its metadata in a random order, and equal tensors should make equal files."""
+    size = int.from_bytes(content[:8], "little")
+    header = json.dumps(json.loads(content[8 : 8 + size]), sort_keys=True, separators=(",", ":"), ensure_ascii=False)
+    return content[:8] + header.encode().ljust(size) + content[8 + size :]
+
+
+def load(path: Path, require_checksum: bool = False) -> Tensors:
+    """A file's tensors, if they match its checksum. Files of robench 0.1.0 and of other programs have none."""
     check_plausible(path)
     try:
         with safetensors.safe_open(path, framework="pt") as stream:
-            check_version(stream.metadata() or {}, path)
-            return {name: stream.get_tensor(name).clone() for name in stream.keys()}  # noqa: SIM118
+            check_version(metadata := stream.metadata() or {}, path)
+            tensors = {name: stream.get_tensor(name).clone() for name in stream.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
         raise InputError(f"{path}: truncated, or not a safetensors file ({error}); restore it") from None
+    if (require_checksum or CHECKSUM in metadata) and metadata.get(CHECKSUM) != fingerprint(tensors):
+        raise InputError(f"{path}: is damaged, since its tensors do not match its checksum; restore it")
+    return tensors
 
 
 def check_finite(tensors: Mapping[str, Tensor], source: object) -> None:

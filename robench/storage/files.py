@@ -5,13 +5,14 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from robench.errors import InputError, RunError
 
 StrPath = str | os.PathLike[str]
+LOCK = ".robench.lock"
 
 
 def data_folder(name: str) -> Path:
@@ -39,7 +40,8 @@ def atomic(path: Path) -> Iterator[IO[bytes]]:
             os.fsync(stream.fileno())
         draft.replace(path)
     except OSError as error:
-        raise RunError(f"cannot write {path}: {error.strerror}; free space or choose another folder") from error
+        fix = "close any program that has it open" if isinstance(error, PermissionError) else "free space"
+        raise RunError(f"cannot write {path}: {error.strerror}; {fix}, or choose another folder") from error
     finally:
         if draft.exists():
             draft.unlink()
@@ -49,6 +51,19 @@ def write(path: Path, content: str | bytes) -> None:
     """Write a file atomically."""
     with atomic(path) as stream:
         stream.write(content.encode() if isinstance(content, str) else content)
+
+
+def require_ours(path: Path, signature: str | None) -> None:
+    """Refuse to write to `path` if a file is there whose first 400 bytes lack the `signature` of robench's own."""
+    if path.is_dir():
+        raise InputError(f"{path}: is a folder, where robench writes a file; move it away, or choose another --out")
+    if path.exists():
+        with suppress(OSError), path.open("rb") as stream:
+            if signature and signature.encode() in stream.read(400):
+                return
+        raise InputError(
+            f"{path}: robench did not write this file, and would destroy it; move it away, or choose another --out"
+        )
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
@@ -86,7 +101,7 @@ def exclusive(folder: Path) -> Iterator[None]:
     """Create an output folder and keep other robench processes out of it."""
     from filelock import FileLock, Timeout
 
-    lock = FileLock(folder / ".lock", timeout=2)
+    lock = FileLock(folder / LOCK, timeout=2)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()

@@ -70,9 +70,14 @@ def test_a_failed_cell_is_reported_the_others_finish_and_only_it_is_redone(
 
 def test_a_second_run_is_kept_out_and_ctrl_c_leaves_nothing_behind(words, command):
     Path("fault").write_text("hang")
-    process = subprocess.Popen(
-        [sys.executable, "-m", "robench", *words, "--jobs", "2", "--out", "run"], start_new_session=True
-    )
+    # A shell's background job ignores SIGINT, and children inherit that. A handler, though, is reset to the default.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        process = subprocess.Popen(
+            [sys.executable, "-m", "robench", *words, "--jobs", "2", "--out", "run"], start_new_session=True
+        )
+    finally:
+        signal.signal(signal.SIGINT, inherited)
     try:
         while not list(Path().glob("*.pid")) and process.poll() is None:
             time.sleep(0.05)

@@ -11,18 +11,19 @@ from typing import Any
 
 from robench.errors import InputError, RobenchError, RunError, describe
 from robench.progress import say
-from robench.runner.provenance import software
+from robench.runner.provenance import differences, software
 
 CONNECT_SECONDS = 15
-_ALONE = threading.Lock()  # torch's thread count and random state belong to the whole process
+_DASK_LOG = logging.getLogger("distributed")
+_ONE_JOB_AT_A_TIME = threading.Lock()  # torch's thread count and random state belong to the whole process
 
 
-def _alone(receive: Callable[[bytes], Any], parcel: bytes, expected: dict[str, str]) -> tuple[Any, Exception | None]:
-    """Errors come back as values, so that Dask's own stand apart."""
-    if differing := [name for name, version in software().items() if expected.get(name) != version]:
+def _do_job(receive: Callable[[bytes], Any], parcel: bytes, expected: dict[str, str]) -> tuple[Any, Exception | None]:
+    """Runs on a worker. Errors come back as values, so that they stand apart from Dask's own."""
+    if differing := differences(software(), expected):
         return None, RunError(f"a Dask worker has another {' and '.join(differing)} than the driver; install the same")
     try:
-        with _ALONE:
+        with _ONE_JOB_AT_A_TIME:
             return receive(parcel), None
     except Exception as error:
         return None, error
@@ -38,15 +39,17 @@ class Cluster:
             raise InputError("--cluster needs Dask; install it with `pip install distributed`") from None
         if not re.search(r":\d+/?$", address):
             raise InputError(f"--cluster {address!r} has no port; give the scheduler's address, as in tcp://HOST:8786")
-        logging.getLogger("distributed").setLevel(logging.CRITICAL)
+        self._dask_log_level = _DASK_LOG.level
+        _DASK_LOG.setLevel(logging.CRITICAL)  # until `close`: its errors are raised too, and reported once from there
         try:
             self._client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
         except Exception as error:
+            _DASK_LOG.setLevel(self._dask_log_level)
             raise InputError(
                 f"cannot reach a Dask scheduler at {address!r} ({describe(error):.120}); start one, or fix --cluster"
             ) from None
         self._receive, self._limit, self._patience = receive, limit or 10**6, patience
-        self._tasks: dict[Future[Any], Any] = {}
+        self._tasks: dict[Future[Any], Any] = {}  # Dask's own future for each job that is still awaited
         self._busy: dict[Future[Any], str | None] = {}  # the worker of each job under way, or hanging
         self._workers: list[str] = []
         self._counted = -float("inf")
@@ -75,7 +78,7 @@ class Cluster:
             time.sleep(0.2)
         idle = next((worker for worker in self._workers if worker not in self._busy.values()), None)
         task = self._client.submit(
-            _alone, self._receive, parcel, software(), pure=False, workers=idle, allow_other_workers=idle is not None
+            _do_job, self._receive, parcel, software(), pure=False, workers=idle, allow_other_workers=idle is not None
         )
         future: Future[Any] = Future()
         self._tasks[future], self._busy[future] = task, idle
@@ -87,7 +90,10 @@ class Cluster:
                 result, error = task.result()
             except BaseException as lost:
                 result, error = None, RunError(f"the cluster lost it ({describe(lost):.120})")
-            future.set_exception(error) if error else future.set_result(result)
+            if error:
+                future.set_exception(error)
+            else:
+                future.set_result(result)
 
         task.add_done_callback(finish)
         return future
@@ -100,3 +106,4 @@ class Cluster:
         self._tasks.clear()
         with suppress(OSError, RobenchError, TimeoutError):
             self._client.close()
+        _DASK_LOG.setLevel(self._dask_log_level)

@@ -3,9 +3,10 @@
 import os
 import pickle
 import signal
+import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,10 +16,9 @@ import cloudpickle
 import gymnasium as gym
 import loky
 
-from robench import envs
+from robench import envs, progress
 from robench.errors import InputError, RobenchError, RunError, describe
 from robench.nn import allocator, compute
-from robench.progress import warn
 from robench.runner.execution.jobs import Job
 from robench.specs.suite import DEFAULT_TIMEOUT
 
@@ -56,6 +56,13 @@ class Pool(Protocol):
     def close(self) -> None: ...
 
 
+class _Done(NamedTuple):
+    """A job's result, with what it logged in a worker. The driver logs that, so that its settings apply."""
+
+    result: Any
+    messages: Sequence[progress.Message] = ()
+
+
 class _NotPortableError(Exception):
     """A user's object that exists only in the driver's process."""
 
@@ -67,7 +74,7 @@ class _OverdueError(BaseException):
 def _perform(work: Callable[[], Any]) -> Any:
     allocator.release_freed_memory()
     try:
-        with compute.one_thread():
+        with compute.one_thread(), progress.hidden_deprecations():
             return work()
     except RobenchError:
         raise
@@ -75,16 +82,27 @@ def _perform(work: Callable[[], Any]) -> Any:
         raise RunError(describe(error)) from error
 
 
-def receive(parcel: bytes) -> Any:
-    try:
-        work, specs = pickle.loads(parcel)  # from this run's own driver
-    except Exception as error:
-        raise _NotPortableError(describe(error)) from None
-    with envs.registered(specs):
-        return _perform(work)
+def receive(parcel: bytes) -> _Done:
+    """Do a job in a worker. The `parcel` is the pickled work, with the specs of the tasks that it makes."""
+    with progress.collected() as messages, progress.hidden_deprecations():
+        try:
+            work, specs = pickle.loads(parcel)  # from this run's own driver
+        except Exception as error:
+            raise _NotPortableError(describe(error)) from None
+        with envs.registered(specs):
+            result = _perform(work)
+    return _Done(result, messages)
 
 
-def _begin(driver: int) -> None:
+def _worker_environment() -> dict[str, str]:
+    """One thread, and no deprecation warnings from the imports that come before a worker's first job."""
+    ignored = [] if progress.debugging() else [f"ignore::{kind.__name__}" for kind in progress.DEPRECATIONS]
+    return ONE_THREAD | {"PYTHONWARNINGS": ",".join([*ignored, *sys.warnoptions])}
+
+
+def _start_worker(driver: int) -> None:
+    """A worker leaves Ctrl-C to its driver, and ends when the driver does."""
+
     def follow_driver() -> None:
         while os.getppid() == driver:
             time.sleep(0.5)
@@ -110,7 +128,9 @@ class Processes:
         else:
             if idle is not None:
                 self.abandon(idle)
-            executor = loky.ProcessPoolExecutor(1, initializer=_begin, initargs=(os.getpid(),), env=ONE_THREAD)
+            executor = loky.ProcessPoolExecutor(
+                1, initializer=_start_worker, initargs=(os.getpid(),), env=_worker_environment()
+            )
         future: Future[Any] = executor.submit(receive, parcel)
         self._executors[future] = executor
         return future
@@ -125,6 +145,8 @@ class Processes:
 
 @contextmanager
 def _alarm(seconds: float) -> Iterator[None]:
+    """Interrupt the block after `seconds`, where the system and the thread allow it."""
+
     def ring(*_: object) -> None:
         raise _OverdueError
 
@@ -147,7 +169,7 @@ class _Started(NamedTuple):
 
 
 class Workers:
-    """`env_ids` are registered in the workers as they are here."""
+    """Starts jobs and waits for them, wherever the resources say. The tasks `env_ids` are registered there too."""
 
     def __init__(self, resources: Resources, env_ids: Iterable[str]) -> None:
         self._resources = resources
@@ -174,7 +196,7 @@ class Workers:
             else:
                 future = self._pool.submit(parcel)
         if self._here:
-            future.set_result(self._perform_here(job))
+            future.set_result(_Done(self._perform_here(job)))
         self._running[future] = _Started(job, time.monotonic() + self._resources.timeout)
 
     def finished(self) -> tuple[Job, Any] | None:
@@ -188,7 +210,7 @@ class Workers:
             self._pool.abandon(future)
             return job, self._overdue()
         try:
-            return job, future.result()
+            result, messages = future.result()
         except RobenchError as error:
             return job, error
         except _NotPortableError as error:
@@ -196,6 +218,9 @@ class Workers:
             return job, self._perform_here(job)
         except loky.BrokenProcessPool:
             return job, RunError("its process died, perhaps out of memory; try fewer --jobs")
+        for level, message in messages:
+            progress.logger.log(level, message)
+        return job, result
 
     def _overdue(self) -> RunError:
         return RunError(f"no result after {self._resources.timeout:g} s; if it is slow and not stuck, raise --timeout")
@@ -211,7 +236,7 @@ class Workers:
 
     def _stay_here(self, cause: str) -> None:
         if not self._here:
-            warn(f"using one process, since the agent or its task cannot be sent to others ({cause:.120})")
+            progress.warn(f"using one process, since the agent or its task cannot be sent to others ({cause:.120})")
         self._here = True
 
     def close(self) -> None:
