@@ -23,7 +23,7 @@ _NUMPY = r"numpy\._?core\.(multiarray|numeric)\."
 _INERT = re.compile(
     r"stable_baselines3\.common\.(vec_env\.vec_normalize\.VecNormalize|running_mean_std\.RunningMeanStd)"
     r"|gym(nasium)?\.(spaces\.\w+\.[A-Z]\w*|utils\.seeding\.RandomNumberGenerator[\w.]*)"
-    r"|numpy\.(ndarray|random\.[\w.]+)|collections\.deque"
+    r"|numpy\.(ndarray|random\.[\w.]+)|collections\.deque|(builtins|__builtin__)\.(frozen)?set"
 )
 
 
