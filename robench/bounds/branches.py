@@ -29,22 +29,29 @@ class Sum:
         return cls(((value[:-1], last),))
 
     @property
+    def _weight(self) -> Tensor:
+        return self.terms[0][1].weight
+
+    @property
     def width(self) -> int:
-        return len(self.terms[0][1].weight)
+        return len(self._weight)
 
     def through(self, matrix: Tensor) -> "Sum":
+        """The sum, multiplied by `matrix`."""
         return Sum(tuple((chain, last.then(matrix.to(last.weight))) for chain, last in self.terms))
 
     def mean(self) -> "Sum":
-        return self.through(torch.full((1, self.width), 1 / self.width, dtype=torch.float64))
+        return self.through(self._weight.new_full((1, self.width), 1 / self.width))
 
     def plus(self, other: "Sum", sign: float) -> "Sum":
+        """`self + sign * other`. A side of width one is added to every output of the other."""
         width = max(self.width, other.width)
         if {self.width, other.width} - {1, width}:
             raise UnsupportedNetworkError("branches of different widths are joined")
         terms: dict[tuple[int, ...], tuple[Chain, Dense]] = {}
         for side, factor in ((self, 1), (other, sign)):
-            for chain, last in side.through(factor * torch.eye(side.width).expand(width, -1)).terms:
+            spread = torch.eye(side.width, device=self._weight.device).expand(width, -1)
+            for chain, last in side.through(factor * spread).terms:
                 if (key := tuple(map(id, chain))) in terms:
                     last = Dense(last.weight + terms[key][1].weight, last.bias + terms[key][1].bias)
                 terms[key] = chain, last
@@ -64,6 +71,7 @@ class Sum:
 
 
 def _side_by_side(layers: Sequence[Layer], first: bool, last: bool) -> Layer:
+    """One layer for those of all branches at one depth. The `first` share their input, and the `last` are added."""
     dense = [layer for layer in layers if isinstance(layer, Dense)]
     if len(dense) < len(layers):
         kind = type(layers[0])

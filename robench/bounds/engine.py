@@ -7,25 +7,27 @@ import torch
 from torch import Tensor
 
 from robench.bounds.activations import Clamp, Relu, SlopedRelu, Tanh
-from robench.bounds.backward import backward_bounds, first_linear
+from robench.bounds.backward import backward_bounds, first_mixing
+from robench.bounds.checks import check_not_crossed
 from robench.bounds.fused import fused_bounds
 from robench.bounds.layers import Affine, Convolution, Dense, Flatten, Interval, Layer
+from robench.bounds.normalisation import OverGroups
 from robench.bounds.shallow import shallow_bounds
 
 
 def propagate(layers: Sequence[Layer], lower: Tensor, upper: Tensor, method: str) -> Interval:
-    """Bounds on the output of `layers`, with no checks: the path for training.
+    """Bounds on the output of `layers`, for training. Certificates go through `Bounds`, which checks them.
 
     `ibp` pushes intervals forwards. `crown-ibp` relaxes each activation over those intervals and makes one
     backward pass. `crown` makes one before each activation too, and intersects it with the interval there.
     """
     if method != "crown":
         return mixed_bounds(layers, lower, upper, beta=float(method == "crown-ibp"))
-    first = first_linear(layers) or 0
+    first = first_mixing(layers) or 0
     if found := shallow_bounds(layers[first:], *intervals(layers[:first], lower, upper)[-1]):
         return found
     chain, boxes = refined(layers, lower, upper)
-    if _relaxes(chain):
+    if _intervals_are_loose(chain):
         boxes[-1] = intersect(boxes[-1], backward_bounds(chain, boxes))
         if any(isinstance(layer, Relu) for layer in chain):
             sloped = [SlopedRelu() if isinstance(layer, Relu) else layer for layer in chain]
@@ -55,17 +57,19 @@ def intervals(layers: Sequence[Layer], lower: Tensor, upper: Tensor) -> list[Int
 
 
 def intersect(one: Interval, other: Interval) -> Interval:
+    """The tighter of two bounds on the same values. If they exclude each other, that is an error."""
     low, high = torch.maximum(one[0], other[0]), torch.minimum(one[1], other[1])
-    return torch.minimum(low, high), torch.maximum(low, high)  # rounding can cross a point's bounds
+    check_not_crossed(low, high)
+    return torch.minimum(low, high), torch.maximum(low, high)  # where rounding alone crossed them, both values count
 
 
-def _relaxes(layers: Sequence[Layer]) -> bool:
+def _intervals_are_loose(layers: Sequence[Layer]) -> bool:
     """Intervals are exact until a layer follows one that mixes coordinates."""
-    return first_linear(layers[:-1]) is not None
+    return first_mixing(layers[:-1]) is not None
 
 
 def refined(layers: Sequence[Layer], lower: Tensor, upper: Tensor) -> tuple[list[Layer], list[Interval]]:
-    """The layers less the ReLU units that are off in every row, and CROWN's box before each.
+    """The layers without the ReLU units that are off in every row, and CROWN's box before each and after the last.
 
     Feature maps keep their intervals: a backward pass from each of their units would cost more than all the rest.
     """
@@ -74,16 +78,18 @@ def refined(layers: Sequence[Layer], lower: Tensor, upper: Tensor) -> tuple[list
         boxes.append(chain[index].interval(*boxes[-1]))
         match chain[index : index + 3]:
             case [Dense(), Relu(), Dense()]:
-                if _relaxes(chain[: index + 1]):
+                if _intervals_are_loose(chain[: index + 1]):
                     _tighten_unstable(chain[: index + 1], boxes)
                 _drop_dead(chain, boxes, index)
-            case [Dense(), _, *_] if _relaxes(chain[: index + 1]):
+            case [Dense() | OverGroups(), _, *_] if boxes[-1][0].dim() == 2 and _intervals_are_loose(
+                chain[: index + 1]
+            ):
                 boxes[-1] = intersect(boxes[-1], backward_bounds(chain[: index + 1], boxes))
     return chain, boxes
 
 
 def _tighten_unstable(chain: Sequence[Layer], boxes: list[Interval]) -> None:
-    """A ReLU whose sign is known needs no tighter box."""
+    """Tighten the last box for the units that may have either sign. A ReLU is exact on the others already."""
     (low, high), last = boxes[-1], chain[-1]
     assert isinstance(last, Dense)
     if len(units := ((low < 0) & (high > 0)).any(0).nonzero().squeeze(1)):
@@ -93,6 +99,7 @@ def _tighten_unstable(chain: Sequence[Layer], boxes: list[Interval]) -> None:
 
 
 def _drop_dead(chain: list[Layer], boxes: list[Interval], index: int) -> None:
+    """Remove the units of `chain[index]` that the next ReLU always turns off, if they are enough to save time."""
     (low, high), before, after = boxes[-1], chain[index], chain[index + 2]
     assert isinstance(before, Dense) and isinstance(after, Dense)
     live = ~(high.amax(0) <= 0)

@@ -5,12 +5,13 @@ A backward pass carries linear functions `a · y + b` of a layer's output, with 
 """
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from robench.errors import UnsupportedNetworkError
 from robench.nn.convolution import convolve, pull_back
 
 Interval = tuple[Tensor, Tensor]
@@ -56,10 +57,11 @@ class Dense:
         return centre - radius, centre + radius
 
     def outputs(self, kept: Tensor) -> "Dense":
+        """The layer that gives only the outputs numbered in `kept`."""
         return Dense(self.weight.index_select(-2, kept), self.bias.index_select(-1, kept), self.ball)
 
     def inputs(self, kept: Tensor) -> "Dense":
-        """The layer where all other inputs are zero."""
+        """The layer that takes only the inputs numbered in `kept`, as if all others were zero."""
         return Dense(self.weight.index_select(-1, kept), self.bias, self.ball)
 
     def backward(self, a: Tensor, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
@@ -101,13 +103,35 @@ class Affine:
 
     def interval(self, lower: Tensor, upper: Tensor) -> Interval:
         one, other = (lower - self.shift) * self.factor, (upper - self.shift) * self.factor
-        if self.factor.min() > 0:
+        if self.factor.is_cpu and self.factor.min() > 0:  # on a GPU, asking costs more than it saves
             return one, other
         return torch.minimum(one, other), torch.maximum(one, other)
 
     def backward(self, a: Tensor, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
         a = a * self.factor.expand_as(lower).unsqueeze(1)
         return a, -dot(a, self.shift.expand_as(lower))
+
+
+class PerChannel(Affine):
+    """A frozen BatchNorm's statistics, which are shaped for inputs with a certain number of axes."""
+
+    def interval(self, lower: Tensor, upper: Tensor) -> Interval:
+        if lower.dim() != self.factor.dim() + 1:
+            raise UnsupportedNetworkError("a BatchNorm1d gets inputs of more than one axis; flatten them first")
+        return super().interval(lower, upper)
+
+
+class Placement(NamedTuple):
+    """The precision and the device that all the tensors of a chain of layers share."""
+
+    dtype: torch.dtype
+    device: torch.device
+
+    def tensor(self, value: Tensor | float) -> Tensor:
+        return torch.as_tensor(value, dtype=self.dtype, device=self.device)
+
+    def affine(self, shift: Tensor | float, factor: Tensor | float) -> Affine:
+        return Affine(self.tensor(shift), self.tensor(factor))
 
 
 class Flatten:

@@ -20,9 +20,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from robench.bounds.checks import FalsifiedBoundError, check_weights, checked
 from robench.bounds.engine import intersect
 from robench.bounds.layers import Interval
-from robench.errors import InputError, UnsupportedNetworkError, describe
+from robench.bounds.lowering import uses_batch_statistics
+from robench.errors import InputError, RobenchError, UnsupportedNetworkError, describe
 from robench.nn.networks import Normalise
 
 PACKAGES = ("auto_LiRPA==0.3", "appdirs", "graphviz", "tqdm")
@@ -49,8 +51,11 @@ def load() -> Any:
     require()
     if version() == "0.3":
         _restore_names()
+    handlers, level = logging.root.handlers[:], logging.root.level
     with warnings.catch_warnings(action="ignore"):
         package = importlib.import_module("auto_LiRPA")
+    logging.root.handlers[:] = handlers  # its import configures the logging of the whole program
+    logging.root.setLevel(level)
     if version() == "0.3":  # torch now passes this method an argument that its override lacks
         members = package.BoundedModule._named_members
         package.BoundedModule._named_members = lambda *given, remove_duplicate=True, **more: members(*given, **more)
@@ -110,13 +115,18 @@ def _rewritten(module: nn.Module, flat: bool) -> nn.Module:
 def lirpa_bounds(module: nn.Module, lower: Tensor, upper: Tensor, rows: Tensor | None, alpha: bool) -> Interval:
     """The intersection of its IBP and CROWN bounds, and of alpha-CROWN's if `alpha`."""
     load()
+    check_weights(module)
+    if any(map(uses_batch_statistics, module.modules())):
+        raise UnsupportedNetworkError("a BatchNorm uses each batch's own statistics; freeze it with `.eval()`")
     module, size, parts = copy.deepcopy(module).float(), max(1, CHUNK_INPUTS // lower[0].numel()), []
     try:
         for first in range(0, len(lower), size):
             part = slice(first, first + size)
             with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
                 box = lower[part].detach().float(), upper[part].detach().float()
-                parts.append(_chunk(module, *box, None if rows is None else rows[part].float(), alpha))
+                parts.append(_bound_chunk(module, *box, None if rows is None else rows[part].float(), alpha))
+    except RobenchError:
+        raise
     except Exception as error:
         raise UnsupportedNetworkError(f"auto_LiRPA cannot bound the network ({describe(error):.120})") from None
     low, high = (torch.cat(side) for side in zip(*parts, strict=True))
@@ -124,7 +134,7 @@ def lirpa_bounds(module: nn.Module, lower: Tensor, upper: Tensor, rows: Tensor |
 
 
 @torch.no_grad()
-def _chunk(module: nn.Module, lower: Tensor, upper: Tensor, rows: Tensor | None, alpha: bool) -> Interval:
+def _bound_chunk(module: nn.Module, lower: Tensor, upper: Tensor, rows: Tensor | None, alpha: bool) -> Interval:
     graph = traced(
         _rewritten(copy.deepcopy(module), lower.dim() == 2), lower, optimize_bound_args={"iteration": ALPHA_STEPS}
     )
@@ -133,16 +143,15 @@ def _chunk(module: nn.Module, lower: Tensor, upper: Tensor, rows: Tensor | None,
         with torch.enable_grad():
             tuned = compute(graph, lower, upper, "CROWN-Optimized", rows)
         low, high = intersect((low, high), tuned)
+    low, high = checked(low, high)
     slack = ROUNDING * (1 + torch.maximum(low.abs(), high.abs()))
     low, high = low - slack, high + slack
     # Tracing can miss what a module does, so the bounds must hold wherever they are tried.
     generator = torch.Generator().manual_seed(0)
-    for corner in [
-        lower.new_tensor(0.5),
-        *(torch.rand(lower.shape, generator=generator).round().to(lower) for _ in range(16)),
-    ]:
-        outputs = module(lower + corner * (upper - lower))
+    corners = [torch.rand(lower.shape, generator=generator, device="cpu").round().to(lower) for _ in range(16)]
+    for position in [lower.new_tensor(0.5), *corners]:
+        outputs = module(lower + position * (upper - lower))
         outputs = outputs if rows is None else (rows @ outputs[:, :, None]).squeeze(2)
         if not ((low <= outputs) & (outputs <= high)).all():
-            raise ValueError("the module's outputs lie outside them")
+            raise FalsifiedBoundError("the module's outputs lie outside auto_LiRPA's bounds")
     return low, high

@@ -9,7 +9,7 @@ from robench.bounds.layers import Dense, Layer
 
 
 def differences(chosen: Tensor, actions: int, dtype: torch.dtype) -> Tensor:
-    """Matrices (batch, actions, actions) that give each row's `chosen` score less each score."""
+    """Matrices (batch, actions, actions) that subtract each score from the row's `chosen` score."""
     eye = torch.eye(actions, dtype=dtype, device=chosen.device)
     return eye[chosen][:, None, :] - eye
 

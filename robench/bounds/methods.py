@@ -1,19 +1,23 @@
 """Bounds on a torch module by any method: checked, in double precision, in chunks, and rounded outwards."""
 
+import copy
 from collections.abc import Sequence
-from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
 from robench.bounds import lirpa
 from robench.bounds.activations import Activation
+from robench.bounds.checks import check_finite, check_layers, checked
 from robench.bounds.engine import intersect, over_ball, propagate
 from robench.bounds.layers import Dense, Interval, Layer
 from robench.bounds.lowering import check_traced, to_layers
 from robench.bounds.margins import differences, followed_by
+from robench.bounds.precision import full_precision
 from robench.bounds.split import DEFAULT_EFFORT, split_bounds
 from robench.errors import InputError, UnsupportedNetworkError, describe, unknown
+from robench.nn import compute
+from robench.nn.recurrent import Recurrent
 from robench.policies import Policy, is_unmodified
 from robench.threats import Ball, Box
 
@@ -29,14 +33,37 @@ def check_method(method: str) -> None:
         lirpa.require()
 
 
+def check_no_memory(module: nn.Module) -> None:
+    """Bounds from any one memory would not hold for the others that an attack can bring about."""
+    has_state = isinstance(module, Policy) and module.initial_state(1) is not None
+    if has_state or any(isinstance(part, Recurrent) for part in module.modules()):
+        raise UnsupportedNetworkError(
+            "the policy has memory, which earlier perturbations change and bounds do not follow"
+        )
+
+
 def output_bounds(
     module: nn.Module, lower: Tensor, upper: Tensor, method: str = "crown", *, effort: float = DEFAULT_EFFORT
 ) -> Interval:
     """Bounds on `module(x)` for every x between `lower` and `upper`, of shape (batch, ...).
 
-    Those of `ibp`, `crown-ibp` and `crown` are differentiable in the box and the weights. `effort` scales the
-    budget of `split`. A module that the built-in engine refuses goes to auto_LiRPA if that is installed; if
-    neither can bound it, this raises UnsupportedNetworkError.
+    Those of `ibp`, `crown-ibp` and `crown` are differentiable in the box and the weights. On a device without double
+    precision, a copy of the module is bounded on the CPU, and the weights get no gradients.
+
+    Args:
+        module: A torch module or a loaded agent, without memory. One that the built-in engine refuses goes to
+            auto_LiRPA if that is installed.
+        lower: The least value of each input, for one box or a batch of boxes.
+        upper: The largest value of each input, shaped like `lower`.
+        method: `ibp`, `crown-ibp`, `crown`, `split`, `auto_lirpa` or `alpha-crown`.
+        effort: A factor on the time that `split` may spend on each box.
+
+    Returns:
+        The lower and the upper bounds, each shaped like the module's outputs.
+
+    Raises:
+        UnsupportedNetworkError: If neither engine can bound the module.
+        RobenchError: If a weight or a bound is not finite, or if two bounds contradict each other.
     """
     lower, upper = torch.as_tensor(lower), torch.as_tensor(upper)
     if lower.shape != upper.shape or lower.numel() == 0 or lower.dim() == 0:
@@ -44,9 +71,13 @@ def output_bounds(
     if lower.dim() == 1:
         low, high = output_bounds(module, lower[None], upper[None], method, effort=effort)
         return low[0], high[0]
+    if compute.with_float64(lower.device) != lower.device:
+        low, high = output_bounds(copy.deepcopy(module).cpu(), lower.cpu(), upper.cpu(), method, effort=effort)
+        return low.to(lower.device), high.to(lower.device)
+    check_no_memory(module)
     if isinstance(module, Policy) and is_unmodified(module):
         low, high = output_bounds(module.net, lower, upper, method, effort=effort)
-        return -_round_up(-module.squash(low.double()), low.dtype), _round_up(module.squash(high.double()), high.dtype)
+        return _rounded_outwards(module.squash(low.double()), module.squash(high.double()), low.dtype)
     return Bounds(module, effort).between(lower, upper, method)
 
 
@@ -56,41 +87,45 @@ class Bounds:
     def __init__(self, module: nn.Module, effort: float = DEFAULT_EFFORT) -> None:
         if not 0 <= effort <= 1e4:
             raise InputError(f"effort is {effort}; give a number from 0 to 10000")
-        self.module, self.effort, self._refusal = module, effort, ""
+        self.module, self.effort = module, effort
+        self._refusal = ""  # why the built-in engine cannot bound the module, once that is known
+        self._lowered: dict[torch.device, list[Layer]] = {}
         self._sizes: dict[torch.Size, int] = {}
 
-    @cached_property
-    def _layers(self) -> list[Layer]:
-        return to_layers(self.module, torch.float64)
+    def _layers(self, device: torch.device) -> list[Layer]:
+        if device not in self._lowered:
+            layers = to_layers(self.module, torch.float64, device)
+            check_layers(layers)
+            self._lowered[device] = layers
+        return self._lowered[device]
 
     def note(self, method: str) -> str:
         """What a report should say of the bounds that `method` has given."""
         return f"by auto_lirpa, since {self._refusal}" if self._refusal and method in BUILT_IN else ""
 
     def over(self, box: Box, method: str, rows: Tensor | None = None) -> Interval:
+        """`between`, for a threat set."""
         return self.between(box.lower, box.upper, method, rows, box if isinstance(box, Ball) else None)
 
     def margins(self, box: Box, chosen: Tensor, actions: int, method: str) -> Tensor:
-        """Lower bounds (batch, actions) on the `chosen` score less each score."""
+        """Lower bounds (batch, actions) on how far the `chosen` action's score is above each action's."""
         return self.over(box, method, differences(chosen, actions, torch.float64))[0]
 
+    @full_precision()
     def between(
         self, lower: Tensor, upper: Tensor, method: str, rows: Tensor | None = None, ball: Ball | None = None
     ) -> Interval:
         """Bounds on the output, or on `rows @ output`, over the box or the part of it that lies in `ball`."""
         check_method(method)
-        size = max(1, CHUNK_ELEMENTS // lower[0].numel())
-        for low, high in zip(lower.split(size), upper.split(size), strict=True):
-            if not ((width := (high.double() - low).detach().aminmax()).min >= 0 and width.max < torch.inf):
-                raise InputError("lower and upper must be finite, and lower must not exceed upper")
+        _check_box(lower, upper)
         found = self._built_in(lower, upper, method, rows, ball) if method in BUILT_IN else None
         low, high = found or self._by_lirpa(lower, upper, method, rows)
-        dtype = lower.dtype if lower.is_floating_point() else torch.float32
-        return -_round_up(-low, dtype), _round_up(high, dtype)
+        return _rounded_outwards(*checked(low, high), lower.dtype if lower.is_floating_point() else torch.float32)
 
     def _built_in(
         self, lower: Tensor, upper: Tensor, method: str, rows: Tensor | None, ball: Ball | None
     ) -> Interval | None:
+        """None if the module needs auto_LiRPA."""
         try:
             size, parts = self._chunk_rows(torch.cat([lower[:4], upper[:4]]).detach().double()), []
         except UnsupportedNetworkError as error:
@@ -99,7 +134,8 @@ class Bounds:
                 raise UnsupportedNetworkError(f"{error}; auto_LiRPA may bound it, after `{lirpa.INSTALL}`") from None
             return None
         for part in (slice(first, first + size) for first in range(0, len(lower), size)):
-            layers = self._layers if rows is None else followed_by(self._layers, rows[part])
+            layers = self._layers(lower.device)
+            layers = layers if rows is None else followed_by(layers, rows[part])
             found = self._propagate(layers, lower[part].double(), upper[part].double(), method)
             if ball is not None:
                 inner = over_ball(layers, ball[part].centre.double(), ball[part].radius.double())
@@ -117,11 +153,12 @@ class Bounds:
         try:
             return lirpa.lirpa_bounds(self.module, lower, upper, rows, alpha=method in ("split", "alpha-crown"))
         except UnsupportedNetworkError as error:
-            raise UnsupportedNetworkError(f"{self._refusal}, and {error}".removeprefix(", and ")) from None
+            raise type(error)(f"{self._refusal}, and {error}" if self._refusal else str(error)) from None
 
     def _chunk_rows(self, sample: Tensor) -> int:
+        """How many rows to bound together. The first `sample` of each shape also checks the layers on it."""
         if sample.shape[1:] not in self._sizes:
-            layers, shapes = self._layers, [sample.shape[1:]]
+            layers, shapes = self._layers(sample.device), [sample.shape[1:]]
             try:
                 for layer in layers:
                     shapes.append(_output_shape(layer, sample.new_zeros(1, *shapes[-1])))
@@ -131,6 +168,14 @@ class Bounds:
             check_traced(self.module, layers, sample)
             self._sizes[sample.shape[1:]] = max(1, CHUNK_ELEMENTS // max(shape.numel() for shape in shapes))
         return self._sizes[sample.shape[1:]]
+
+
+def _check_box(lower: Tensor, upper: Tensor) -> None:
+    size = max(1, CHUNK_ELEMENTS // lower[0].numel())
+    for low, high in zip(lower.split(size), upper.split(size), strict=True):
+        narrowest, widest = (high.double() - low).detach().aminmax()
+        if not (narrowest >= 0 and widest < torch.inf):
+            raise InputError("lower and upper must be finite, and lower must not exceed upper")
 
 
 def _output_shape(layer: Layer, sample: Tensor) -> torch.Size:
@@ -143,6 +188,12 @@ def _output_shape(layer: Layer, sample: Tensor) -> torch.Size:
     if sample.dim() != 2:
         raise UnsupportedNetworkError("a linear layer gets inputs of more than one axis; flatten them first")
     return layer.weight.shape[:1]
+
+
+def _rounded_outwards(low: Tensor, high: Tensor, dtype: torch.dtype) -> Interval:
+    low, high = -_round_up(-low, dtype), _round_up(high, dtype)
+    check_finite(low, high)  # they may not fit the smaller type
+    return low, high
 
 
 def _round_up(values: Tensor, dtype: torch.dtype) -> Tensor:

@@ -45,10 +45,10 @@ class _Hidden(NamedTuple):
         """The two lines' mean slope, half the slopes' difference, and half their distance at the centre."""
         below = self.below(sloped)
         mean, gap, half = (self.above + below) / 2, (self.above - below) / 2, (self.middle - below * self.centre) / 2
-        return _as(like, mean), _as(like, gap), _as(like, half)
+        return _cast_like(like, mean), _cast_like(like, gap), _cast_like(like, half)
 
 
-def _as(like: Array, values: Array) -> Array:
+def _cast_like(like: Array, values: Array) -> Array:
     return values.astype(like.dtype, order="C")
 
 
@@ -59,11 +59,12 @@ def _times(rows: Array, weight: Array) -> Array:
     return product.reshape(*rows.shape[:2], len(weight))
 
 
-def _live(centre: Array, radius: Array) -> Array:
-    return np.flatnonzero((centre + radius).max(0) > 0)
+def _live_units(centre: Array, radius: Array) -> Array:
+    """The ReLU units that are not known to be off in every row. NaN is kept, so that it shows in the bounds."""
+    return np.flatnonzero(~((centre + radius).max(0) <= 0))
 
 
-def _parts(rows: int, row_size: int) -> list[slice]:
+def _row_chunks(rows: int, row_size: int) -> list[slice]:
     size = max(1, CHUNK_ELEMENTS // max(1, row_size))
     return [slice(first, first + size) for first in range(0, rows, size)]
 
@@ -89,18 +90,21 @@ def shallow_bounds(layers: Sequence[Layer], lower: Tensor, upper: Tensor) -> Int
 def _bounds(
     lower: Array, upper: Array, w1: Array, b1: Array, w2: Array, b2: Array, w3: Array, b3: Array
 ) -> tuple[Array, Array]:
+    """`w1` to `b3` are the three linear layers' weights and biases."""
+    # Intervals through both hidden layers, without the units that are always off and the inputs that cannot move.
     radius = (upper - lower) / 2
     centre1, radius1 = (upper + lower) / 2 @ w1.T + b1, radius @ np.abs(w1.T)
-    units = _live(centre1, radius1)
+    units = _live_units(centre1, radius1)
     first, w2, moving = _Hidden.over(centre1.take(units, 1), radius1.take(units, 1)), w2.take(units, 1), radius.any(0)
     inputs = w1[units].T[moving]
     centre2, radius2 = first.middle @ w2.T + b2, first.reach @ np.abs(w2).T
-    units = _live(centre2, radius2)
+    units = _live_units(centre2, radius2)
     centre2, radius2, w2, w3 = centre2.take(units, 1), radius2.take(units, 1), w2[units], w3[:, units]
     w2 = w2.astype(np.float32) if w2.size > SMALL else w2
-    inputs, radius = _as(w2, inputs), _as(w2, radius[:, moving])
+    inputs, radius = _cast_like(w2, inputs), _cast_like(w2, radius[:, moving])
     error = float(np.finfo(w2.dtype).eps) / 2 * (sum(w2.shape) + len(inputs) + 16)
 
+    # A backward pass tightens the second layer's units that may have either sign.
     low, high = centre2 - radius2, centre2 + radius2
     if len(units := np.flatnonzero(((low < 0) & (high > 0)).any(0))):
         down, up = _deviations(first, inputs, radius, w2[units])
@@ -109,20 +113,17 @@ def _bounds(
         high[:, units] = np.minimum(high[:, units], centre + up + slack)
     second = _Hidden.over((high + low) / 2, (high - low) / 2)
 
+    # Upper bounds on the outputs and their negatives: the best of the interval and of two backward passes.
     signed = np.concatenate([w3, -w3])
-    best, plus, minus = (
-        second.middle @ signed.T + second.reach @ np.abs(signed).T,
-        signed.clip(min=0),
-        signed.clip(max=0),
-    )
+    plus, minus = signed.clip(min=0), signed.clip(max=0)
+    best = second.middle @ signed.T + second.reach @ np.abs(signed).T
     for sloped in (False, True):
         below = second.below(sloped)
         fixed = (second.middle + second.above * (centre2 - second.centre)) @ plus.T + below * centre2 @ minus.T
         fixed += error * (np.maximum(second.above, below) * radius2) @ np.abs(signed).T
-        slopes = _as(w2, second.above), _as(w2, below)
-        best = np.minimum(
-            best, fixed + _rises(first, sloped, inputs, radius, w2, slopes, (_as(w2, plus), _as(w2, minus)), error)
-        )
+        slopes = _cast_like(w2, second.above), _cast_like(w2, below)
+        signs = _cast_like(w2, plus), _cast_like(w2, minus)
+        best = np.minimum(best, fixed + _rises(first, sloped, inputs, radius, w2, slopes, signs, error))
     return b3 - best[:, len(w3) :], b3 + best[:, : len(w3)]
 
 
@@ -133,7 +134,7 @@ def _deviations(first: _Hidden, inputs: Array, radius: Array, w2: Array) -> tupl
     gap, half, their_inputs, their_weights = (values.take(relaxed, 1) for values in (gap, half, inputs, w2))
     sizes = np.abs(their_weights)
     down, up = half @ (sizes + their_weights).T, half @ (sizes - their_weights).T
-    for rows in _parts(len(mean), len(inputs) * max(w2.shape)):
+    for rows in _row_chunks(len(mean), len(inputs) * max(w2.shape)):
         one, other = _times(mean[rows, None] * inputs, w2), _times(gap[rows, None] * their_inputs, sizes)
         up[rows] += (radius[rows, None] @ np.abs(both := one + other, out=both))[:, 0]
         down[rows] += (radius[rows, None] @ np.abs(np.subtract(one, other, out=one), out=one))[:, 0]
@@ -152,9 +153,9 @@ def _rises(
 ) -> Array:
     """How far each output, with the second layer's lines in place of its ReLUs, can rise from the first's middle."""
     (mean, gap, half), functions = first.lines(sloped, w2), len(signs[0])
-    padded = half + _as(w2, error * (first.above * first.radius + 4 * first.reach))
+    padded = half + _cast_like(w2, error * (first.above * first.radius + 4 * first.reach))
     rises = []
-    for rows in _parts(len(mean), functions * max(w2.shape)):
+    for rows in _row_chunks(len(mean), functions * max(w2.shape)):
         a = slopes[0][rows, None] * signs[0] + slopes[1][rows, None] * signs[1]
         a = _times(a, w2.T)
         size = np.abs(a)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from robench.bounds.activations import Relu
-from robench.bounds.backward import both_signs, first_linear, upper_bounds
+from robench.bounds.backward import both_signs, first_mixing, upper_bounds
 from robench.bounds.engine import intervals, propagate, refined
 from robench.bounds.layers import Dense, Interval, Layer, dot
 
@@ -51,7 +51,7 @@ def _tuned(layers: Sequence[Layer], lower: Tensor, upper: Tensor) -> Tensor:
     chain, boxes = refined(layers, lower, upper)
     (a, constant, end), best = both_signs(chain, boxes[-1][0]), _signed(boxes[-1])
     alphas = {
-        index: torch.full((len(lower), a.shape[1], *boxes[index][0].shape[1:]), 0.5).to(a).requires_grad_()
+        index: a.new_full((len(lower), a.shape[1], *boxes[index][0].shape[1:]), 0.5).requires_grad_()
         for index in range(end)
         if isinstance(chain[index], Relu) and boxes[index][0].dim() == 2
     }
@@ -73,12 +73,11 @@ def _bounded(layers: Sequence[Layer], lower: Tensor, upper: Tensor, inherited: T
     bounds, slopes = upper_bounds(chain[:end], boxes, a, 0)
     bounds = torch.minimum(torch.minimum(bounds + constant, _signed(boxes[-1])), inherited)
     first, slopes = layers[0], slopes.expand(len(lower), -1, -1)
-    assert isinstance(first, Dense)
     # An input matters by its slope, and by how far it loosens the relaxations behind it.
-    reach = first.weight.norm(dim=0)
+    reach = first.weight.norm(dim=0) if isinstance(first, Dense) else lower.new_ones(lower.shape[1])
     loosening = LOOSENING * slopes.abs().mean(2, keepdim=True) * reach / reach.mean().clamp(min=1e-30)
     influence = (upper - lower)[:, None] * (slopes.abs() + loosening)
-    worst, functions = bounds.argmax(0), torch.arange(bounds.shape[1])
+    worst, functions = bounds.argmax(0), torch.arange(bounds.shape[1], device=bounds.device)
     corners = torch.where(slopes[worst, functions] > 0, upper[worst], lower[worst])
     return Parts(lower, upper, bounds, influence.argmax(2)), _signed(intervals(layers, corners, corners)[-1]).amax(0)
 
@@ -111,10 +110,12 @@ def _one_state(layers: Sequence[Layer], lower: Tensor, upper: Tensor, budget: in
 @torch.no_grad()
 def split_bounds(layers: Sequence[Layer], lower: Tensor, upper: Tensor, effort: float = DEFAULT_EFFORT) -> Interval:
     """Never looser than `crown`, which is all that it gives for images and l2 sets. `effort` is each row's budget."""
-    first = first_linear(layers)
-    if first is None or not isinstance(head := layers[first], Dense) or head.ball or head.weight.dim() == 3:
+    first = first_mixing(layers)
+    if first is None:
         return propagate(layers, lower, upper, "crown")
     lower, upper = intervals(layers[:first], lower, upper)[-1]
+    if lower.dim() > 2 or (isinstance(head := layers[first], Dense) and (head.ball or head.weight.dim() == 3)):
+        return propagate(layers[first:], lower, upper, "crown")
     sizes = [layer.weight.shape[-2:].numel() for layer in layers if isinstance(layer, Dense)]
     budget = int(effort * WORK / (PART_OVERHEAD + 2 * lower.shape[1] * sum(sizes[1:])))
     rows = []

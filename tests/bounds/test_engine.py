@@ -177,7 +177,7 @@ def test_what_is_not_known_exactly_is_refused(monkeypatch):
     monkeypatch.setattr("robench.bounds.lirpa.version", lambda: None)
     hooked = nn.Linear(3, 2)
     hooked.register_forward_hook(lambda *arguments: 2 * arguments[2])
-    for module in (Residual(), Branching(), Shifted(3, 2), hooked, nn.LayerNorm(3), nn.GELU(), nn.Dropout()):
+    for module in (Residual(), Branching(), Shifted(3, 2), hooked, nn.BatchNorm1d(3), nn.Mish(), nn.Dropout()):
         with pytest.raises(robench.UnsupportedNetworkError):
             robench.output_bounds(nn.Sequential(module), torch.zeros(1, 3), torch.ones(1, 3))
 

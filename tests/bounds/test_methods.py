@@ -47,7 +47,9 @@ def test_dueling_networks_against_auto_lirpa(make):
     torch.manual_seed(0)
     net, centre = make(), torch.randn(6, 5)
     box, (theirs, _) = (centre - 0.2, centre + 0.2), lirpa.bounder(net, centre)
-    assert (bounds := Bounds(net)).between(*box, "crown") and not bounds.note("crown")
+    bounds = Bounds(net)
+    bounds.between(*box, "crown")
+    assert bounds.note("crown") == ""  # our engine bounded it, without falling back on auto_LiRPA
     for method in ("ibp", "crown-ibp", "crown", "split"):
         assert_sound(net, *box, method)
     for method in ("ibp", "crown"):
@@ -69,6 +71,9 @@ def test_a_refused_network_goes_to_auto_lirpa_or_gets_the_install_command(monkey
     lirpa.require()
     net, box = Residual(), (torch.zeros(2, 3), torch.ones(2, 3))
     assert_sound(net, *box, "crown")
+    bounds = Bounds(net)
+    bounds.between(*box, "crown")
+    assert bounds.note("crown").startswith("by auto_lirpa")
     monkeypatch.setattr("robench.bounds.lirpa.version", lambda: None)
     for method in ("crown", "auto_lirpa"):
         with pytest.raises(robench.InputError, match="pip install --no-deps auto_LiRPA"):
