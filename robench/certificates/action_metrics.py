@@ -1,6 +1,6 @@
 """What bounds on a network say of its actions over a threat set, beside what a search attains there.
 
-Figures are given for each row.
+Each metric has a value for each state.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,29 +11,37 @@ from torch.nn import functional as F
 
 from robench.ascent import Objective, ascend, gradient_of
 from robench.bounds import Bounds
-from robench.errors import UnsupportedNetworkError
+from robench.bounds.checks import check_weights
+from robench.bounds.methods import check_no_memory
+from robench.errors import RunError, UnsupportedNetworkError
 from robench.policies import ContinuousPolicy, Policy, is_unmodified, masked
 from robench.threats import Box
 
-Figures = dict[str, Tensor]
+Metrics = dict[str, Tensor]
 RESTARTS, STEPS = 4, 12
 ROUNDING = 2e-6  # of the largest score: a smaller margin might not survive running the network in single precision
 
 
 class Certifier:
-    """Raises UnsupportedNetworkError, when asked for a figure, if the policy cannot be bounded."""
+    """Bounds on a policy's actions. Its methods raise UnsupportedNetworkError if the policy cannot be bounded."""
 
     def __init__(self, policy: Policy) -> None:
+        check_weights(policy.net)
         self.policy, self.bounds = policy, Bounds(policy.net)
 
-    def _head(self, box: Box) -> Tensor:
+    def check_policy(self) -> None:
+        """Refuse a policy whose actions do not follow from its network and one observation."""
+        check_no_memory(self.policy)
         if not is_unmodified(self.policy):
             name = type(self.policy).__name__
             raise UnsupportedNetworkError(f"{name} may compute its actions in a way that bounds cannot see")
-        head: Tensor = self.policy.net(box.centre.clone())
-        return head
 
-    def figures(self, box: Box, mask: Tensor | None, method: str) -> Figures:
+    def _head(self, box: Box) -> Tensor:
+        """The network's outputs for the true observations."""
+        self.check_policy()
+        return _finite(self.policy.net(box.centre.clone()))
+
+    def metrics(self, box: Box, mask: Tensor | None, method: str) -> Metrics:
         if isinstance(self.policy, ContinuousPolicy):
             return _distances(self.policy, self._head(box), *self.bounds.over(box, method))
         return {"certified_rate": self.possible(box, mask, [method]).sum(1) == 1}
@@ -41,42 +49,50 @@ class Certifier:
     def possible(self, box: Box, mask: Tensor | None, methods: Sequence[str]) -> Tensor:
         """The allowed actions (batch, actions) that no method shows to lose to the chosen one throughout `box`."""
         scores = self._head(box)
-        chosen, enough = masked(scores, mask).argmax(1), ROUNDING * scores.abs().amax(1, keepdim=True)
+        chosen = masked(scores, mask).argmax(1)
+        enough = ROUNDING * scores.abs().amax(1, keepdim=True)
         possible = torch.ones_like(scores, dtype=torch.bool) if mask is None else mask.clone()
         for method in methods:
             if (rows := possible.sum(1) > 1).any():
                 margins = self.bounds.margins(box[rows], chosen[rows], scores.shape[1], method)
-                possible[rows] &= ~((margins > enough[rows]) & margins.isfinite())
+                possible[rows] &= margins <= enough[rows]
         return possible | F.one_hot(chosen, scores.shape[1]).bool()
 
 
-def _distances(policy: ContinuousPolicy, head: Tensor, lower: Tensor, upper: Tensor) -> Figures:
+def _finite(outputs: Tensor) -> Tensor:
+    if not outputs.isfinite().all():
+        raise RunError("the policy gave a non-finite output; look for NaN or huge weights in its network")
+    return outputs
+
+
+def _distances(policy: ContinuousPolicy, head: Tensor, lower: Tensor, upper: Tensor) -> Metrics:
     action, low, high = (policy.action(policy.squash(values)).double() for values in (head, lower, upper))
     distance = torch.maximum(high - action, action - low)
-    figures = {"l1": distance.sum(1), "l2": distance.norm(dim=1), "linf": distance.amax(1), "range": distance.mean(1)}
+    metrics = {"l1": distance.sum(1), "l2": distance.norm(dim=1), "linf": distance.amax(1), "range": distance.mean(1)}
     if policy.std is not None:
-        figures["kl"] = (torch.maximum(upper - head, head - lower).double() / policy.std).square().sum(1) / 2
-    return figures
+        metrics["kl"] = (torch.maximum(upper - head, head - lower).double() / policy.std).square().sum(1) / 2
+    return metrics
 
 
 def _searched(policy: Policy, box: Box, objective: Objective) -> Iterator[Tensor]:
     """The outputs at the points that ascents from several random starts reach."""
     generator = torch.Generator().manual_seed(0)
     for _ in range(RESTARTS):
-        points = box.sample(2 * torch.rand(box.centre.shape, generator=generator).to(box.centre) - 1)
+        points = box.sample(2 * torch.rand(box.centre.shape, generator=generator, device="cpu").to(box.centre) - 1)
         for size in (0.5, 0.125):
             try:
                 points = ascend(gradient_of(objective), box, points, STEPS // 2, size)
             except RuntimeError:  # no gradient reaches the inputs, so the random points stand
                 break
-        yield policy(points)
+        yield _finite(policy(points))
 
 
-def attained(policy: Policy, box: Box, mask: Tensor | None) -> Figures:
-    """The other side of the bracket: `attained_l2` is never above `l2`, nor `attained_rate` below the certified."""
+def attained(policy: Policy, box: Box, mask: Tensor | None) -> Metrics:
+    """What a search reaches. If the bounds hold, `attained_l2` <= `l2` and `attained_rate` >= `certified_rate`."""
     clean = masked(policy(box.centre), mask)
     found = list(_searched(policy, box, lambda points: policy.divergence(masked(policy(points), mask), clean)))
-    if isinstance(policy, ContinuousPolicy) and policy.squashing == "clip":  # it can hide gradients, or waste them
+    if isinstance(policy, ContinuousPolicy) and policy.squashing == "clip":
+        # The first search may push outputs that are clipped anyway, so a second one pushes the clipped action.
         found += _searched(policy, box, lambda x: (policy.action(policy(x)) - policy.action(clean)).square().sum(1))
     actions, action = torch.stack([policy.action(masked(outputs, mask)) for outputs in found]), policy.action(clean)
     if action.is_floating_point():

@@ -2,57 +2,81 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from robench.certificates.action_metrics import Certifier, Figures, attained
+from robench.bounds.checks import FalsifiedBoundError, check_finite
+from robench.bounds.precision import full_precision
+from robench.certificates.action_metrics import Certifier, Metrics, attained
 from robench.certificates.states import States
 from robench.errors import UnsupportedNetworkError
 from robench.policies import Policy
-from robench.storage.records import PAST_BOUNDS
+from robench.storage.falsified import CERTIFIED_COLUMNS, PAST_BOUNDS
 from robench.threats import Box, Threat
 
 CHUNK_INPUTS = 1 << 20
 
 
-@torch.no_grad()
-def report(
-    policy: Policy, threat: Threat, states: States, grid: Sequence[float], methods: Sequence[str]
-) -> list[dict[str, Any]]:
-    """A row for each eps and method, with the fields of `robench.storage.records.CertificateRow` that apply."""
-    certifier, size = Certifier(policy), max(1, CHUNK_INPUTS // states.observations[0].numel())
+class ActionReport(NamedTuple):
+    rows: list[dict[str, Any]]  # for each eps and method, the fields of `storage.records.CertificateRow` that apply
+    falsified: bool  # whether a search got past a bound. Then no row holds a certificate
 
-    def gathered(eps: float, figures: Callable[[Box, Tensor], Figures]) -> Figures:
-        chunks = zip(states.observations.split(size), states.masks.split(size), strict=True)
-        parts = [
-            figures(threat.around(part.to(threat.scale), eps), mask.to(threat.scale.device)) for part, mask in chunks
-        ]
+
+@torch.no_grad()
+@full_precision()
+def certify(
+    policy: Policy, threat: Threat, states: States, grid: Sequence[float], methods: Sequence[str]
+) -> ActionReport:
+    """The mean bounds over `states` at each eps of `grid`, each checked against what a search attains."""
+    certifier, size = Certifier(policy), max(1, CHUNK_INPUTS // states.observations[0].numel())
+    states = states._replace(masks=states.masks.to(threat.scale.device))
+
+    def in_all_states(eps: float, measure: Callable[[Box, States], Metrics]) -> Metrics:
+        parts = [measure(threat.around(part.observations.to(threat.scale), eps), part) for part in states.chunks(size)]
         return {name: torch.cat([part[name] for part in parts]).double() for name in parts[0]}
 
-    rows = []
+    def searched(box: Box, part: States) -> Metrics:
+        return attained(policy.at(part.memories), box, None if part.masks.all() else part.masks)
+
+    def bounded(method: str, box: Box, part: States) -> Metrics:
+        return certifier.metrics(box, part.masks, method)
+
+    rows, falsified = [], False
     for eps in grid:
-        reached = gathered(eps, lambda box, mask: attained(policy, box, None if mask.all() else mask))
+        reached = in_all_states(eps, searched)
         for method in methods:
             row = {"eps": eps, "method": method, "states": len(states.masks), **_means(reached)}
             try:
-                found = _checked(gathered(eps, partial(certifier.figures, method=method)), reached)
-                rows.append(row | {"note": certifier.bounds.note(method)} | found)
+                certified = in_all_states(eps, partial(bounded, method))
+                _check_against_search(certified, reached)
+                rows.append(row | {"note": certifier.bounds.note(method)} | _means(certified))
             except UnsupportedNetworkError as error:
+                falsified |= isinstance(error, FalsifiedBoundError)
                 rows.append(row | {"note": f"no certificate: {error}"})
-    return rows
+    return ActionReport([_withdrawn(row) for row in rows] if falsified else rows, falsified)
 
 
-def _means(figures: Figures) -> dict[str, Any]:
-    return {name: float(values.mean()) for name, values in figures.items()}
+def report(
+    policy: Policy, threat: Threat, states: States, grid: Sequence[float], methods: Sequence[str]
+) -> list[dict[str, Any]]:
+    """Only the rows of `certify`."""
+    return certify(policy, threat, states, grid, methods).rows
 
 
-def _checked(found: Figures, reached: Figures) -> dict[str, Any]:
-    if not all(bool(values.isfinite().all()) for values in found.values()):
-        return {"note": "no certificate: the bounds are not finite"}
-    if "l2" in found:
-        past = reached["attained_l2"] > found["l2"] * (1 + 1e-4) + 1e-4
+def _means(metrics: Metrics) -> dict[str, Any]:
+    return {name: float(values.mean()) for name, values in metrics.items()}
+
+
+def _withdrawn(row: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in row.items() if name not in CERTIFIED_COLUMNS} | {"note": PAST_BOUNDS}
+
+
+def _check_against_search(certified: Metrics, reached: Metrics) -> None:
+    check_finite(*certified.values())
+    if "l2" in certified:  # the slack is for the rounding of the network itself
+        holds = reached["attained_l2"] <= certified["l2"] * (1 + 1e-4) + 1e-4
     else:
-        past = reached["attained_rate"] < found["certified_rate"]
-    return {"note": PAST_BOUNDS} if past.any() else _means(found)
+        holds = reached["attained_rate"] >= certified["certified_rate"]
+    if not holds.all():
+        raise FalsifiedBoundError("a search got past the bounds")

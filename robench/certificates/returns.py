@@ -8,6 +8,7 @@ import hashlib
 import heapq
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, NamedTuple
@@ -15,17 +16,26 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from robench.bounds.checks import FalsifiedBoundError
+from robench.bounds.precision import full_precision
 from robench.certificates.action_metrics import Certifier
-from robench.envs import Env, snapshots
+from robench.certificates.branching import BranchingEpisode, HiddenStateError, State, open_episode
+from robench.envs import EnvFactory, snapshots
 from robench.errors import RunError, UnsupportedNetworkError
 from robench.rollout import MAX_EPISODE_STEPS, mask_of
 from robench.specs.suite import RewardFloor
-from robench.storage.records import PAST_RETURN
+from robench.storage.falsified import PAST_RETURN
 from robench.threats import Threat
 from robench.zoo import Agent
 
 BATCH = 32  # nodes of one search that are bounded together
 RESERVE = 16  # a search gives up once its budget could not buy this many more nodes for each open one
+
+
+class ReturnReport(NamedTuple):
+    rows: list[dict[str, Any]]  # for each seed, the fields of `robench.storage.records.ReturnRow` that apply
+    falsified: bool = False  # whether a bound turned out false
+    hidden_state: str = ""  # the note to give every seed of the task, if it has state that its snapshots miss
 
 
 class Node(NamedTuple):
@@ -34,14 +44,12 @@ class Node(NamedTuple):
     bound: float
     depth: int
     order: int
-    total: float
-    lost: float
-    snapshot: bytes
-    observation: Any
-    info: dict[str, Any]
+    total: float  # of the rewards so far
+    lost: float  # the size of the negative ones among them
+    state: State
 
 
-class Options:
+class PossibleActions:
     """The actions that an attack might make the agent take, from the lowest valued to the highest."""
 
     def __init__(self, certifier: Certifier, threat: Threat, eps: float, methods: Sequence[str]) -> None:
@@ -52,53 +60,49 @@ class Options:
         batch, policy = np.array(observations), self.certifier.policy
         mask = mask_of(policy, infos)
         masks = torch.ones(len(batch), policy.actions, dtype=torch.bool) if mask is None else mask
-        keys = [_key(row.tobytes() + allowed.tobytes()) for row, allowed in zip(batch, masks.numpy(), strict=True)]
+        keys = [
+            hashlib.sha256(row.tobytes() + allowed.tobytes()).digest()
+            for row, allowed in zip(batch, masks.numpy(), strict=True)
+        ]
         if new := list({key: row for row, key in enumerate(keys) if key not in self._known}.values()):
             states = torch.from_numpy(batch[new]).to(self.threat.scale)
-            possible = self.certifier.possible(
-                self.threat.around(states, self.eps), masks[new].to(states.device), self.methods
-            )
+            box = self.threat.around(states, self.eps)
+            possible = self.certifier.possible(box, masks[new].to(states.device), self.methods)
             for row, order, flags in zip(new, policy(states).argsort(1).tolist(), possible.tolist(), strict=True):
                 self._known[keys[row]] = [action for action in order if flags[action]]
         return [self._known[key] for key in keys]
-
-
-def _key(content: bytes) -> bytes:
-    return hashlib.sha256(content).digest()
 
 
 @dataclass
 class Search:
     """Always expands the open nodes of lowest bound, and follows a state that two paths share only once."""
 
-    env: Env
+    episode: BranchingEpisode
     floor: RewardFloor | None
     budget: int
-    least: float = math.inf  # of the episodes that were played to their end
-    nodes: int = 0
+    least: float = math.inf  # the lowest return of the episodes that were played to their end
+    nodes: int = 0  # expanded so far
     open: list[Node] = field(default_factory=list)
-    seen: dict[bytes, float] = field(default_factory=dict)
+    lowest_totals: dict[bytes, float] = field(default_factory=dict)  # with which each state was reached
     order: Iterator[int] = field(default_factory=count)
 
-    def push(self, depth: int, total: float, lost: float, observation: Any, info: dict[str, Any]) -> None:
-        """Open a node for the state that `env` is in."""
-        snapshot = snapshots.save(self.env)
-        if total < self.seen.get(key := _key(snapshot), math.inf):
-            self.seen[key] = total
-            kept = {"action_mask": np.array(info["action_mask"])} if "action_mask" in info else {}
+    def push(self, state: State, total: float, lost: float) -> None:
+        """Open a node for `state`, which the episode has just reached, unless a path with less reward led there."""
+        if total < self.lowest_totals.get(state.key, math.inf):
+            self.lowest_totals[state.key] = total
             bound = total + self._least_to_come(lost)
-            heapq.heappush(
-                self.open, Node(bound, depth, next(self.order), total, lost, snapshot, np.array(observation), kept)
-            )
+            heapq.heappush(self.open, Node(bound, state.depth, next(self.order), total, lost, state))
 
     def _least_to_come(self, lost: float) -> float:
         if self.floor is None:
             return -math.inf
-        by_steps = self.floor.step * snapshots.steps_left(self.env) if self.floor.step < 0 else self.floor.step
+        steps = snapshots.steps_left(self.episode.env) if self.floor.step < 0 else 1
+        by_steps = self.floor.step * steps
         return by_steps if self.floor.losses is None else max(by_steps, lost - self.floor.losses)
 
     @property
     def exhaustive(self) -> bool:
+        """Whether no open node could lead below the lowest episode found."""
         return not self.open or self.open[0].bound >= self.least
 
     @property
@@ -116,49 +120,111 @@ class Search:
 
     def expand(self, node: Node, actions: Sequence[int]) -> None:
         for action in actions:
-            snapshots.restore(self.env, node.snapshot)
-            observation, reward, terminated, truncated, info = self.env.step(action)
-            total, lost = node.total + float(reward), node.lost + max(0.0, -float(reward))
-            self._check(float(reward), lost)
-            if terminated or truncated:
+            reward, state = self.episode.step(node.state, action)
+            total, lost = node.total + reward, node.lost + max(0.0, -reward)
+            self._check_reward(reward, lost)
+            if state is None:
                 self.least = min(self.least, total)
             else:
-                self.push(node.depth + 1, total, lost, observation, info)
+                self.push(state, total, lost)
 
-    def _check(self, reward: float, lost: float) -> None:
+    def _check_reward(self, reward: float, lost: float) -> None:
         if not math.isfinite(reward):
             raise RunError("the task gave a non-finite reward")
         if (floor := self.floor) and (reward < floor.step or (floor.losses is not None and lost > floor.losses)):
             raise RunError(f"the task paid {reward:g}, which breaks its floor {floor.plain()}; correct it in the suite")
 
 
-def _certified(searches: list[Search], seeds: Sequence[int], options: Options, greedy: Sequence[float]) -> list[Search]:
-    for search, seed, played in zip(searches, seeds, greedy, strict=True):
-        search.push(0, 0.0, 0.0, *search.env.reset(seed=seed))
-        if played == search.bound:  # the greedy episode hit the floor, so there is nothing lower to find
-            search.least = played
-    while taken := [(search, node) for search in searches for node in search.take()]:
-        possible = options([node.observation for _, node in taken], [node.info for _, node in taken])
-        for (search, node), actions in zip(taken, possible, strict=True):
-            search.expand(node, actions)
-    return searches
+@dataclass
+class GreedyEpisode:
+    """One that always takes the lowest valued of the possible actions."""
+
+    actions: list[int] = field(default_factory=list)
+    total: float = 0.0
 
 
-def _greedy(envs: Sequence[Env], seeds: Sequence[int], options: Options) -> list[float]:
-    running = {row: env.reset(seed=seed) for row, (env, seed) in enumerate(zip(envs, seeds, strict=True))}
-    totals = [0.0] * len(envs)
-    for _ in range(MAX_EPISODE_STEPS):
-        for row, actions in zip(list(running), options(*zip(*running.values(), strict=True)), strict=True):
-            observation, reward, terminated, truncated, info = envs[row].step(actions[0])
-            totals[row], running[row] = totals[row] + float(reward), (observation, info)
-            if terminated or truncated:
-                del running[row]
-        if not running:
-            return totals
+def _play_greedily(make_env: EnvFactory, seeds: Sequence[int], possible: PossibleActions) -> list[GreedyEpisode]:
+    episodes = [GreedyEpisode() for _ in seeds]
+    with ExitStack() as stack:
+        envs = [stack.enter_context(make_env()) for _ in seeds]
+        running = {row: envs[row].reset(seed=seed) for row, seed in enumerate(seeds)}
+        for _ in range(MAX_EPISODE_STEPS):
+            observations, infos = zip(*running.values(), strict=True)
+            for row, actions in zip(list(running), possible(observations, infos), strict=True):
+                observation, reward, terminated, truncated, info = envs[row].step(actions[0])
+                if not math.isfinite(reward):
+                    raise RunError("the task gave a non-finite reward")
+                episodes[row].actions.append(actions[0])
+                episodes[row].total += float(reward)
+                running[row] = observation, info
+                if terminated or truncated:
+                    del running[row]
+            if not running:
+                return episodes
     raise RunError(f"an episode passed {MAX_EPISODE_STEPS} steps; give the task a TimeLimit wrapper")
 
 
+def _run_searches(searches: Sequence[Search], possible: PossibleActions, greedy: Sequence[GreedyEpisode]) -> None:
+    for search, played in zip(searches, greedy, strict=True):
+        search.push(search.episode.start, 0.0, 0.0)
+        if played.total == search.bound:  # the greedy episode hit the floor, so there is nothing lower to find
+            search.least = played.total
+    while taken := [(search, node) for search in searches for node in search.take()]:
+        options = possible([node.state.observation for _, node in taken], [node.state.info for _, node in taken])
+        for (search, node), actions in zip(taken, options, strict=True):
+            search.expand(node, actions)
+    for search, played in zip(searches, greedy, strict=True):
+        search.episode.verify(played.actions, played.total)
+
+
+def _row(search: Search, falsified: bool) -> dict[str, Any]:
+    row: dict[str, Any] = {"exhaustive": search.exhaustive, "nodes": search.nodes}
+    if falsified:
+        return row | {"note": PAST_RETURN}
+    if not math.isfinite(search.bound):
+        return row | {"note": "no certificate: the node budget ran out, and no floor limits the rewards to come"}
+    note = "" if search.exhaustive else "the node budget ran out: open nodes count the least reward"
+    return row | {"certified_return": search.bound, "note": note}
+
+
 @torch.no_grad()
+@full_precision()
+def certify(
+    agent: Agent,
+    threat: Threat,
+    eps: float,
+    seeds: Sequence[int],
+    methods: Sequence[str],
+    floor: RewardFloor | None,
+    nodes: int,
+) -> ReturnReport:
+    """The certified return of each seed's episode, from a search of at most `nodes` nodes."""
+    certifier, rows = Certifier(agent.policy), [dict[str, Any]() for _ in seeds]
+    possible = PossibleActions(certifier, threat, eps, methods)
+    try:
+        certifier.check_policy()
+        greedy = _play_greedily(agent.make_env, seeds, possible)
+        rows = [{"greedy_worst_case": played.total} for played in greedy]
+        if why := snapshots.why_not_restorable(agent.make_env):
+            raise HiddenStateError(why)
+        with ExitStack() as stack:
+            episodes = [stack.enter_context(open_episode(agent.make_env, seed)) for seed in seeds]
+            searches = [Search(episode, floor, nodes) for episode in episodes]
+            _run_searches(searches, possible, greedy)
+    except UnsupportedNetworkError as error:
+        return ReturnReport(
+            [{"note": f"no certificate: {error}"} for _ in seeds], isinstance(error, FalsifiedBoundError)
+        )
+    except HiddenStateError as error:
+        note = f"no certificate: {error}"
+        return ReturnReport([row | {"note": note} for row in rows], hidden_state=note)
+    falsified = any(
+        search.bound > played.total + 1e-9 * (1 + abs(played.total))
+        for search, played in zip(searches, greedy, strict=True)
+    )
+    return ReturnReport([row | _row(search, falsified) for row, search in zip(rows, searches, strict=True)], falsified)
+
+
 def report(
     agent: Agent,
     threat: Threat,
@@ -168,26 +234,5 @@ def report(
     floor: RewardFloor | None,
     nodes: int,
 ) -> list[dict[str, Any]]:
-    """For each seed, the fields of `robench.storage.records.ReturnRow` that apply. `nodes` is each seed's budget."""
-    options, envs = Options(Certifier(agent.policy), threat, eps, methods), [agent.make_env() for _ in seeds]
-    try:
-        greedy = _greedy(envs, seeds, options)
-        rows: list[dict[str, Any]] = [{"greedy_worst_case": total} for total in greedy]
-        if why := snapshots.why_not_restorable(agent.make_env):
-            return [row | {"note": f"no certificate: {why}"} for row in rows]
-        searches = [Search(env, floor, nodes) for env in envs]
-        for row, search in zip(rows, _certified(searches, seeds, options, greedy), strict=True):
-            row |= {"exhaustive": search.exhaustive, "nodes": search.nodes}
-            if not math.isfinite(search.bound):
-                row["note"] = "no certificate: the node budget ran out, and no floor limits the rewards to come"
-            elif search.bound > row["greedy_worst_case"] + 1e-9 * (1 + abs(search.bound)):
-                row["note"] = PAST_RETURN
-            else:
-                row["certified_return"] = search.bound
-                row["note"] = "" if search.exhaustive else "the node budget ran out: open nodes count the least reward"
-        return rows
-    except UnsupportedNetworkError as error:
-        return [{"note": f"no certificate: {error}"} for _ in seeds]
-    finally:
-        for env in envs:
-            env.close()
+    """Only the rows of `certify`."""
+    return certify(agent, threat, eps, seeds, methods, floor, nodes).rows

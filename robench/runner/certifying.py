@@ -5,22 +5,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
-
-from robench import certificates
 from robench.attacks import Target
-from robench.certificates import returns
+from robench.certificates import actions, returns, states
 from robench.nn import compute
-from robench.policies import DiscretePolicy, Policy, masked
+from robench.policies import DiscretePolicy, Policy
 from robench.runner import devices
 from robench.runner.execution.jobs import Chain
 from robench.runner.plan import Plan, batches
 from robench.specs.suite import RewardFloor
-from robench.storage.records import PAST_BOUNDS, PAST_RETURN, CertificateRow, ReturnRow
+from robench.storage.records import CertificateRow, ReturnRow
+from robench.threats import Threat
 
 CERTIFIED_EPISODES = 10  # that states are drawn from, and that one job searches
 SAMPLED = "no certificate: a sampled action can be any"
-CONSTANT = 1e-5  # a continuous action that never moves further than this counts as constant
 
 
 class ActionCertificates(NamedTuple):
@@ -32,6 +29,7 @@ class ActionCertificates(NamedTuple):
 class ReturnCertificates(NamedTuple):
     rows: list[ReturnRow]
     falsified: bool  # whether an episode ended below its bound
+    hidden_state: str = ""  # the note for a task with state that its snapshots miss
 
 
 def certify_actions(plan: Plan, grid: Sequence[float]) -> Chain[ActionCertificates]:
@@ -40,10 +38,12 @@ def certify_actions(plan: Plan, grid: Sequence[float]) -> Chain[ActionCertificat
     key = arguments, plan.target.budget.certified_states
     (found,) = yield [plan.job("certificates", ActionCertificates, _bound_actions, arguments, key)]
     env, agent = plan.names
-    return ActionCertificates([row._replace(env=env, agent=agent) for row in found.rows], *found[1:])
+    rows = [row._replace(env=env, agent=agent) for row in found.rows]
+    return ActionCertificates(rows, found.constant, found.falsified)
 
 
 def certify_returns(plan: Plan) -> Chain[ReturnCertificates]:
+    """State that a task's snapshots miss may show in one job only. No seed or eps then gets a certificate."""
     settings, floor = plan.workspace.settings, plan.threat.floor
     parts = [(eps, seeds) for eps in plan.threat.eps for seeds in batches(settings.seeds, CERTIFIED_EPISODES)]
     key = settings.bounds, floor and floor.plain(), plan.target.budget.search_nodes
@@ -53,27 +53,29 @@ def certify_returns(plan: Plan) -> Chain[ReturnCertificates]:
     ]
     env, agent = plan.names
     rows = [row._replace(env=env, agent=agent) for found in results for row in found.rows]
-    return ReturnCertificates(rows, any(found.falsified for found in results))
+    if note := next((found.hidden_state for found in results if found.hidden_state), ""):
+        rows = [row._replace(certified_return=None, exhaustive=None, note=note) for row in rows]
+    return ReturnCertificates(rows, any(found.falsified for found in results), note)
 
 
-def _moved(policy: Policy, device: str) -> Policy:
-    return policy if devices.is_cpu(device) else copy.deepcopy(policy).to(compute.find_device(device))
+def _placed(target: Target, device: str) -> tuple[Policy, Threat]:
+    """The policy and the threat on `device`, or on the CPU if bounds cannot be computed there."""
+    if devices.is_cpu(device) or target.policy.initial_state(1) is not None:
+        return target.policy, target.threat
+    found = compute.with_float64(compute.find_device(device))
+    return copy.deepcopy(target.policy).to(found), target.threat.to(str(found))
 
 
 def _bound_actions(
     target: Target, device: str, seeds: Sequence[int], grid: Sequence[float], methods: Sequence[str]
 ) -> ActionCertificates:
-    policy, agent = target.policy, devices.ready(target, device)[0].agent
-    states = certificates.visited(agent, seeds, target.budget.certified_states, target.stochastic)
-    chunks = zip(states.observations.split(64), states.masks.split(64), strict=True)
-    actions = torch.cat([policy.action(masked(policy(part.float()), mask)) for part, mask in chunks])
-    constant = len(actions) > 1 and bool((actions - actions[0]).abs().max() <= CONSTANT)
-    found = certificates.report(_moved(policy, device), target.threat.to(device), states, grid, methods)
-    rows = [CertificateRow("", "", **row) for row in found]
-    falsified = any(row.note is PAST_BOUNDS for row in rows)
-    if target.stochastic and isinstance(policy, DiscretePolicy):
+    agent = devices.ready(target, device)[0].agent
+    visited = states.visited(agent, seeds, target.budget.certified_states, target.stochastic)
+    report = actions.certify(*_placed(target, device), visited, grid, methods)
+    rows = [CertificateRow("", "", **row) for row in report.rows]
+    if target.stochastic and isinstance(target.policy, DiscretePolicy):
         rows = [row._replace(certified_rate=None, note=SAMPLED) for row in rows]
-    return ActionCertificates(rows, constant, falsified)
+    return ActionCertificates(rows, states.acts_alike(target.policy, visited), report.falsified)
 
 
 def _bound_returns(
@@ -81,7 +83,8 @@ def _bound_returns(
 ) -> ReturnCertificates:
     if target.stochastic:
         return ReturnCertificates([ReturnRow("", "", eps, seed, note=SAMPLED) for seed in seeds], False)
-    agent = replace(target.agent, policy=_moved(target.policy, device))
-    found = returns.report(agent, target.threat.to(device), eps, seeds, methods, floor, target.budget.search_nodes)
-    rows = [ReturnRow("", "", eps, seed, **row) for seed, row in zip(seeds, found, strict=True)]
-    return ReturnCertificates(rows, any(row.note is PAST_RETURN for row in rows))
+    policy, threat = _placed(target, device)
+    agent = replace(target.agent, policy=policy)
+    report = returns.certify(agent, threat, eps, seeds, methods, floor, target.budget.search_nodes)
+    rows = [ReturnRow("", "", eps, seed, **row) for seed, row in zip(seeds, report.rows, strict=True)]
+    return ReturnCertificates(rows, report.falsified, report.hidden_state)

@@ -52,9 +52,9 @@ def test_the_certified_rate_folds_margins_and_refuses_ties(method, monkeypatch):
 def test_an_unknown_layer_gives_a_reason_and_no_figure(monkeypatch):
     monkeypatch.setattr("robench.bounds.lirpa.version", lambda: None)
     policy = random_policy()
-    policy.net[1] = nn.GELU()
+    policy.net[1] = nn.Mish()
     (row,) = report(policy, torch.rand(5, 2), [0.1], ["crown"])
-    assert "GELU" in row["note"] and "l2" not in row and row["attained_l2"] > 0
+    assert "Mish" in row["note"] and "l2" not in row and row["attained_l2"] > 0
 
 
 def test_bounds_that_a_search_gets_past_are_withheld(monkeypatch):
