@@ -74,11 +74,14 @@ MOVED_NAMES = {
     "attacks.sarsa": {"attacks.sarsa.attack": "Candidate MAX_INPUTS METHOD_VERSION most_harmful"},
     "certificates": {
         "certificates.actions": "CHUNK_INPUTS",
-        "certificates.action_metrics": "Certifier Figures attained",
+        "certificates.action_metrics": "Certifier attained",
     },
     "envs": {"envs.builtin": "is_stock=is_builtin", "envs.wrappers": "wrap"},
     "envs.builtin": {"envs.builtin": "is_stock=is_builtin"},
-    "envs.fast_mujoco": {"envs.fast_mujoco": "Direct=FastMujoco", "envs.mujoco_rules": "TASKS Gliding=NonTerminating"},
+    "envs.fast_mujoco": {
+        "envs.fast_mujoco": "Direct=FastMujoco",
+        "envs.mujoco_rules": "Ant TASKS Gliding=NonTerminating",
+    },
     "envs.snapshots": {"envs.snapshots": "obstacle=why_not_restorable"},
     "nn.compute": {"nn.products": "is_large linear", "nn.allocator": "release_freed_memory"},
     "policies": {"policies.inspection": "is_stock=is_unmodified"},

@@ -15,7 +15,7 @@ from robench.errors import InputError
 from robench.importers import AgentLike, EnvLike
 from robench.nn import compute
 from robench.progress import warn
-from robench.reporting.folder import publish
+from robench.reporting.folder import CERTIFICATES_START, claim, publish
 from robench.runner import Workspace
 from robench.runner import poison as poison_runner
 from robench.runner.execution.workers import Resources
@@ -78,10 +78,11 @@ def run(
         measure, keys = partial(runner.measure, plans), {plan.names for plan in plans}
     folder = workspace.folder
     with files.exclusive(folder):
+        claim(folder)
         _warn_of_replacing(folder, keys)
         measured, errors = measure()
-        publish(measured)
-    setup.raise_failures(errors, folder)
+        written = publish(measured)
+    setup.raise_failures(errors, written)
     return Results(measured)
 
 
@@ -124,6 +125,8 @@ def certify(
         protocol = protocol.model_copy(update={"budget": changed})
     if out is not None and Path(out, MANIFEST).exists():
         raise InputError(f"{out}: holds a run, whose {CERTIFICATES} would be lost; choose another --out")
+    if out is not None:
+        files.require_ours(Path(out, CERTIFICATES), CERTIFICATES_START)
     agents = setup.open_agents(many(agent), many(env), loaded, env_args, config, vecnormalize)
     with tempfile.TemporaryDirectory() as scratch:
         plans = setup.plans_of(agents, loaded, Workspace(protocol, Path(scratch), resources), grid, ())

@@ -16,6 +16,7 @@ from robench.storage.records import Run
 
 WRITTEN = ".robench-files.json"  # lists the files of the folder that robench may replace
 FAILED_RUN = "failed-run"  # the folder for what a failed run finished, inside a folder that holds an earlier run
+CERTIFICATES_START = "env,agent,eps,method,"
 OF_EVERY_RUN = (
     MANIFEST, records.EPISODES, records.CERTIFICATES, records.LEADERBOARD, "methods.csv", "overall.csv",
     "reward_vs_eps.csv", "tables.md", "tables.tex", "report.html",
@@ -58,7 +59,7 @@ def _require_replaceable(folder: Path, names: Iterable[str]) -> None:
     written = _written_files(folder)
     for name in names:
         if name == records.CERTIFICATES and name not in written:  # `robench certify` writes it too
-            files.require_ours(folder / name, "env,agent,eps,method,")
+            files.require_ours(folder / name, CERTIFICATES_START)
         elif name not in written or (folder / name).is_dir():
             files.require_ours(folder / name, signature=None)
 

@@ -13,7 +13,7 @@ import numpy as np
 from robench.errors import InputError
 from robench.specs.base import validate
 from robench.specs.manifest import MANIFEST, AgentRecord, Manifest
-from robench.storage import csvfile, files
+from robench.storage import csvfile, files, replacing
 
 CLEAN, WORST, COMBINED = "none", "worst", "combined"
 EPISODES, CERTIFICATES, LEADERBOARD = "episodes.csv", "certificates.csv", "leaderboard.csv"
@@ -223,6 +223,7 @@ def save(run: Run) -> None:
 
 
 def load_manifest(folder: Path) -> Manifest:
+    replacing.recover(folder)
     if not (folder / MANIFEST).is_file():
         raise InputError(f"{folder}: no finished run here (it has no {MANIFEST}); make one with `robench run --out`")
     return validate(Manifest, files.read_json(folder / MANIFEST), folder / MANIFEST)

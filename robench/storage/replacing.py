@@ -60,6 +60,8 @@ def roll_back(folder: Path) -> None:
     scratch = folder / SCRATCH
     for name in files.read_text(scratch / JOURNAL).split("\n") if (scratch / JOURNAL).exists() else []:
         path, earlier = folder / name, scratch / EARLIER / name
+        if folder.resolve() not in path.parent.resolve().joinpath(path.name).parents:
+            continue  # no replacement wrote this line
         try:
             if not earlier.exists():
                 path.unlink(missing_ok=True)
@@ -72,6 +74,13 @@ def roll_back(folder: Path) -> None:
             ) from error
     (scratch / JOURNAL).unlink(missing_ok=True)
     shutil.rmtree(scratch, ignore_errors=True)
+
+
+def recover(folder: Path) -> None:
+    """For a reader, which holds no lock: wait for a replacement that is under way, or undo one that was killed."""
+    if (folder / SCRATCH / JOURNAL).exists():
+        with files.exclusive(folder):
+            roll_back(folder)
 
 
 def names_in(folder: Path) -> list[str]:
