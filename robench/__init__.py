@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from robench.api.listing import list_agents, list_attacks, list_recipes, list_suites
     from robench.api.measure import certify, run
     from robench.api.results import Results, report
+    from robench.api.witnesses import verify, witness
     from robench.bounds import output_bounds
     from robench.errors import InputError, NotComparableError, RobenchError, RunError, UnsupportedNetworkError
     from robench.gate import Verdict
@@ -30,6 +31,7 @@ _HOMES = {
     "api.listing": ["list_agents", "list_attacks", "list_recipes", "list_suites"],
     "api.measure": ["certify", "run"],
     "api.results": ["Results", "report"],
+    "api.witnesses": ["verify", "witness"],
     "bounds": ["output_bounds"],
     "errors": ["InputError", "NotComparableError", "RobenchError", "RunError", "UnsupportedNetworkError"],
     "gate": ["Verdict"],
@@ -39,7 +41,7 @@ __all__ = [
     "ContinuousPolicy", "Critic", "DiscretePolicy", "InputError", "NotComparableError", "Policy", "Results",
     "RobenchError", "RunError", "UnsupportedNetworkError", "Verdict", "certify", "check", "import_agent",
     "list_agents", "list_attacks", "list_recipes", "list_suites", "load_agent", "output_bounds", "replay",
-    "report", "run", "train",
+    "report", "run", "train", "verify", "witness",
 ]  # fmt: skip
 
 

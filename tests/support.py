@@ -31,6 +31,7 @@ episodes = 6
 certified_states = 16
 sarsa = {{ steps = 1000, updates = 60, boxes = [0.1], weights = [0.1, 1], action_ratios = [0.5, 0.9], trials = 1 }}
 battery = {{ steps = 8000, lookahead_steps = 400 }}
+search = {{ steps = 300 }}
 [[tasks]]
 env = "{TRACK}"
 eps = 0.1

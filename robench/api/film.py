@@ -1,25 +1,27 @@
 """`replay`: a clean and an attacked episode of a finished run, side by side."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image, ImageDraw
 
 from robench import attacks, envs, zoo
-from robench.api import setup
+from robench.api import selecting
+from robench.attacks import Attack, Target
 from robench.errors import InputError, RunError, describe, unknown
 from robench.nn import compute
 from robench.reporting.text import number
 from robench.rollout import Episode, play
-from robench.runner import Plan, Workspace
-from robench.runner import stored_agents as stored
+from robench.runner import Plan, Workspace, stored_agents
 from robench.runner.execution.workers import Resources
 from robench.specs.card import CARD
-from robench.specs.manifest import REPLAY
+from robench.specs.manifest import AgentRecord
 from robench.specs.task import Task
-from robench.storage import files, records
+from robench.storage import files, records, witnesses
 from robench.storage.files import StrPath
+from robench.storage.records import COMBINED, Run
 
 MAX_FRAMES, SIDE, CAPTION = 250, 300, 16  # the last two in pixels
 FRAME_MILLISECONDS = 50
@@ -35,38 +37,66 @@ def replay(
     seed: int | None = None,
     out: StrPath | None = None,
 ) -> Path:
-    """Write an animated GIF, by default of the run's only agent under its worst attack at its largest eps."""
-    found = records.load(Path(run))
-    protocol, entries = found.manifest.protocol, found.manifest.agents
-    if len(named := [entry for entry in entries if agent in (None, entry.agent, entry.label)]) != 1:
-        raise InputError(f"{run}: give --agent, one of: {', '.join(entry.label for entry in entries)}")
-    entry, folder = named[0], found.folder / REPLAY / (named[0].stored or "")
-    if not (folder / CARD).is_file() or not (entry.eps and entry.played):
-        raise InputError(f"{run}: holds no attacked agent {entry.label} that robench can rebuild; choose another")
-    (size,) = setup.eps_of([max(entry.eps) if eps is None else eps])
-    if (size := next((own for own in entry.eps if abs(own - size) <= 1e-3 * own), 0)) == 0:
-        raise unknown("eps", eps, map(str, entry.eps))
-    if (name := attack or found.worst_attack(entry, size)) not in entry.played:
-        raise unknown("attack", name, entry.played)
-    seed = protocol.seed if seed is None else seed
-    if seed not in protocol.seeds:
-        raise InputError(f"{run} has no episode of seed {seed}; give one from {protocol.seed} to {protocol.seeds[-1]}")
+    """Write an animated GIF of a clean episode beside an attacked one, and return its path.
 
-    target = Plan(zoo.load(folder), entry, {}, Workspace(protocol, found.folder, Resources())).target
-    _frames(entry.task, seed, [], 1)  # a machine that cannot render is told so at once
-    attacker = attacks.find(name)(target, stored.prepared(found.folder, entry).get(name, {})), target.threat
-    sides = []
-    for title, threat in (("clean", None), (f"{name}, eps {size:.4g}", attacker)):
-        actions: list[Any] = []
-        (outcome,) = play(
-            target.policy, target.agent.make_env, [Episode(seed, size)], threat, target.stochastic,
-            lambda _, chosen, __, kept=actions: kept.append(chosen.numpy()[0]),  # type: ignore[misc]
-        )  # fmt: skip
-        sides.append((f"{title}: return {number(outcome.total_reward)}", actions))
-    every = -(-max(len(actions) for _, actions in sides) // MAX_FRAMES)
-    path = found.folder / f"{files.safe_name(entry.label)}.gif" if out is None else Path(out)
-    _write(path, [(title, _frames(entry.task, seed, actions, every)) for title, actions in sides])
+    Args:
+        run: The folder of a finished run.
+        agent: One of its agents, by name or as `<env>/<name>`, if it has several.
+        attack: An attack to play again. By default the seed's worst episode is shown, from its witness.
+        eps: One of the run's values; by default the largest.
+        seed: The episode's seed; by default the first.
+        out: The file to write; by default one in the run's folder.
+    """
+    found = records.load(Path(run))
+    record = selecting.agent_of(found, agent)
+    folder = stored_agents.locate(found.folder, record)
+    if folder is None or not (folder / CARD).is_file() or not (record.eps and record.played):
+        raise InputError(f"{run}: holds no attacked agent {record.label} that robench can rebuild; choose another")
+    size, seed = selecting.eps_of(record, eps), selecting.seed_of(found, seed)
+    if attack not in (None, COMBINED, *record.played):
+        raise unknown("attack", attack, record.played)
+    path = found.folder / f"{files.safe_name(record.label)}.gif" if out is None else Path(out)
+    files.require_ours(path, "GIF8")
+    _frames(record.task, seed, [], 1)  # a machine that cannot render is told so at once
+
+    plan = Plan(zoo.load(folder), record, {}, Workspace(found.manifest.protocol, found.folder, Resources()))
+    sides = [
+        _played("clean", plan.target, Episode(seed), None),
+        _attacked(found, record, plan, attack, Episode(seed, size)),
+    ]
+    every = math.ceil(max(len(side.actions) for side in sides) / MAX_FRAMES)
+    _write(path, [(side.title, _frames(record.task, seed, side.actions, every)) for side in sides])
     return path
+
+
+class _Side(NamedTuple):
+    title: str
+    actions: Sequence[Any]
+
+
+def _played(name: str, target: Target, episode: Episode, attack: Attack | None) -> _Side:
+    actions: list[Any] = []
+    (outcome,) = play(
+        target.policy,
+        target.agent.make_env,
+        [episode],
+        (attack, target.threat) if attack else None,
+        target.stochastic,
+        record=lambda step: actions.append(step.actions.numpy()[0]),
+    )
+    return _Side(f"{name}: return {number(outcome.total_reward)}", actions)
+
+
+def _attacked(run: Run, record: AgentRecord, plan: Plan, attack: str | None, episode: Episode) -> _Side:
+    """A run without witnesses plays its worst attack again. The search cannot be, since it needs all the others."""
+    name = run.worst_attack(record, episode.eps) if attack in (None, COMBINED) else attack
+    assert name is not None
+    kind = attacks.find(name)
+    if issubclass(kind, attacks.Search) or (name != attack and record.witnesses):
+        witness = witnesses.read(run.folder, record, episode.eps, episode.seed)
+        return _Side(f"worst case, eps {episode.eps:.4g}: return {number(witness.total)}", list(witness.actions))
+    target, prepared = plan.owner_of(name)[0].target, stored_agents.prepared(run.folder, record)
+    return _played(f"{name}, eps {episode.eps:.4g}", target, episode, kind(target, prepared.get(name, {})))
 
 
 def _frames(task: Task, seed: int, actions: Sequence[Any], every: int) -> list[Image.Image]:

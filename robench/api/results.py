@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from robench.errors import InputError
-from robench.reporting import tables, text
+from robench.reporting import captions, tables, text
 from robench.specs.manifest import MANIFEST, AgentRecord
 from robench.storage import files, records
 from robench.storage.files import StrPath
@@ -59,6 +59,23 @@ def _covered(entry: AgentRecord, others: Sequence[AgentRecord]) -> bool:
     )
 
 
+def _named_by_task_args(runs: Sequence[records.Run]) -> list[records.Run]:
+    """One agent under different task arguments gets a row for each, with the arguments in its name."""
+    variants: dict[tuple[str, str], set[str]] = {}
+    for entry in (entry for run in runs for entry in run.manifest.agents):
+        variants.setdefault(entry.key, set()).add(captions.task_args(entry))
+    return [
+        run.renamed(
+            {
+                entry.key: f"{entry.agent} ({captions.task_args(entry)})"
+                for entry in run.manifest.agents
+                if len(variants[entry.key]) > 1 and entry.task.args
+            }
+        )
+        for run in runs
+    ]
+
+
 def _named_apart(runs: Sequence[records.Run]) -> list[records.Run]:
     """Different agents of one name, such as two `model.zip`, get their run's folder before it."""
     weights: dict[tuple[str, str], set[str | None]] = {}
@@ -74,7 +91,12 @@ def _named_apart(runs: Sequence[records.Run]) -> list[records.Run]:
 
 
 def report(*folders: StrPath, out: StrPath | None = None) -> Results:
-    """Make a run's tables, plots and page again from its episodes, or merge runs into `out`. Adds PDF figures."""
+    """Make a run's tables, plots and page again from its episodes, or merge runs into `out`. Adds PDF figures.
+
+    Args:
+        *folders: The folders of finished runs, which must have followed the same settings.
+        out: The folder to write; by default the run's own, or `results/report` for several.
+    """
     from robench.reporting.merging import merge
 
     if not folders:
@@ -88,4 +110,4 @@ def report(*folders: StrPath, out: StrPath | None = None) -> Results:
         if held.protocol != runs[0].manifest.protocol or not all(_covered(entry, merged) for entry in held.agents):
             raise InputError(f"{target}: holds other results, which would be lost; choose another --out")
     with files.exclusive(target):
-        return Results(merge(_named_apart(runs), target, pdf=True))
+        return Results(merge(_named_apart(_named_by_task_args(runs)), target, pdf=True))

@@ -7,6 +7,7 @@ from robench.attacks.learned.learned_attacks import Director, Learned
 from robench.attacks.noise import Random
 from robench.attacks.registry import ATTACKS, find
 from robench.attacks.sarsa import Sarsa, SarsaAction
+from robench.attacks.search.attack import Search
 from robench.attacks.search.lookahead import Lookahead
 from robench.threats import Turn
 
@@ -24,6 +25,7 @@ __all__ = [
     "Random",
     "Sarsa",
     "SarsaAction",
+    "Search",
     "Stage",
     "Target",
     "Turn",

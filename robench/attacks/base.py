@@ -33,6 +33,11 @@ class Target:
         return self.agent.policy
 
     @property
+    def played_eps(self) -> tuple[float, ...]:
+        """The older name of `eps`."""
+        return self.eps
+
+    @property
     def settings(self) -> list[object]:
         """The threat, eps and the action mode as JSON values, for a `Stage` that plays attacked episodes."""
         settings: list[object] = [self.threat.scale.tolist(), self.eps, self.stochastic]
@@ -80,6 +85,11 @@ class Attack:
     def obstacle(cls, target: Target) -> str | None:
         """The older name of `why_not_applicable`. robench asks this one, so a subclass may override either."""
         return cls.why_not_applicable(target)
+
+    @classmethod
+    def strength(cls, budget: Budget) -> object:
+        """The part of `budget` that the attack depends on. Where it differs, `full` plays the attack both ways."""
+        return None
 
     def hold(self, memory: State | None) -> None:
         """The rollout calls this before each turn of a recurrent agent, so that `self.policy` has its memory."""

@@ -7,8 +7,10 @@ from robench.attacks.gradient.divergence import Action, CrossEntropy, Margin
 from robench.attacks.learned.learned_attacks import Director, Learned
 from robench.attacks.noise import Random
 from robench.attacks.sarsa import Sarsa, SarsaAction
+from robench.attacks.search.attack import Search
 from robench.attacks.search.lookahead import Lookahead
 from robench.errors import InputError, unknown
+from robench.storage.records import INCLUDED
 
 ATTACKS: dict[str, type[Attack]] = {
     "random": Random,
@@ -21,11 +23,13 @@ ATTACKS: dict[str, type[Attack]] = {
     "director": Director,
     "lookahead": Lookahead,
     "learned": Learned,
+    "search": Search,
 }
 
 
 def find(name: str) -> type[Attack]:
     """The attack called `name` in `ATTACKS`, or a user's own as `package.module:Class`."""
+    name = name.removeprefix(INCLUDED)
     if name in ATTACKS:
         return ATTACKS[name]
     if not plugins.is_reference(name):

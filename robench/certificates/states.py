@@ -9,7 +9,7 @@ from torch import Tensor
 
 from robench.policies import Policy, masked
 from robench.rollout import Episode, play
-from robench.threats import Situation
+from robench.rollout.episodes import Step
 from robench.zoo import Agent
 
 CONSTANT = 1e-5  # a continuous action that never moves further than this counts as constant
@@ -40,8 +40,9 @@ def visited(agent: Agent, seeds: Sequence[int], count: int, stochastic: bool) ->
         None if memory is None else memory.new_empty(memory.shape),
     )
 
-    def keep_some(situation: Situation, _shown: Tensor, _actions: Tensor) -> None:
+    def keep_some(step: Step) -> None:
         nonlocal seen
+        situation = step.situation
         for row in range(len(situation.observations)):  # reservoir sampling
             place = seen if seen < count else int(rng.integers(seen + 1))
             seen += 1

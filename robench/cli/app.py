@@ -1,6 +1,5 @@
 """The list of commands, and how a failure becomes a message and an exit code."""
 
-import os
 import sys
 from typing import Annotated
 
@@ -8,6 +7,7 @@ import typer
 from typer import Option
 
 import robench
+from robench import progress
 from robench.cli import agents, certify, check, listing, results, run
 from robench.errors import RobenchError, describe
 from robench.nn.allocator import tune_allocator
@@ -22,6 +22,7 @@ app.command()(certify.certify)
 app.command()(check.check)
 app.command()(results.report)
 app.command()(results.replay)
+app.command()(results.verify)
 app.command("list")(listing.list_names)
 
 
@@ -31,7 +32,7 @@ def _start(
 ) -> None:
     """How robust is a reinforcement-learning agent?
 
-    Exit codes: 0 done, 1 regression found, 2 bad input or not comparable, 3 the run failed.
+    Exit codes: 0 done, 1 regression found or a witness is false, 2 bad input or not comparable, 3 the run failed.
     """
     if version or context.invoked_subcommand is None:
         print(f"robench {robench.__version__}" if version else context.get_help())
@@ -41,18 +42,23 @@ def _start(
 def main() -> None:
     """Every failure becomes one line and an exit code; ROBENCH_DEBUG=1 shows the traceback instead."""
     tune_allocator()
+    with progress.command_line():
+        sys.exit(_exit_code())
+
+
+def _exit_code() -> int:
     try:
         code = app(prog_name="robench", standalone_mode=False)
     except (Exception, SystemExit) as error:  # an exit in a user's code must not pass for a verdict
         if hasattr(error, "format_message"):  # the parser's own
             message, code = f"{' '.join(error.format_message().split()).rstrip('.')}; see --help", 2
-        elif os.environ.get("ROBENCH_DEBUG"):
+        elif progress.debugging():
             raise
         elif isinstance(error, RobenchError):
             message, code = describe(error), error.exit_code
         else:
             message, code = f"{describe(error)}; set ROBENCH_DEBUG=1 for the traceback", 3
-        say(f"error: {text.printable(message)}")
+        print(f"error: {text.printable(message)}", file=sys.stderr)
     if code == 130:
         say("interrupted; run the command again to resume")
-    sys.exit(code or 0)
+    return int(code or 0)

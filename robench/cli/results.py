@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
+import typer
 from typer import Argument, Option
 
 import robench
@@ -20,10 +21,22 @@ def report(
 def replay(
     run_dir: Annotated[Path, Argument(help="The folder of a finished run.")],
     agent: Annotated[str | None, Option(metavar="NAME", help="One of its agents, if it has several.")] = None,
-    attack: Annotated[str | None, Option(metavar="NAME", help="By default the worst.")] = None,
+    attack: Annotated[str | None, Option(metavar="NAME", help="By default the seed's worst episode.")] = None,
     eps: Annotated[str | None, Option(metavar="X", help="By default the run's largest.")] = None,
     seed: Annotated[int | None, Option(metavar="N", help="The episode's seed; by default the first.")] = None,
     out: Annotated[Path | None, Option(metavar="FILE", help="By default a GIF in the run's folder.")] = None,
 ) -> None:
     """Film a clean and an attacked episode side by side."""
     print(robench.replay(run_dir, agent=agent, attack=attack, eps=eps, seed=seed, out=out))
+
+
+def verify(
+    run_dir: Annotated[Path, Argument(help="The folder of a finished run.")],
+    agent: Annotated[
+        str | None, Option(metavar="MODULE:NAME", help="A function that makes the run's module, if it stores none.")
+    ] = None,
+) -> None:
+    """Play each seed's worst episode again with plain Gymnasium. Exit with 1 if one does not hold."""
+    print(verification := robench.verify(run_dir, agent=agent))
+    if not verification.passed:
+        raise typer.Exit(1)

@@ -27,7 +27,7 @@ class FastMujoco:
         self._model, self._data, self._frames, self._dt = core.model, core.data, core.frame_skip, core.dt
         self._limit = snapshots.steps_left(self._env)
         self._size = mujoco.mj_stateSize(self._model, STATE)
-        self._qpos, self._qvel, self._ctrl = map(self._columns, ("QPOS", "QVEL", "CTRL"))
+        self._qpos, self._qvel, self._warmstart, self._ctrl = map(self._columns, ("QPOS", "QVEL", "WARMSTART", "CTRL"))
         self._lines = np.zeros((0, self._size + self._data.xpos.size + 1))
 
     def _columns(self, part: str) -> slice:
@@ -105,6 +105,12 @@ class FastMujoco:
 
     def steps_left(self, row: int) -> float:
         return float(self._limit - self._lines[row, -1])
+
+    def drew(self, row: int) -> bool:
+        return False
+
+    def physical_state(self, row: int) -> Array:
+        return np.concatenate([self._lines[row, part] for part in (self._qpos, self._qvel, self._warmstart)])
 
     def close(self) -> None:
         self._env.close()

@@ -1,32 +1,53 @@
 """The stepper for any Gymnasium task: one environment for each row."""
 
+import copy
 from collections.abc import Sequence
+from enum import Enum, auto
+from typing import Any
 
 import numpy as np
 
-from robench.envs import snapshots
+from robench.envs import randomness, snapshots
 from robench.envs.factory import EnvFactory
 from robench.envs.stepper import Array, Rows, Transition
 from robench.envs.wrappers import Env
 
 
+class Copying(Enum):
+    """How a row is forked, from the fastest way to the slowest."""
+
+    SNAPSHOT = auto()
+    DEEP_COPY = auto()
+    REPLAY = auto()  # reset with the source's seed, and take its actions again
+
+
 class GymStepper:
     """A row's environment is made when the row is first used."""
 
-    def __init__(self, make_env: EnvFactory) -> None:
-        self._make_env = make_env
+    def __init__(self, make_env: EnvFactory, copying: Copying = Copying.SNAPSHOT) -> None:
+        self._make_env, self.copying = make_env, copying
         self.envs: dict[int, Env] = {}
+        self._seeds: dict[int, int] = {}
+        self._actions: dict[int, list[Any]] = {}  # only kept for replaying
+        self._generators_at_reset: dict[int, bytes] = {}
 
     def reset(self, rows: Rows, seeds: Sequence[int]) -> Transition:
-        for row in rows:
-            if row not in self.envs:
-                self.envs[row] = self._make_env()
-        starts = [self.envs[row].reset(seed=seed) for row, seed in zip(rows, seeds, strict=True)]
-        observations, infos = zip(*starts, strict=True)
+        observations, infos = zip(*map(self._reset, rows, seeds), strict=True)
         return Transition.at_reset(np.array(observations), list(infos))
 
+    def _reset(self, row: int, seed: int) -> tuple[Any, dict[str, Any]]:
+        if row not in self.envs:
+            self.envs[row] = self._make_env()
+        start = self.envs[row].reset(seed=seed)
+        self._seeds[row], self._actions[row] = seed, []
+        self._generators_at_reset[row] = randomness.own_state(self.envs[row])
+        return start
+
     def step(self, rows: Rows, actions: Array) -> Transition:
-        steps = [self.envs[row].step(action) for row, action in zip(rows, actions, strict=True)]
+        if self.copying is Copying.REPLAY:
+            for row, action in zip(rows, actions, strict=True):
+                self._actions[row].append(action.copy())
+        steps = [self.envs[row].step(action) for row, action in zip(rows, actions.copy(), strict=True)]
         observations, rewards, terminated, truncated, infos = zip(*steps, strict=True)
         return Transition(
             np.array(observations),
@@ -37,20 +58,39 @@ class GymStepper:
         )
 
     def fork(self, sources: Rows, copies: Rows) -> None:
-        saved = {source: self.snapshot(source) for source in set(sources)}
-        for source, copy in zip(sources, copies, strict=True):
-            self.restore(copy, saved[source])
+        saved = {source: self.snapshot(source) for source in set(sources) if self.copying is Copying.SNAPSHOT}
+        for source, row in zip(sources, copies, strict=True):
+            if self.copying is Copying.SNAPSHOT:
+                self.restore(row, saved[source])
+            elif self.copying is Copying.DEEP_COPY:
+                meter = getattr(self._make_env, "meter", None)  # the copies share it
+                self.envs[row] = copy.deepcopy(self.envs[source], {id(meter): meter})
+            else:
+                self._reset(row, self._seeds[source])
+                self._actions[row] = list(self._actions[source])
+                for action in self._actions[row]:
+                    self.envs[row].step(action.copy())
 
     def snapshot(self, row: int) -> bytes:
         return snapshots.save(self.envs[row])
 
     def restore(self, row: int, snapshot: bytes) -> None:
         if row not in self.envs:
-            self.reset([row], [0])
+            self._reset(row, 0)
         snapshots.restore(self.envs[row], snapshot)
 
     def steps_left(self, row: int) -> float:
         return snapshots.steps_left(self.envs[row])
+
+    def drew(self, row: int) -> bool:
+        return randomness.own_state(self.envs[row]) != self._generators_at_reset[row]
+
+    def physical_state(self, row: int) -> Array:
+        core: Any = self.envs[row].unwrapped
+        if snapshots.is_mujoco(core):
+            return np.concatenate([core.data.qpos, core.data.qvel, core.data.qacc_warmstart])
+        classic = type(core).__module__.startswith("gymnasium.envs.classic_control.")
+        return np.array(core.state if classic else (), float)
 
     def close(self) -> None:
         for env in self.envs.values():

@@ -77,3 +77,10 @@ def reseed(env: Env, seed: int) -> None:
             generator.manual_seed(number)
         else:
             generator.seed(number % 2**32)
+
+
+def reseed_globals(seed: int) -> None:
+    """Give the global generators another future. Call it only within `kept_global_state`."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)

@@ -36,7 +36,7 @@ def _changing(layer: Any) -> list[str]:
         return list(names)
     if hasattr(layer, "ale") and not isinstance(layer, gym.Wrapper):
         return []
-    native = _MUJOCO_PARTS if _is_mujoco(layer) else ()
+    native = _MUJOCO_PARTS if is_mujoco(layer) else ()
     return [
         name
         for name, value in vars(layer).items()
@@ -44,7 +44,7 @@ def _changing(layer: Any) -> list[str]:
     ]
 
 
-def _is_mujoco(layer: Any) -> bool:
+def is_mujoco(layer: Any) -> bool:
     return type(vars(layer).get("data")).__name__ == "MjData" and not isinstance(layer, gym.Wrapper)
 
 
@@ -62,7 +62,7 @@ def _light(value: Any) -> Any:
 def save(env: Env) -> bytes:
     core: Any = env.unwrapped
     native: Any = None
-    if _is_mujoco(core):
+    if is_mujoco(core):
         import mujoco
 
         kind = mujoco.mjtState.mjSTATE_INTEGRATION
@@ -78,7 +78,7 @@ def restore(env: Env, snapshot: bytes) -> None:
     """`env` must have been reset once. An Atari screen is only redrawn by the next step."""
     native, attributes = pickle.loads(snapshot)
     core: Any = env.unwrapped
-    if _is_mujoco(core):
+    if is_mujoco(core):
         import mujoco
 
         mujoco.mj_setState(core.model, core.data, native[0], mujoco.mjtState.mjSTATE_INTEGRATION)

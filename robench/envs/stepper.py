@@ -50,4 +50,10 @@ class Stepper(Protocol):
     def steps_left(self, row: int) -> float:
         """How many more steps the time limit allows, or infinity."""
 
+    def drew(self, row: int) -> bool:
+        """Whether the task has drawn from its own random generators since the row's reset."""
+
+    def physical_state(self, row: int) -> Array:
+        """A few numbers that pin the simulator's state on any CPU; none for a simulator that robench does not know."""
+
     def close(self) -> None: ...

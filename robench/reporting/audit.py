@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from robench import stats
 from robench.specs.manifest import AgentRecord
-from robench.storage.records import CLEAN, Run
+from robench.storage.records import CLEAN, INCLUDED, SEARCH, Run
 
 HIDDEN = "the policy hides its gradients, so the attacks estimate them from its outputs and may be weaker"
 MATTERS = 0.02  # a difference in return below this share of the clean return is no sign of anything
+UNCONVERGED = 0.05  # of the worst case: a search that gained more than this so late has not converged
 
 
 class Flag(NamedTuple):
@@ -38,6 +39,17 @@ def _signs(run: Run, entry: AgentRecord) -> Iterator[tuple[str, float | None, st
         yield "past-certificate", None, "an episode ended below its certified return, so none is given"
     if not entry.failed:
         yield from _odd_returns(run, entry)
+        yield from _unconverged(run, entry)
+
+
+def _unconverged(run: Run, entry: AgentRecord) -> Iterator[tuple[str, float | None, str]]:
+    clean = abs(fmean(run.returns(entry, CLEAN, 0)))
+    for found in entry.convergence:
+        if found.late_gain > max(UNCONVERGED * abs(fmean(run.combined(entry, found.eps))), MATTERS / 2 * clean):
+            detail = (
+                f"the second half of the search's steps gained {found.late_gain:.4g}; more would probably find lower"
+            )
+            yield "search-not-converged", found.eps, detail
 
 
 def _odd_returns(run: Run, entry: AgentRecord) -> Iterator[tuple[str, float | None, str]]:
@@ -51,7 +63,10 @@ def _odd_returns(run: Run, entry: AgentRecord) -> Iterator[tuple[str, float | No
     worst = {0.0: clean}
     for eps in entry.eps if entry.played else ():
         cells = {attack: run.returns(entry, attack, eps) for attack in entry.played}
-        worst[eps], others = min(cells.values(), key=math.fsum), [cells[a] for a in cells if a != "random"]
+        worst[eps], others = (
+            min(cells.values(), key=math.fsum),
+            [cells[a] for a in cells if a != "random" and a.removeprefix(INCLUDED) != SEARCH],
+        )
         if "random" in cells and others and below(cells["random"], min(others, key=math.fsum)):
             yield "random-wins", eps, "random noise does more harm than every other attack"
     for eps, smaller in {

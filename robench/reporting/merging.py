@@ -6,14 +6,15 @@ from pathlib import Path
 from robench.errors import InputError, NotComparableError
 from robench.reporting.folder import copy_replay, publish
 from robench.specs.manifest import AgentRecord
-from robench.storage import records
+from robench.storage import records, witnesses
 from robench.storage.records import Run
 
 
 def _conditions(run: Run, entry: AgentRecord) -> object:
     """What two agents must have faced alike to stand in one table."""
     own_attacks = {attack for attack in entry.attacks if records.BORROWED not in attack}
-    return entry.threat_identity(run.manifest.protocol), entry.eps, entry.poisons, own_attacks
+    threat = entry.threat_identity(run.manifest.protocol) if run.manifest.protocol.units == "task" else None
+    return threat, entry.eps, entry.poisons, own_attacks
 
 
 def merge(runs: Sequence[Run], out: Path, pdf: bool = False) -> Run:
@@ -31,10 +32,8 @@ def merge(runs: Sequence[Run], out: Path, pdf: bool = False) -> Run:
             pair = f"{other_run.folder} and {run.folder}"
             if entry.key == other.key:
                 raise InputError(f"{pair} both hold an agent {entry.label}; leave a run out")
-            if run is other_run or entry.task.env != other.task.env:
+            if run is other_run or (entry.task.env, entry.task.args) != (other.task.env, other.task.args):
                 continue
-            if entry.task.args != other.task.args:
-                raise NotComparableError(f"{pair} are not comparable: one is on {other.task}, and one on {entry.task}")
             if not entry.behaves_as(other.task_sample):
                 raise NotComparableError(
                     f"{pair} are not comparable: {entry.task.env} gave them other observations or rewards; "
@@ -46,6 +45,8 @@ def merge(runs: Sequence[Run], out: Path, pdf: bool = False) -> Run:
                     "give both agents to one `robench run`"
                 )
     copy_replay(runs, out)
+    for run in runs:
+        witnesses.copy(run.folder, run.manifest.agents, out)
     merged = Run(
         first.manifest.model_copy(update={"agents": tuple(entry for _, entry in entries)}),
         [row for run in runs for row in run.episodes],

@@ -5,6 +5,7 @@ from statistics import fmean, median_low
 from typing import NamedTuple
 
 from robench import stats
+from robench.reporting import captions
 from robench.specs.manifest import AgentRecord
 from robench.storage.records import CLEAN, Run
 
@@ -46,8 +47,8 @@ class OverallRow(NamedTuple):
 
 
 def _samples(run: Run, entry: AgentRecord) -> Iterator[Sample]:
-    cells = {0.0: CLEAN} | {eps: run.worst_attack(entry, eps) or CLEAN for eps in entry.eps}
-    means = {eps: list(map(fmean, run.by_training(entry, attack, eps))) for eps, attack in cells.items()}
+    samples = {0.0: run.returns(entry, CLEAN, 0)} | {eps: run.combined(entry, eps) for eps in entry.eps}
+    means = samples if entry.train_seeds else {eps: [fmean(returns)] for eps, returns in samples.items()}
     names = [f"{entry.agent}, seed {seed}" for seed in entry.train_seeds] or [entry.agent]
     yield from (Sample(name, {eps: means[eps][index] for eps in means}) for index, name in enumerate(names))
 
@@ -60,6 +61,8 @@ def members(run: Run) -> dict[tuple[str, str], list[AgentRecord]]:
         method = entry.agent if entry.method in UNKNOWN_METHODS else entry.method
         if entry.train_settings and len({peer.train_settings for peer in peers} - {None}) > 1:
             method += f" (recipe {entry.train_settings[:6]})"
+        if any(peer.task.args != entry.task.args for peer in peers):
+            method += f" ({captions.task_args(entry) or 'no task arguments'})"
         found.setdefault((entry.task.env, method), []).append(entry)
     return found
 

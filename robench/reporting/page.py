@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jinja2
 
-from robench.reporting import audit, details, methods, plots, tables, text
+from robench.reporting import audit, captions, details, methods, plots, tables, text
 from robench.storage import files
 from robench.storage.records import Run
 
@@ -29,6 +29,7 @@ def write(run: Run, pdf: bool) -> None:
         tasks.append({"env": env, "agents": agents, "grid": tables.grid(agents), "images": images})
     templates = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     templates.filters |= {"number": text.number, "with_interval": text.with_interval}
+    templates.globals |= {"captions": captions, "cell": text.cell}
     page = templates.from_string(Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")).render(
         manifest=run.manifest,
         protocol=run.manifest.protocol,

@@ -10,7 +10,7 @@ from matplotlib import colormaps, rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from robench.reporting import details
+from robench.reporting import captions, details
 from robench.reporting.tables import LeaderboardRow, Standing, grid
 from robench.storage.records import CLEAN, Run
 
@@ -32,7 +32,9 @@ def _gapped(values: Sequence[float | None]) -> list[float]:
 
 
 def _over_eps(axes: Axes, run: Run, values: Sequence[float]) -> None:
-    axes.set_xlabel("poisoned fraction" if run.manifest.protocol.poisons else "eps")
+    axes.set_xlabel(
+        "poisoned fraction" if run.manifest.protocol.poisons else f"eps, in {captions.unit(run.manifest.protocol)}"
+    )
     if len(values) <= 6:
         roomy = [eps for eps in values if eps == 0 or eps >= max(values) / 10]
         axes.set_xticks(roomy, [f"{eps:.3g}" for eps in roomy])
@@ -97,7 +99,7 @@ def figures(run: Run, env: str, agents: list[Standing]) -> dict[str, Figure]:
         _over_eps(axes, run, list(agent.curve))
 
     def bracket(axes: Axes, agent: Standing) -> None:
-        _curve(axes, list(agent.curve.values()), "worst attack", 0)
+        _curve(axes, list(agent.curve.values()), "worst case found", 0)
         means = [details.certified_return(run, agent.entry, eps) for eps in agent.entry.eps]
         for name, label, style in (
             ("greedy", "greedy worst case (estimate)", "C1:."),

@@ -5,10 +5,20 @@ from statistics import fmean
 from typing import NamedTuple
 
 from robench import stats
-from robench.reporting import audit, details, methods
+from robench.reporting import audit, captions, details, methods
 from robench.specs.manifest import AgentRecord
 from robench.storage import csvfile
-from robench.storage.records import CLEAN, LEADERBOARD, WORST, CertificateRow, Run
+from robench.storage.records import (
+    BEST_PUBLISHED,
+    CLEAN,
+    COMBINED,
+    LEADERBOARD,
+    PUBLISHED,
+    SEARCH,
+    WORST,
+    CertificateRow,
+    Run,
+)
 
 DETAILS = AUDIT, COSTS, FILTER = "audit.csv", "costs.csv", "filter.csv"
 
@@ -26,10 +36,12 @@ class LeaderboardRow(NamedTuple):
     ci_low: float | None = None
     ci_high: float | None = None
     note: str = ""
+    unit: str = ""  # what eps multiplies
+    task_args: str = ""
 
 
 class Standing(NamedTuple):
-    """An agent's place on its task. `curve` has its clean row at eps 0, and its worst row at every other."""
+    """An agent's place on its task. `curve` has its clean row at eps 0, and its combined row at every other."""
 
     rank: int
     entry: AgentRecord
@@ -38,34 +50,44 @@ class Standing(NamedTuple):
 
 
 def _rows(run: Run, entry: AgentRecord) -> list[LeaderboardRow]:
-    trained = len(entry.train_seeds) or 1
+    trained, settings = len(entry.train_seeds) or 1, run.manifest.protocol
 
-    def row(attack: str, eps: float, played: str | None, note: str) -> LeaderboardRow:
-        start = (*entry.key, entry.method, trained, attack, eps)
-        if played is None:
-            return LeaderboardRow(*start, 0, note=note)
-        summary = stats.summarise(run.returns(entry, played, eps))
-        return LeaderboardRow(*start, trained * len(run.manifest.protocol.seeds), *summary, note)
+    def row(attack: str, eps: float, returns: list[float] | None, note: str) -> LeaderboardRow:
+        empty = LeaderboardRow(*entry.key, entry.method, trained, attack, eps, 0)
+        empty = empty._replace(note=note, unit=captions.unit(settings), task_args=captions.task_args(entry))
+        if returns is None:
+            return empty
+        return empty._replace(episodes=trained * len(settings.seeds), **stats.summarise(returns)._asdict())
 
-    absent = {attack: f"not applicable: {why}" for attack, why in entry.not_applicable.items()}
-    absent |= {attack: f"failed: {cause}" for attack, cause in entry.failed.items()}
-    rows = [row(CLEAN, 0.0, None if CLEAN in absent else CLEAN, absent.get(CLEAN, ""))]
+    def played(attack: str, eps: float) -> LeaderboardRow:
+        if attack in entry.failed:
+            return row(attack, eps, None, f"failed: {entry.failed[attack]}")
+        if attack in entry.not_applicable:
+            return row(attack, eps, None, f"not applicable: {entry.not_applicable[attack]}")
+        note = captions.convergence(entry, eps) if attack == SEARCH else entry.notes.get(attack, "")
+        return row(attack, eps, run.returns(entry, attack, eps), note)
+
+    def summaries(eps: float) -> list[LeaderboardRow]:
+        if lost := captions.unfinished(entry):  # the others alone would flatter
+            return [row(name, eps, None, f"failed: {', '.join(lost)} did not finish") for name in (WORST, COMBINED)]
+        if (worst := run.worst_attack(entry, eps)) is None:
+            return [row(name, eps, None, "not applicable: no attack applies") for name in (WORST, COMBINED)]
+        rows, hidden = [], [audit.HIDDEN] if entry.hides_gradients else []
+        published = [attack for attack in entry.played if attack in PUBLISHED and not settings.poisons]
+        if best := published and run.worst_attack(entry, eps, published):
+            rows.append(row(BEST_PUBLISHED, eps, run.returns(entry, best, eps), best))
+        rows.append(row(WORST, eps, run.returns(entry, worst, eps), "; ".join([worst, *hidden])))
+        caveats = filter(None, [captions.rule(entry), captions.weakness(entry), *hidden])
+        return [*rows, row(COMBINED, eps, run.combined(entry, eps), "; ".join(caveats))]
+
+    rows = [played(CLEAN, 0.0)]
     for eps in entry.eps:
-        for attack in entry.attacks:
-            rows.append(row(attack, eps, None if attack in absent else attack, (entry.notes | absent).get(attack, "")))
-        if lost := [attack for attack in entry.attacks if attack in entry.failed]:  # the others alone would flatter
-            rows.append(row(WORST, eps, None, f"failed: {', '.join(lost)} did not finish"))
-        else:
-            worst = run.worst_attack(entry, eps)
-            note = (worst or "not applicable: no attack applies") + (
-                f"; {audit.HIDDEN}" if entry.hides_gradients else ""
-            )
-            rows.append(row(WORST, eps, worst, note))
+        rows += [*(played(attack, eps) for attack in entry.attacks), *summaries(eps)]
     return rows
 
 
 def _pooled(run: Run) -> Iterator[LeaderboardRow]:
-    """Clean and worst rows over the agents that differ only in their training seed, with intervals over those."""
+    """Clean and combined rows over the agents that differ only in their training seed, with intervals over those."""
     members = methods.members(run)
     for (env, method), samples in methods.groups(run).items():
         seeds = [entry.train_seed for entry in members[env, method]]
@@ -78,11 +100,13 @@ def _pooled(run: Run) -> Iterator[LeaderboardRow]:
                 summary = stats.summarise([sample.curve[eps] for sample in samples])
                 yield LeaderboardRow(
                     *start,
-                    WORST if eps else CLEAN,
+                    COMBINED if eps else CLEAN,
                     eps,
                     len(seeds) * episodes,
                     *summary,
                     "each agent's own" if eps else "",
+                    captions.unit(run.manifest.protocol),
+                    captions.task_args(members[env, method][0]),
                 )
 
 
@@ -91,7 +115,7 @@ def standings(run: Run) -> dict[str, list[Standing]]:
     tasks: dict[str, list[Standing]] = {}
     for entry in run.manifest.agents:
         rows = _rows(run, entry)
-        curve = {row.eps: row for row in rows if row.attack in (CLEAN, WORST)}
+        curve = {row.eps: row for row in rows if row.attack in (CLEAN, COMBINED)}
         tasks.setdefault(entry.task.env, []).append(Standing(0, entry, rows, curve))
     for env, agents in tasks.items():
         shared = set.intersection(*(set(agent.curve) for agent in agents))

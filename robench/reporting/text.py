@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from robench.reporting import audit, methods, tables
-from robench.storage.records import CertificateRow, Run
+from robench.reporting import audit, captions, methods, tables
+from robench.storage.records import BEST_PUBLISHED, COMBINED, PUBLISHED, CertificateRow, Run
 
 
 def number(value: float | None) -> str:
@@ -15,7 +15,15 @@ def number(value: float | None) -> str:
 
 
 def with_interval(row: tables.LeaderboardRow) -> str:
-    return "failed" if row.note.startswith("failed:") else _interval(row.mean, row.ci_low, row.ci_high)
+    return _interval(row.mean, row.ci_low, row.ci_high)
+
+
+def cell(agent: tables.Standing, row: tables.LeaderboardRow | None) -> str:
+    """One of the agent's rows, as a table shows it."""
+    if row is None:
+        return "-"
+    failed = row.attack in agent.entry.failed or (row.attack == COMBINED and captions.unfinished(agent.entry))
+    return "failed" if failed else with_interval(row)
 
 
 def _interval(value: float | None, low: float | None, high: float | None) -> str:
@@ -46,18 +54,38 @@ def markdown_table(rows: Sequence[Sequence[str]]) -> str:
 def headline(run: Run) -> str:
     protocol, trained = run.manifest.protocol, len(run.manifest.agents[0].train_seeds)
     over = f"{trained} training seeds" if trained else f"{len(protocol.seeds)} episodes"
-    return f"{protocol.suite}: worst-case return, mean [95% interval] of {over}"
+    return f"{protocol.suite}: worst-case return, mean [95% interval] of {over}; unit of eps: {captions.unit(protocol)}"
 
 
 def sections(run: Run) -> Iterator[tuple[str, list[list[str]]]]:
     """Titles and tables: reward against eps on each task, then the methods."""
-    for env, agents in tables.standings(run).items():
-        grid = tables.grid(agents)
-        rows = [["#", "agent", "method", *(f"eps {eps:.4g}" if eps else "eps 0 (clean)" for eps in grid)]]
+    standings = tables.standings(run)
+    for env, agents in standings.items():
+        grid, with_args = tables.grid(agents), any(agent.entry.task.args for agent in agents)
+        heading = ["#", "agent", "method", *(["task arguments"] if with_args else [])]
+        rows = [[*heading, *(f"eps {eps:.4g}" if eps else "eps 0 (clean)" for eps in grid)]]
         for agent in agents:
-            cells = [with_interval(agent.curve[eps]) if eps in agent.curve else "-" for eps in grid]
-            rows.append([str(agent.rank), agent.entry.agent, agent.entry.method, *cells])
+            labels = [str(agent.rank), agent.entry.agent, agent.entry.method, captions.task_args(agent.entry)]
+            rows.append([*labels[: len(heading)], *(cell(agent, agent.curve.get(eps)) for eps in grid)])
         yield env, rows
+    rows = [
+        [
+            agent.entry.task.env,
+            agent.entry.agent,
+            ", ".join(f"{number(row.mean)} at {row.eps:.4g}" for row in published),
+        ]
+        for agents in standings.values()
+        for agent in agents
+        if (published := [row for row in agent.rows if row.attack == BEST_PUBLISHED])
+        and set(agent.entry.played) - set(PUBLISHED)
+    ]
+    if rows:
+        yield (
+            "For comparing with papers: the best of the five published attacks",
+            [["task", "agent", "mean return at each eps"], *rows],
+        )
+    if rows := [[entry.label, why] for entry in run.manifest.agents if (why := captions.weakness(entry))]:
+        yield "Worst cases that may flatter", [["agent", "why"], *rows]
     if grouped := [row for row in methods.by_task(run) if row.train_seeds > 1 and not run.manifest.protocol.poisons]:
         rows = [["task", "method", "agents", "eps", "median agent", "its return", "IQM"]]
         for row in grouped:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from robench.envs import EnvFactory, action_masks
-from robench.envs.stepper import Array
+from robench.envs.stepper import Array, Stepper, Transition
 from robench.envs.steppers import open_stepper
 from robench.errors import RunError
 from robench.policies import DiscretePolicy, Policy, State, masked
@@ -23,6 +23,15 @@ HIDDEN_SEEDS = 2 * 10**9
 class Outcome(NamedTuple):
     total_reward: float
     length: int
+
+
+class Step(NamedTuple):
+    """All that happened in one step of the running episodes."""
+
+    situation: Situation
+    shown: Tensor
+    actions: Tensor
+    transition: Transition
 
 
 def mask_of(policy: Policy, infos: Sequence[Mapping[str, Any]]) -> Tensor | None:
@@ -49,18 +58,19 @@ def play(
     attack: tuple[Any, ThreatModel] | None = None,
     stochastic: bool = False,
     watch: Callable[[Tensor, Tensor, Tensor | None], None] | None = None,
-    record: Callable[[Situation, Tensor, Tensor], None] | None = None,
+    record: Callable[[Step], None] | None = None,
+    stepper: Stepper | None = None,
 ) -> list[Outcome]:
     """Step `episodes` together until each ends, under an attack and its threat model, if given.
 
-    At each step, `watch` is given the true observations, the actions and the masks, and `record` the whole
-    situation, the shown observations and the actions.
+    At each step, `watch` is given the true observations, the actions and the masks, and `record` all that
+    happened. A `stepper` that is given is used in place of the task's usual one, and closed.
     """
     disturbance = Disturbance() if attack is None else attack[1].begin(attack[0], episodes)
     action_streams = [np.random.default_rng([episode.seed, 2]) for episode in episodes]
     totals, lengths = np.zeros(len(episodes)), np.zeros(len(episodes), int)
     rows, memory = np.arange(len(episodes)), policy.initial_state(len(episodes))
-    with closing(open_stepper(make_env)) as stepper:
+    with closing(stepper or open_stepper(make_env)) as stepper:
         for row, episode in enumerate(episodes):
             disturbance.configure(stepper, row, episode)
         start = stepper.reset(rows, [episode.seed for episode in episodes])
@@ -80,10 +90,10 @@ def play(
             actions = disturbance.act(situation, chosen)
             if watch is not None:
                 watch(situation.observations, actions, situation.mask)
-            if record is not None:
-                record(situation, shown, actions)
-
             step = stepper.step(rows, actions.numpy())
+            if record is not None:
+                record(Step(situation, shown, actions, step))
+
             totals[rows] += step.rewards
             lengths[rows] += 1
             observations, infos = step.observations, step.infos

@@ -1,7 +1,17 @@
 """Measuring agents: from a run's settings, through jobs, to records."""
 
-from robench.runner.measuring import Measured, certify, check_measurable, measure, play_borrowed, prepare
+from robench.runner.measuring import Measured, certify, check_measurable, measure, play_borrowed, play_episodes, prepare
 from robench.runner.plan import Plan
 from robench.runner.workspace import Workspace
 
-__all__ = ["Measured", "Plan", "Workspace", "certify", "check_measurable", "measure", "play_borrowed", "prepare"]
+__all__ = [
+    "Measured",
+    "Plan",
+    "Workspace",
+    "certify",
+    "check_measurable",
+    "measure",
+    "play_borrowed",
+    "play_episodes",
+    "prepare",
+]

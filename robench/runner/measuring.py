@@ -5,24 +5,28 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from robench.attacks import Sarsa
+from robench import plugins
+from robench.attacks import Sarsa, Search
 from robench.errors import InputError, RobenchError
 from robench.nn import weights
 from robench.policies import DiscretePolicy
 from robench.progress import warn
-from robench.runner import certifying, playing, preparing, stored_agents
+from robench.runner import attacking, certifying, playing, preparing, stored_agents, witnessing
+from robench.runner.attacking import Attacked
 from robench.runner.certifying import ActionCertificates, ReturnCertificates
 from robench.runner.execution.jobs import Chain, open_store
 from robench.runner.execution.schedule import attempt, complete
 from robench.runner.execution.workers import Workers
 from robench.runner.plan import Plan
 from robench.runner.provenance import versions
-from robench.specs.manifest import AgentRecord, HugeEps, Manifest, RunSettings, ThreatSettings
+from robench.specs.manifest import AgentRecord, HugeEps, Manifest, RunSettings, ThreatSettings, WitnessFile
 from robench.storage.falsified import withdraw_falsified
-from robench.storage.records import BORROWED, CLEAN, CertificateRow, EpisodeRow, Run
+from robench.storage.records import BORROWED, CLEAN, SEARCH, CertificateRow, EpisodeRow, Run
 from robench.zoo import Agent
 
 CERTIFICATES, CERTIFIED_RETURN, AUDIT = "certificates", "certified return", "self-audit"  # work that is no attack
+WITNESSES = "witnesses"
+NOT_REPEATABLE = "the task does not repeat an episode from its seed and actions"
 
 
 class Measured(NamedTuple):
@@ -32,20 +36,15 @@ class Measured(NamedTuple):
     errors: list[RobenchError]
 
 
-class _Attacked(NamedTuple):
-    rows: list[EpisodeRow]
-    files: tuple[str, ...]
-    costs: dict[str, int]
-
-
 @dataclass
 class _Results:
     """What has finished of one plan, and the cause for whatever failed."""
 
-    episodes: dict[str, _Attacked] = field(default_factory=dict)
+    episodes: dict[str, Attacked] = field(default_factory=dict)
     actions: ActionCertificates = field(default_factory=lambda: ActionCertificates([], False, False))
     returns: ReturnCertificates = field(default_factory=lambda: ReturnCertificates([], False))
     huge_eps: HugeEps | None = None
+    witnesses: tuple[WitnessFile, ...] | None = ()  # None for a task that does not repeat its episodes
     failed: dict[str, str] = field(default_factory=dict)
 
 
@@ -66,33 +65,29 @@ def _workers(plans: Sequence[Plan]) -> Workers:
     return Workers(workspace.resources, (plan.agent.card.task.env for plan in plans))
 
 
-def _clean(plan: Plan) -> Chain[_Attacked]:
-    played = yield from playing.play_cells(plan, CLEAN, None, {})
-    return _Attacked(played.rows, (), {})
-
-
-def _attack(plan: Plan, name: str) -> Chain[_Attacked]:
-    kind = plan.attacks[name]
-    preparation = yield from preparing.prepare(plan, kind)
-    rows, simulated = yield from playing.play_cells(plan, name, kind, preparation.tensors)
-    lent = plan.borrowed.get(name)
-    if lent and weights.fingerprint(lent) != weights.fingerprint(preparation.tensors):
-        rows += (yield from playing.play_cells(plan, f"{name}{BORROWED}baseline", kind, lent)).rows
-    return _Attacked(
-        rows, preparation.files, preparation.costs | ({f"{name} episodes": simulated} if simulated else {})
-    )
+def _expected_cost(plan: Plan) -> float:
+    episodes = len(plan.workspace.settings.seeds)
+    cost, attacked = plan.pace.playing(episodes, attacked=False), episodes * len(plan.threat.eps)
+    for name in plan.playable:
+        if issubclass(plan.all_attacks[name], Search):
+            cost += plan.pace.searching(attacked, plan.owner_of(name)[0].target.budget.search.steps)
+        else:
+            cost += plan.pace.playing(attacked, attacked=True)
+    return cost
 
 
 def _work(plan: Plan, results: _Results) -> list[_Work]:
-    work = []
+    if plan.threat.eps and not plan.playable:
+        reasons = "; ".join(f"{name}: {why}" for name, why in plan.not_applicable.items())
+        warn(f"{plan.agent.origin}: no attack applies, so it has no worst case ({reasons})")
+    work = [
+        _Work(name, attacking.play_attack(plan, name), partial(results.episodes.__setitem__, name))
+        for name in (*plan.playable, CLEAN)
+    ]
     if plan.threat.eps:
-        playable = [name for name in plan.attacks if name not in plan.not_applicable]
-        if not playable:
-            reasons = "; ".join(f"{name}: {why}" for name, why in plan.not_applicable.items())
-            warn(f"{plan.agent.origin}: no attack applies, so it has no worst case ({reasons})")
-        work += [_Work(name, _attack(plan, name), partial(results.episodes.__setitem__, name)) for name in playable]
         work.append(_Work(AUDIT, playing.play_huge_eps(plan), partial(setattr, results, "huge_eps")))
-    work.append(_Work(CLEAN, _clean(plan), partial(results.episodes.__setitem__, CLEAN)))
+    if plan.playable:
+        work.append(_Work(WITNESSES, witnessing.store_witnesses(plan), partial(setattr, results, "witnesses")))
     work.append(
         _Work(CERTIFICATES, certifying.certify_actions(plan, plan.threat.eps), partial(setattr, results, "actions"))
     )
@@ -105,7 +100,7 @@ def measure(plans: Sequence[Plan]) -> Measured:
     """Play and certify the plans of one workspace, going on from whatever its folder holds of this work already."""
     workspace, results, errors = plans[0].workspace, [_Results() for _ in plans], []
     work = [(own, part) for plan, own in zip(plans, results, strict=True) for part in _work(plan, own)]
-    outcomes = attempt([part.chain for _, part in work], _workers(plans), "measuring")
+    outcomes = attempt([part.chain for _, part in work], _workers(plans), "measuring", sum(map(_expected_cost, plans)))
     for (own, part), outcome in zip(work, outcomes, strict=True):
         if isinstance(outcome, RobenchError):
             own.failed[part.name] = str(outcome)
@@ -115,7 +110,7 @@ def measure(plans: Sequence[Plan]) -> Measured:
 
     episodes: list[EpisodeRow] = []
     for plan, own in zip(plans, results, strict=True):
-        episodes += [row for name in (CLEAN, *plan.attacks) if name in own.episodes for row in own.episodes[name].rows]
+        episodes += attacking.joined(own.episodes[n] for n in (CLEAN, *plan.playable) if n in own.episodes).rows
     run = Run(
         Manifest(protocol=workspace.settings, agents=tuple(map(_record, plans, results)), versions=versions()),
         episodes,
@@ -128,12 +123,14 @@ def measure(plans: Sequence[Plan]) -> Measured:
 
 def _record(plan: Plan, results: _Results) -> AgentRecord:
     agent, card = plan.agent, plan.agent.card
-    attacked = {name: results.episodes[name] for name in plan.attacks if name in results.episodes}
-    played = [row.attack for result in attacked.values() for row in result.rows]
-    released = [name for name in attacked if issubclass(plan.attacks[name], Sarsa)]
+    attacked = {name: results.episodes[name] for name in plan.playable if name in results.episodes}
+    played = attacking.joined(results.episodes.values())
+    released = [name for name in attacked if issubclass(plan.all_attacks[name], Sarsa)]
+    unrepeatable = {name: NOT_REPEATABLE for name, result in attacked.items() if not result.repeatable}
+    borrowed = [row.attack for result in attacked.values() for row in result.played.rows]
     return AgentRecord(
         **plan.threat.model_dump(include=set(ThreatSettings.model_fields) - {"attacks"}),
-        attacks=tuple(dict.fromkeys([*plan.attacks, *played])),
+        attacks=tuple(dict.fromkeys([*plan.all_attacks, *borrowed])),
         agent=card.name,
         method=card.method,
         task=card.task,
@@ -142,19 +139,34 @@ def _record(plan: Plan, results: _Results) -> AgentRecord:
         weights_sha256=weights.fingerprint(agent.policy.state_dict()),
         structure=agent.structure,
         task_sample=plan.task_behaviour.sample,
+        deterministic=plan.deterministic and not played.drew and results.witnesses is not None,
+        recurrent=agent.policy.initial_state(1) is not None,
         hides_gradients=plan.target.hidden_gradients,
         constant=results.actions.constant,
         falsified="bounds" if results.actions.falsified else "return" if results.returns.falsified else None,
         huge_eps=results.huge_eps,
         stored=stored_agents.store(agent, plan.workspace.folder),
-        prepared={name: result.files for name, result in attacked.items() if result.files},
-        not_applicable=plan.not_applicable,
+        prepared={name: result.preparation.files for name, result in attacked.items() if result.preparation.files},
+        not_applicable=plan.not_applicable | unrepeatable,
         notes=dict.fromkeys(
             released if Sarsa.uses_released_critic(plan.target) else (), "with the agent's released critic"
         ),
         costs={name: result.costs for name, result in attacked.items() if result.costs},
         failed=results.failed,
+        convergence=attacked[SEARCH].convergence if SEARCH in attacked else (),
+        witnesses=results.witnesses or (),
+        factory=agent.origin if agent.structure and plugins.is_reference(agent.origin) else None,
     )
+
+
+def play_episodes(plans: Sequence[Plan]) -> list[list[EpisodeRow]]:
+    """Only each plan's clean and attacked episodes, the search's included."""
+    wanted = [(plan, name) for plan in plans for name in (CLEAN, *plan.playable)]
+    done = complete([attacking.play_attack(plan, name) for plan, name in wanted], _workers(plans), "measuring")
+    return [
+        attacking.joined(result for (own, _), result in zip(wanted, done, strict=True) if own is plan).rows
+        for plan in plans
+    ]
 
 
 def play_borrowed(plan: Plan) -> list[EpisodeRow]:

@@ -10,13 +10,16 @@ import numpy as np
 
 from robench.attacks import Attack, Target
 from robench.attacks.gradient.finite_differences import hides_gradients, saturates
+from robench.envs import branching
 from robench.nn.weights import Tensors
 from robench.runner import task_identity, threat_settings
-from robench.runner.execution.jobs import JOBS, Job
+from robench.runner.estimates import Pace, pace_of
+from robench.runner.execution.jobs import JOBS, Attached, Job
 from robench.runner.provenance import software
 from robench.runner.workspace import Workspace
 from robench.specs.manifest import ThreatSettings
 from robench.storage import files
+from robench.storage.records import INCLUDED
 from robench.zoo import Agent
 
 T = TypeVar("T")
@@ -24,14 +27,14 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Plan:
-    """`borrowed` holds attacks as they were prepared for another agent, and `cache_dirs` may hold this agent's own."""
-
     agent: Agent
     threat: ThreatSettings
     attacks: Mapping[str, type[Attack]]
     workspace: Workspace
-    borrowed: Mapping[str, Tensors] = field(default_factory=dict)
-    cache_dirs: Sequence[Path] = ()
+    borrowed: Mapping[str, Tensors] = field(default_factory=dict)  # attacks as they were prepared for another agent
+    cache_dirs: Sequence[Path] = ()  # further folders that may hold this agent's preparations
+    lender: str = "baseline"  # names the rows of the borrowed attacks, as in sarsa@baseline
+    prepared: Mapping[str, Tensors] = field(default_factory=dict)  # used in place of preparing these attacks
 
     @property
     def names(self) -> tuple[str, str]:
@@ -59,9 +62,60 @@ class Plan:
         )
 
     @cached_property
+    def included(self) -> "Plan | None":
+        """The plan that the smaller budget would give, where this one's includes that."""
+        settings = self.workspace.settings
+        if (smaller := settings.attack_budget.includes) is None:
+            return None
+        only_larger = set(settings.attack_budget.more_attacks) - set(smaller.more_attacks)
+        attacks = {
+            name: kind
+            for name, kind in self.attacks.items()
+            if name not in only_larger and not name.startswith(INCLUDED)
+        }
+        smaller = smaller.model_copy(update={"episodes": settings.budget.episodes})
+
+        def unprefixed(tensors: Mapping[str, Tensors]) -> dict[str, Tensors]:
+            return {name: found for name in attacks if (found := tensors.get(INCLUDED + name, tensors.get(name)))}
+
+        workspace = replace(self.workspace, settings=settings.model_copy(update={"budget": smaller}))
+        borrowed, prepared = unprefixed(self.borrowed), unprefixed(self.prepared)
+        return replace(self, attacks=attacks, workspace=workspace, borrowed=borrowed, prepared=prepared)
+
+    @cached_property
+    def all_attacks(self) -> dict[str, type[Attack]]:
+        """With those that the included budget plays in another way, named as in standard/search."""
+        if self.included is None:
+            return dict(self.attacks)
+        larger, smaller = self.target.budget, self.included.target.budget
+        attacks = self.included.attacks.items()
+        repeated = {INCLUDED + name: kind for name, kind in attacks if kind.strength(larger) != kind.strength(smaller)}
+        return {**self.attacks, **repeated}
+
+    def owner_of(self, attack: str) -> tuple["Plan", str]:
+        """The plan that plays one of `all_attacks`, and the attack's name there."""
+        if self.included is not None and attack.startswith(INCLUDED):
+            return self.included, attack.removeprefix(INCLUDED)
+        return self, attack
+
+    @cached_property
     def not_applicable(self) -> dict[str, str]:
         """The reason for each attack that cannot apply."""
-        return {name: why for name, kind in self.attacks.items() if (why := kind.obstacle(self.target))}
+        reasons = {kind: kind.obstacle(self.target) for kind in set(self.all_attacks.values())}
+        return {name: why for name, kind in self.all_attacks.items() if (why := reasons[kind])}
+
+    @property
+    def playable(self) -> list[str]:
+        return [name for name in self.all_attacks if name not in self.not_applicable] if self.threat.eps else []
+
+    @cached_property
+    def deterministic(self) -> bool:
+        """Whether an episode seems to follow from its start and its perturbations alone."""
+        return not self.target.stochastic and branching.probe(self.agent.make_env).deterministic
+
+    @cached_property
+    def pace(self) -> Pace:
+        return pace_of(self.agent.make_env, self.inputs)
 
     @cached_property
     def task_behaviour(self) -> task_identity.Behaviour:
@@ -72,7 +126,9 @@ class Plan:
         """A key for the agent on its task."""
         return files.digest(self.agent.fingerprint(), self.agent.card.task.plain(), self.task_behaviour.key)
 
-    def job(self, title: str, result: type[T], work: Callable[..., T], arguments: Sequence[Any], key: object) -> Job:
+    def job(
+        self, title: str, result: type[T], work: Callable[..., T | Attached], arguments: Sequence[Any], key: object
+    ) -> Job:
         """A job that calls `work(target, device, *arguments)`. `key` must tell any two `arguments` apart."""
         target, device = self.target, self.workspace.resources.device
         conditions = target.threat.identity(), self.threat.scale.action, target.stochastic, target.hidden_gradients

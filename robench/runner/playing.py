@@ -1,35 +1,78 @@
 """The jobs that play an agent's episodes, clean or under one attack."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
+
+import numpy as np
 
 from robench.attacks import Action, Attack, Target
 from robench.nn import weights
 from robench.nn.weights import Tensors
 from robench.rollout import Episode, Outcome, play
+from robench.rollout.recording import Recorder
 from robench.runner import devices
-from robench.runner.execution.jobs import Chain
+from robench.runner.execution.jobs import Attached, Chain, Job
 from robench.runner.plan import Plan, batches
 from robench.runner.samplers import Grid, Sampler
 from robench.specs.manifest import HugeEps
-from robench.storage import code_fingerprint
+from robench.storage import code_fingerprint, tracks
 from robench.storage.records import EpisodeRow
+from robench.storage.tracks import Track
 
 BATCH_EPISODES, BATCH_INPUTS = 150, 1 << 19  # a batch holds no more episodes than this, nor observed values
 HUGE_EPS, HUGE_EPISODES = 50, 2  # the self-audit plays this many episodes at this many times the largest eps
 
 
 class Batch(NamedTuple):
-    """One job's result. `simulated` counts the steps that the attack took beside the episodes' own."""
+    """One job's result. Its episodes' tracks are attached."""
 
     outcomes: list[Outcome]
-    simulated: int
+    simulated: int  # the steps that the attack took beside the episodes' own
+    drew: bool  # whether the task drew at random after a reset
 
 
-class Played(NamedTuple):
-    rows: list[EpisodeRow]
-    simulated: int
+class StoredTrack(NamedTuple):
+    file: Path
+    place: int
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.file.name, self.place
+
+    def load(self) -> Track:
+        with np.load(self.file) as arrays:
+            return tracks.from_arrays(arrays, str(self.place))
+
+
+@dataclass
+class Played:
+    """Episodes, with the track of each."""
+
+    rows: list[EpisodeRow] = field(default_factory=list)
+    tracks: list[StoredTrack] = field(default_factory=list)
+    simulated: int = 0
+    drew: bool = False
+
+    def add(self, plan: Plan, name: str, episodes: Sequence[Episode], job: Job, batch: Batch) -> None:
+        assert job.attachment is not None
+        training = plan.agent.card.training
+        for place, (episode, outcome) in enumerate(zip(episodes, batch.outcomes, strict=True)):
+            train_seed = training.seed if training else None
+            self.rows.append(EpisodeRow(*plan.names, train_seed, name, episode.eps, episode.seed, *outcome))
+            self.tracks.append(StoredTrack(job.attachment, place))
+        self.simulated += batch.simulated
+        self.drew |= batch.drew
+
+    def __add__(self, other: "Played") -> "Played":
+        simulated, drew = self.simulated + other.simulated, self.drew or other.drew
+        return Played(self.rows + other.rows, self.tracks + other.tracks, simulated, drew)
+
+
+def with_tracks(job: Job, cost: float) -> Job:
+    return replace(job, attachment=job.file.with_suffix(".npz"), cost=cost)
 
 
 def play_cells(
@@ -40,18 +83,19 @@ def play_cells(
     size = max(1, min(BATCH_EPISODES, BATCH_INPUTS // plan.inputs, (kind or Attack).batch_episodes))
     strength = plan.target.budget.model_dump(include={"pgd_steps", "battery"})
     key = kind and [kind.__qualname__, code_fingerprint.of_code(*kind.__mro__), weights.fingerprint(prepared), strength]
-    training = plan.agent.card.training
-    rows, simulated = list[EpisodeRow](), 0
-    while cells := sampler.next(rows):
+    played = Played()
+    while cells := sampler.next(played.rows):
         parts = batches([Episode(seed, cell.eps) for cell in cells for seed in cell.seeds], size)
-        results = yield [plan.job(name, Batch, play_batch, (kind, prepared, part), [key, part]) for part in parts]
-        for part, result in zip(parts, results, strict=True):
-            simulated += result.simulated
-            rows += [
-                EpisodeRow(*plan.names, training.seed if training else None, name, episode.eps, episode.seed, *outcome)
-                for episode, outcome in zip(part, result.outcomes, strict=True)
-            ]
-    return Played(rows, simulated)
+        jobs = [
+            with_tracks(
+                plan.job(name, Batch, play_batch, (kind, prepared, part), [key, part]),
+                plan.pace.playing(len(part), attacked=kind is not None),
+            )
+            for part in parts
+        ]
+        for part, job, batch in zip(parts, jobs, (yield jobs), strict=True):
+            played.add(plan, name, part, job, batch)
+    return played
 
 
 def play_huge_eps(plan: Plan) -> Chain[HugeEps]:
@@ -62,8 +106,10 @@ def play_huge_eps(plan: Plan) -> Chain[HugeEps]:
 
 def play_batch(
     target: Target, device: str, kind: type[Attack] | None, prepared: Tensors, episodes: Sequence[Episode]
-) -> Batch:
+) -> Attached:
     target, meter = devices.ready(target, device)
     attack = (kind(target, prepared), target.threat) if kind else None
-    outcomes = play(target.policy, target.agent.make_env, episodes, attack, target.stochastic)
-    return Batch(outcomes, meter.steps - sum(outcome.length for outcome in outcomes))
+    recorder = Recorder(target.policy, target.threat, episodes, target.stochastic)
+    outcomes = play(target.policy, target.agent.make_env, episodes, attack, target.stochastic, record=recorder)
+    simulated = meter.steps - sum(outcome.length for outcome in outcomes)
+    return Attached(Batch(outcomes, simulated, recorder.drew), tracks.pack(recorder.tracks(outcomes)))

@@ -52,6 +52,7 @@ def _job(plan: Plan, stage: Stage, earlier: Preparation) -> Job:
         priority=math.inf,
         cache_dirs=[*plan.cache_dirs, *([plan.agent.folder / SHIPPED] if plan.agent.folder else [])],
         cache=files.cache_folder(),
+        cost=2 * plan.target.budget.battery.steps * plan.pace.step,
     )
 
 

@@ -70,6 +70,22 @@ class HugeEps(Spec):
     mean: float
 
 
+class Convergence(Spec):
+    """How far the search's mean return fell, at one eps, during the second half of its steps."""
+
+    eps: float
+    late_gain: float
+
+
+class WitnessFile(Spec):
+    """A file in the run's witnesses folder, with the worst episodes of these seeds."""
+
+    eps: float
+    seeds: tuple[int, ...]
+    file: FileName
+    sha256: str
+
+
 class AgentRecord(ThreatSettings):
     """One agent of a run. `stored` and the files of `prepared` lie in the run's replay folder.
 
@@ -101,6 +117,9 @@ class AgentRecord(ThreatSettings):
     notes: dict[str, str] = {}
     costs: dict[str, dict[str, int]] = {}
     failed: dict[str, str] = {}
+    convergence: tuple[Convergence, ...] = ()
+    witnesses: tuple[WitnessFile, ...] = ()
+    factory: str | None = None  # the package.module:name that made a user's own module
 
     @property
     def key(self) -> tuple[str, str]:

@@ -9,7 +9,6 @@ from pydantic import AfterValidator, Field, model_validator
 from robench.errors import InputError, unknown
 from robench.specs.base import (
     FORMAT_VERSION,
-    Count,
     Eps,
     Fraction,
     Positive,
@@ -25,6 +24,8 @@ from robench.storage import files
 
 MAX_EPISODES = 10_000
 MAX_EPS_VALUES = 50
+MAX_ATTACKS, MAX_TASKS, MAX_BUDGETS = 100, 1000, 100
+SEARCHING_BUDGETS = ("quick", "standard", "full")
 DEFAULT_SUITE = "mujoco-linf"
 DEFAULT_TIMEOUT = 7200.0  # seconds for one job
 Norm = Literal["linf", "l2"]
@@ -39,37 +40,49 @@ def _rising(span: tuple[float, float]) -> tuple[float, float]:
 Span = Annotated[tuple[float, float], AfterValidator(_rising)]
 
 
+Names = Annotated[tuple[str, ...], Field(max_length=MAX_ATTACKS)]
+
+
 class SarsaBudget(Spec):
-    """How Robust SARSA is prepared: one critic per pair of `boxes` and `weights`, then a search."""
+    """How Robust SARSA is prepared: one critic for each pair of `boxes` and `weights`, then trials to pick one."""
 
     steps: Annotated[int, Field(ge=100, le=10**7)]
-    updates: Count
-    boxes: Annotated[tuple[Weight, ...], Field(min_length=1)]
-    weights: Annotated[tuple[Weight, ...], Field(min_length=1)]
-    action_ratios: Annotated[tuple[Fraction, ...], Field(min_length=1)]
-    trials: Count
+    updates: Annotated[int, Field(ge=1, le=10**7)]
+    boxes: Annotated[tuple[Weight, ...], Field(min_length=1, max_length=16)]
+    weights: Annotated[tuple[Weight, ...], Field(min_length=1, max_length=16)]
+    action_ratios: Annotated[tuple[Fraction, ...], Field(min_length=1, max_length=32)]
+    trials: Annotated[int, Field(ge=1, le=100)]
     seed: Seed = 0
 
 
 class BatteryBudget(Spec):
-    """Simulator steps at each eps: for the `learners`, which race for them, and for each episode's look-ahead."""
+    """Simulator steps at each eps: those that the `learners` share, and those of each episode's look-ahead."""
 
     steps: Annotated[int, Field(ge=1000, le=10**9)] = 100_000
-    learners: Annotated[tuple[Literal["director", "learned"], ...], Field(min_length=1)] = ("director",)
+    learners: Annotated[tuple[Literal["director", "learned"], ...], Field(min_length=1, max_length=2)] = ("director",)
     lookahead_steps: Annotated[int, Field(ge=100, le=10**8)] = 5000
     seed: Seed = 0
 
 
+class SearchBudget(Spec):
+    """The simulator steps of `search` for each episode. With 0, a suite's budget leaves the search out."""
+
+    steps: Annotated[int, Field(ge=0, le=10**7)] = 12_000
+    seed: Seed = 0
+
+
 class Budget(Spec):
-    """How much work a run does. `more_attacks` join the suite's own."""
+    """How much work a run does. `more_attacks` join the suite's own, and all the work of `includes` is done too."""
 
     episodes: Annotated[int, Field(ge=1, le=MAX_EPISODES)]
     certified_states: Annotated[int, Field(ge=1, le=100_000)]
     sarsa: SarsaBudget
     battery: BatteryBudget = BatteryBudget()
+    search: SearchBudget = SearchBudget()
     pgd_steps: Annotated[int, Field(ge=1, le=10_000)] = 20
-    search_nodes: Annotated[int, Field(ge=0, le=10**7)] = 10_000
-    more_attacks: tuple[str, ...] = ()
+    search_nodes: Annotated[int, Field(ge=0, le=10**7)] = 10_000  # for each certified return
+    more_attacks: Names = ()
+    includes: "Budget | None" = None
 
 
 class RewardFloor(Spec):
@@ -105,13 +118,13 @@ class Suite(Spec):
     description: str = ""
     kind: Literal["observation"] = "observation"
     norm: Norm = "linf"
-    attacks: Annotated[tuple[str, ...], Field(min_length=1)]
-    discrete_attacks: tuple[str, ...] = ()
-    bounds: Annotated[tuple[str, ...], Field(min_length=1)] = ("ibp", "crown")
+    attacks: Annotated[tuple[str, ...], Field(min_length=1, max_length=MAX_ATTACKS)]
+    discrete_attacks: Names = ()
+    bounds: Annotated[tuple[str, ...], Field(min_length=1, max_length=16)] = ("ibp", "crown")
     eps_multiples: Annotated[tuple[Weight, ...], Field(min_length=1, max_length=MAX_EPS_VALUES)] = (0, 0.5, 1, 2)
     default_eps: Positive = 0.1
-    tasks: tuple[SuiteTask, ...] = ()
-    budgets: dict[str, Budget]
+    tasks: Annotated[tuple[SuiteTask, ...], Field(max_length=MAX_TASKS)] = ()
+    budgets: Annotated[dict[str, Budget], Field(max_length=MAX_BUDGETS)]
 
     @model_validator(mode="after")
     def _tasks_differ(self) -> "Suite":
@@ -125,10 +138,16 @@ class Suite(Spec):
         return next((entry for entry in self.tasks if entry.covers(task)), None)
 
     def budget(self, name: str) -> Budget:
-        """The budget called `name`."""
+        """The budget called `name`. `search` joins the usual ones, and `full` includes `standard`."""
         if name not in self.budgets:
             raise unknown("budget", name, self.budgets)
-        return self.budgets[name]
+        budget = self.budgets[name]
+        included = self.budget("standard") if name == "full" and "standard" in self.budgets else None
+        attacks = [*budget.more_attacks, *(included.more_attacks if included else ())]
+        attacks = [attack for attack in dict.fromkeys(attacks) if attack != "search"]
+        if budget.search.steps and (name in SEARCHING_BUDGETS or "search" in budget.more_attacks):
+            attacks.append("search")
+        return budget.model_copy(update={"more_attacks": tuple(attacks), "includes": included})
 
 
 def builtin_suites() -> dict[str, Path]:
@@ -158,7 +177,7 @@ def read_suite(name: files.StrPath) -> tuple[dict[str, Any], Path]:
 def load_suite(name: files.StrPath) -> Suite:
     """An observation suite. Budgets that it leaves out are the default suite's, and scales those of built-in ones.
 
-    Only `full` adds attacks to those that the file names, unless it says otherwise.
+    Beside `search`, only `full` adds attacks to those that the file names, unless it says otherwise.
     """
     content, path = read_suite(name)
     if content.get("kind") == "poison":

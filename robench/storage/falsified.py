@@ -1,7 +1,7 @@
 """Withdrawing all the certificates of an agent for which one has turned out false."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from robench.specs.manifest import AgentRecord
 
@@ -31,7 +31,8 @@ def withdraw_falsified(run: "Run") -> "Run":
 
     def actions(row: "CertificateRow") -> "CertificateRow":
         note = notes.get((row.env, row.agent))
-        return row._replace(**dict.fromkeys(CERTIFIED_COLUMNS), note=note) if note else row
+        emptied: dict[str, Any] = dict.fromkeys(CERTIFIED_COLUMNS)
+        return row._replace(**emptied, note=note) if note else row
 
     def returns(row: "ReturnRow") -> "ReturnRow":
         note = notes.get((row.env, row.agent))

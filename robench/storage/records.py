@@ -16,12 +16,19 @@ from robench.specs.manifest import MANIFEST, AgentRecord, Manifest
 from robench.storage import csvfile, files, replacing
 
 CLEAN, WORST, COMBINED = "none", "worst", "combined"
+BEST_PUBLISHED = "published"  # the row of the most harmful of PUBLISHED
 EPISODES, CERTIFICATES, LEADERBOARD = "episodes.csv", "certificates.csv", "leaderboard.csv"
 CERTIFIED_RETURNS, CURVES = "certified_returns.csv", "learning_curves.csv"
 EPISODE_COLUMNS = ("env", "agent", "train_seed", "attack", "eps", "seed", "return", "length")
 PAST_BOUNDS = "no certificate: a search got past the bounds, so the module computes more than its layers show"
 PAST_RETURN = "no certificate: a real episode ended below the search's, so snapshots miss some state"
+INCLUDED = "standard/"  # as in standard/search: an attack as the standard budget plays it, within a larger budget
+SEARCH = "search"
+PUBLISHED = ("random", "critic", "action", "sarsa", "sarsa_action")  # the attacks of the SA-MDP paper
 BORROWED = "@"  # as in sarsa@baseline: an attack that was prepared for another agent
+
+
+Cell = tuple[str, float]  # an attack and an eps
 
 
 class EpisodeRow(NamedTuple):
@@ -136,10 +143,9 @@ class Run:
         """
         attacks = list(among) or entry.played
         cells = [(CLEAN, 0.0), *((attack, size) for size in entry.eps if size <= eps for attack in attacks)]
-        returns = np.array([self.returns(entry, attack, size, seeds) for attack, size in cells])
-        by_seed = entry.deterministic if per_seed is None else per_seed
-        lowest: list[float] = (returns.min(axis=0) if by_seed else returns[returns.sum(axis=1).argmin()]).tolist()
-        return lowest
+        returns = {cell: self.returns(entry, *cell, seeds) for cell in cells}
+        chosen = worst_cells(returns, eps, bool(entry.deterministic if per_seed is None else per_seed))
+        return [returns[cell][index] for index, cell in enumerate(chosen)]
 
     def returns_certified(self, entry: AgentRecord, eps: float) -> list[ReturnRow]:
         return [row for row in self.certified_returns if (row.env, row.agent, row.eps) == (*entry.key, eps)]
@@ -201,9 +207,20 @@ class Run:
         )
 
 
+def worst_cells(returns: Mapping[Cell, Sequence[float]], eps: float, per_seed: bool) -> list[Cell]:
+    """For each seed, the cell whose episode counts as its worst case at `eps`. A missing return always does."""
+    cells = [cell for cell in returns if cell[1] <= eps]
+    table = np.array([returns[cell] for cell in cells])
+    lowest = table.argmin(axis=0) if per_seed else np.full(table.shape[1], table.sum(axis=1).argmin())
+    return [cells[index] for index in lowest]
+
+
 def _own_attacks(entry: AgentRecord) -> AgentRecord:
     own = tuple(attack for attack in entry.attacks if BORROWED not in attack)
-    return entry.model_copy(update={"attacks": own, "prepared": {a: f for a, f in entry.prepared.items() if a in own}})
+    prepared = {attack: names for attack, names in entry.prepared.items() if attack in own}
+    # Without the search, which starts from every attack, a witness may be the episode of a borrowed one.
+    witnesses = entry.witnesses if own == entry.attacks or (entry.deterministic and SEARCH in entry.played) else ()
+    return entry.model_copy(update={"attacks": own, "prepared": prepared, "witnesses": witnesses})
 
 
 def _cells_of(entry: AgentRecord) -> list[tuple[str, float]]:

@@ -8,6 +8,7 @@ from robench.attacks.base import Target
 from robench.attacks.gradient.steering import Steer, SteeringAttack
 from robench.policies import DiscretePolicy
 from robench.rollout import Turn
+from robench.specs.suite import Budget
 
 
 class Action(SteeringAttack):
@@ -17,8 +18,7 @@ class Action(SteeringAttack):
         std = self.continuous.std
         if std is None:
             return self.away_from_clean(turn)
-        clean, precision = self._outputs(turn.box.centre.numpy())[0], std.numpy() ** -2
-        return lambda outputs: (outputs - clean) * precision
+        return self.away_from_clean(turn, weights=std.numpy() ** -2)
 
     def objective(self, turn: Turn) -> Objective:
         clean = self.scores(turn, turn.box.centre)
@@ -35,6 +35,10 @@ class Margin(Action):
             if isinstance(target.policy, DiscretePolicy)
             else "needs discrete actions"
         )
+
+    @classmethod
+    def strength(cls, budget: Budget) -> object:
+        return budget.pgd_steps
 
     def climb(self, turn: Turn) -> Tensor:
         start = turn.box.sample(turn.noise())

@@ -87,8 +87,8 @@ def hides_gradients(agent: Agent) -> bool:
             return _misses_inputs(agent.policy, inputs, cotangent, gradient) or _misleads(
                 agent.policy, inputs, cotangent, gradient
             )
-    except Exception:  # a module may insist on the task's range
-        return False
+    except Exception:  # a probe that could not look is no clean one
+        return True
 
 
 def _misses_inputs(forward: Forward, inputs: Tensor, cotangent: Tensor, gradient: Tensor) -> bool:
@@ -120,8 +120,8 @@ def saturates(agent: Agent, threat: Threat, grid: Sequence[float]) -> bool:
             blind = moved & ((gradient.abs() * box.radius).flatten(1).sum(1) < USELESS * change)
             if blind.sum() > max(2, int(moved.sum()) // 2):
                 return True
-    except Exception:  # the episodes will meet this too, and report it
-        pass
+    except Exception:  # a probe that could not look is no clean one
+        return True
     return False
 
 

@@ -43,11 +43,15 @@ class SteeringAttack(GradientAttack):
 
         return at
 
-    def away_from_clean(self, turn: Turn) -> Steer:
-        """The gradient of the action's mean squared distance from the clean one, in units of the action scale."""
+    def away_from_clean(self, turn: Turn, weights: Array | None = None) -> Steer:
+        """The gradient of the squared distance between the action and the clean one, both after any clipping.
+
+        Without `weights` for its coordinates, it is their mean, in units of the action scale.
+        """
         assert self.target.action_scale is not None
         outputs, _ = self._outputs(turn.box.centre.numpy())
-        clean, factor = self._clipped(outputs), 2 / (self.policy.actions * self.target.action_scale.numpy() ** 2)
+        clean = self._clipped(outputs)
+        factor = 2 / (self.policy.actions * self.target.action_scale.numpy() ** 2) if weights is None else weights
         origin = clean + 1e-4 * np.sign(outputs - clean)  # an action stuck at its limit is drawn gently inwards
         return self._through_clip(lambda actions: (actions - origin) * factor)
 

@@ -25,6 +25,7 @@ from robench.errors import RunError
 from robench.nn.weights import Tensors
 from robench.policies import State
 from robench.rollout import HIDDEN_SEEDS, Episode, Turn, play
+from robench.specs.suite import Budget
 
 METHOD_VERSION = 1  # raise it with any change to the learners, so that caches are not used
 MAX_INPUTS = 4096
@@ -57,6 +58,10 @@ class LearnedAttack(Attack):
         return None if small else f"needs observations of at most {MAX_INPUTS} values"
 
     @classmethod
+    def strength(cls, budget: Budget) -> object:
+        return budget.battery
+
+    @classmethod
     def stages(cls, target: Target) -> Sequence[Stage]:
         budget = target.budget.battery
         families = budget.learners if cls.family in budget.learners else (cls.family,)
@@ -84,6 +89,10 @@ class LearnedAttack(Attack):
     def hold(self, memory: State | None) -> None:
         super().hold(memory)
         self.push.hold(memory)
+
+    def place_of(self, eps: float) -> int:
+        """The place in `ranked` of the nearest eps."""
+        return int((self._grid - eps).abs().argmin())
 
     def places(self, turn: Turn) -> list[int]:
         """Each row's place in `ranked`."""

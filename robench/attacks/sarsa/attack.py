@@ -17,6 +17,7 @@ from robench.attacks.sarsa import critics
 from robench.nn.weights import Tensors
 from robench.policies import ContinuousPolicy
 from robench.rollout import HIDDEN_SEEDS, Episode, Turn, play
+from robench.specs.suite import Budget
 
 MAX_INPUTS = 4096
 METHOD_VERSION = 2  # raise it with any change to how critics are trained or chosen, so that caches are not used
@@ -53,6 +54,10 @@ class Sarsa(SteeringAttack):
         if cls.mixes_distance:
             stages.append(Stage("ratio-choice", budget.action_ratios, _choose_ratio))
         return stages
+
+    @classmethod
+    def strength(cls, budget: Budget) -> object:
+        return budget.sarsa
 
     @staticmethod
     def uses_released_critic(target: Target) -> bool:

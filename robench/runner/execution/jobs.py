@@ -5,14 +5,14 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
 from robench.errors import InputError, RunError
 from robench.nn import weights
 from robench.progress import warn
-from robench.storage import files
+from robench.storage import files, witnesses
 
 T = TypeVar("T")
 JOBS = ".jobs"
@@ -22,6 +22,13 @@ FORMAT_VERSION = 2  # of a finished job's file. One of another version is done a
 def open_store(out: Path) -> None:
     """Make the folder of a run that keeps its finished jobs."""
     files.write(out / JOBS / ".gitignore", "*\n")
+
+
+class Attached(NamedTuple):
+    """What a job's work returns if it has bulky data too. That goes to the job's `attachment`, and stays on disk."""
+
+    result: Any
+    data: bytes
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,8 @@ class Job:
     priority: float = 0  # higher ones start first
     cache_dirs: Sequence[Path] = ()
     cache: Path | None = None
+    attachment: Path | None = None
+    cost: float = 0  # the seconds that it is expected to take
 
     def recall(self) -> Any:
         """The result from an earlier run, or None. A damaged file counts as none."""
@@ -52,28 +61,37 @@ class Job:
             return result
         return None
 
-    def keep(self, result: Any) -> None:
+    def keep(self, result: Any) -> Any:
+        """Store what `work` returned, and give the result without any attachment."""
+        if isinstance(result, Attached):
+            assert self.attachment is not None
+            files.write(self.attachment, result.data)
+            result = result.result
         self._write(self.file, result)
         try:
             if self.cache:
                 self._write(self.cache / self.file.name, result)
         except RunError as error:
             warn(f"{error} with ROBENCH_CACHE")
+        return result
 
     def _read(self, path: Path) -> Any:
         if self.result is None:
-            return weights.load(path)
+            return weights.load(path, require_checksum=True)
         content = files.read_json(path)
-        if (content["format_version"], content["checksum"]) != (FORMAT_VERSION, files.digest(content["result"])):
+        if (content["format_version"], content["checksum"]) != (FORMAT_VERSION, self._checksum(content["result"])):
             raise InputError(f"{path}: is damaged")
         return _adapter(self.result).validate_python(content["result"])
+
+    def _checksum(self, plain: object) -> str:
+        return files.digest(plain, self.attachment and witnesses.sha256_of(self.attachment))
 
     def _write(self, path: Path, result: Any) -> None:
         if self.result is None:
             weights.save(path, result)
         else:
             plain = _adapter(self.result).dump_python(result)
-            content = {"format_version": FORMAT_VERSION, "checksum": files.digest(plain), "result": plain}
+            content = {"format_version": FORMAT_VERSION, "checksum": self._checksum(plain), "result": plain}
             files.write(path, json.dumps(content))
 
 

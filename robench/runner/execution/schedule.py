@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,19 @@ from robench.errors import RobenchError
 from robench.progress import progress, warn
 from robench.runner.execution.jobs import Chain, Job, T
 from robench.runner.execution.workers import Workers
+
+WHOLE = 1000  # progress is counted in thousandths
+
+
+@dataclass
+class _Estimate:
+    total: float
+    done: float = 0
+
+    def share(self, jobs_done: int, jobs_known: int) -> int:
+        """By the jobs' costs, or by their number where they have none."""
+        share = self.done / self.total if self.total > 0 else jobs_done / jobs_known
+        return min(WHOLE - 1, round(WHOLE * share))
 
 
 def complete(chains: Sequence[Chain[T]], workers: Workers, title: str) -> list[T]:
@@ -20,8 +34,12 @@ def complete(chains: Sequence[Chain[T]], workers: Workers, title: str) -> list[T
     return [result for result in results if not isinstance(result, RobenchError)]
 
 
-def attempt(chains: Sequence[Chain[T]], workers: Workers, title: str) -> list[T | RobenchError]:
-    """What each chain returns, or the error of a job that it needed."""
+def attempt(chains: Sequence[Chain[T]], workers: Workers, title: str, expected: float = 0) -> list[T | RobenchError]:
+    """What each chain returns, or the error of a job that it needed.
+
+    `expected` is the summed cost of the jobs to come, without those that prepare attacks, which are mostly at hand.
+    """
+    estimate = _Estimate(expected)
     results: dict[Path, Any] = {}
     queued: dict[Path, Job] = {}
     running: set[Path] = set()
@@ -44,13 +62,15 @@ def attempt(chains: Sequence[Chain[T]], workers: Workers, title: str) -> list[T 
                     continue
                 if (result := job.recall()) is None:
                     queued[job.file] = job
+                    estimate.total += job.cost if job.cache else 0
                 else:
                     results[job.file] = result
+                    estimate.total -= 0 if job.cache else job.cost
 
     with closing(workers):
         for index in range(len(chains)):
             advance(index)
-        with progress(title, len(chains), len(returned)) as report:
+        with progress(title, WHOLE) as report:
             while waiting:
                 while queued and workers.free:
                     job = queued.pop(max(queued, key=lambda file: queued[file].priority))
@@ -64,10 +84,11 @@ def attempt(chains: Sequence[Chain[T]], workers: Workers, title: str) -> list[T 
                     result.__cause__ = cause
                     warn(str(result))
                 else:
-                    job.keep(result)
+                    result = job.keep(result)
                 running.remove(job.file)
                 results[job.file] = result
                 for index in list(waiting):
                     advance(index)
-                report(len(returned), job.title)
+                estimate.done += job.cost
+                report(estimate.share(len(results), len(results) + len(queued) + len(running)), job.title)
     return [returned[index] for index in range(len(chains))]

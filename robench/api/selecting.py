@@ -1,0 +1,33 @@
+"""Finding the agent, the eps and the seed that a user names within a finished run."""
+
+from robench.errors import InputError, unknown
+from robench.specs.base import parse_eps
+from robench.specs.manifest import AgentRecord
+from robench.storage.records import Run
+
+
+def agent_of(run: Run, name: str | None) -> AgentRecord:
+    """By its name or as `<env>/<name>`. Without a name, the run's only agent."""
+    records = run.manifest.agents
+    if len(named := [record for record in records if name in (None, record.agent, record.label)]) != 1:
+        raise InputError(f"{run.folder}: give --agent, one of: {', '.join(record.label for record in records)}")
+    return named[0]
+
+
+def eps_of(record: AgentRecord, eps: float | str | None) -> float:
+    """The run's value that `eps` stands for, as far as tables print it. Without one, the largest."""
+    try:
+        wanted = max(record.eps, default=0) if eps is None else parse_eps(eps)
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    nearest = min(record.eps, key=lambda own: abs(own - wanted), default=None)
+    if nearest is None or abs(nearest - wanted) > 1e-3 * nearest:
+        raise unknown("eps", eps, map(str, record.eps))
+    return nearest
+
+
+def seed_of(run: Run, seed: int | None) -> int:
+    seeds = run.manifest.protocol.seeds
+    if seed is not None and seed not in seeds:
+        raise InputError(f"{run.folder} has no episode of seed {seed}; give one from {seeds[0]} to {seeds[-1]}")
+    return seeds[0] if seed is None else int(seed)

@@ -1,0 +1,144 @@
+"""`witness` and `verify`: the worst episodes of a finished run, and the check that they are real."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from robench import importers, zoo
+from robench.api import selecting
+from robench.errors import InputError
+from robench.importers import AgentLike, EnvLike
+from robench.nn import compute, weights
+from robench.progress import progress, warn
+from robench.reporting import text
+from robench.rollout import verification
+from robench.runner import stored_agents
+from robench.runner.provenance import versions
+from robench.specs.card import CARD
+from robench.specs.manifest import AgentRecord
+from robench.storage import records, witnesses
+from robench.storage.files import StrPath
+from robench.storage.records import Run
+from robench.storage.witnesses import DamagedWitnessError, Witness
+
+
+def witness(run_dir: StrPath, agent: str | None, eps: float | str, seed: int) -> Witness:
+    """One seed's worst episode, with the NumPy arrays `shown` and `actions`, and its return as `total`.
+
+    Args:
+        run_dir: The folder of a finished run.
+        agent: One of its agents, by name or as `<env>/<name>`. None stands for the only one.
+        eps: One of the run's values above 0.
+        seed: The episode's seed, as `env.reset` takes it.
+    """
+    run = records.load(Path(run_dir), with_leaderboard=False)
+    record = selecting.agent_of(run, agent)
+    return witnesses.read(run.folder, record, selecting.eps_of(record, eps), selecting.seed_of(run, seed))
+
+
+class Checked(NamedTuple):
+    """One witness. `fault` says why it is false, and `drifted` that it was checked step by step."""
+
+    agent: str
+    eps: float
+    seed: int
+    fault: str | None
+    drifted: bool = False
+
+
+@dataclass(frozen=True)
+class Verification:
+    """True when every witness holds. It prints as a summary."""
+
+    checked: Sequence[Checked]
+
+    @property
+    def failures(self) -> list[Checked]:
+        return [each for each in self.checked if each.fault]
+
+    @property
+    def passed(self) -> bool:
+        return bool(self.checked) and not self.failures
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __str__(self) -> str:
+        if self.passed:
+            drifted = sum(each.drifted for each in self.checked)
+            how = f"; {drifted} drifted on this CPU, and held step by step" if drifted else ""
+            return f"robench verify passed: all {len(self.checked)} witnesses hold{how}"
+        rows = [[each.agent, f"{each.eps:.4g}", str(each.seed), each.fault or ""] for each in self.failures]
+        table = text.columns([["agent", "eps", "seed", "fault"], *rows])
+        return f"{table}\n\nrobench verify failed: {len(rows)} of {len(self.checked)} witnesses do not hold"
+
+
+@compute.one_thread()
+def verify(run_dir: StrPath, *, agent: AgentLike | None = None, env: EnvLike | None = None) -> Verification:
+    """Play every witness of a run with plain Gymnasium and the plain policy. A false one raises no error.
+
+    Args:
+        run_dir: The folder of a finished run.
+        agent: The torch module, for a run that was given one as a Python object, since a run stores no code.
+        env: The function that makes the task, for a run that was given one that cannot be imported.
+    """
+    run = records.load(Path(run_dir), with_leaderboard=False)
+    attacked = [record for record in run.manifest.agents if record.eps and record.played]
+    if run.manifest.protocol.poisons or not attacked:
+        raise InputError(f"{run_dir}: holds no episodes under an observation attack, so there is nothing to verify")
+    run.require_complete(attacked)
+    for name in ("gymnasium", "mujoco"):
+        if (made_with := run.manifest.versions.get(name)) != versions()[name]:
+            warn(f"the run was made with {name} {made_with}, and this is {versions()[name]}, whose physics may differ")
+    checked: list[Checked] = []
+    total = sum(len(record.eps) for record in attacked) * len(run.manifest.protocol.seeds)
+    with progress("verifying", total) as report:
+        for record in attacked:
+            for each in _check_agent(run, record, _rebuilt(run, record, agent, env)):
+                checked.append(each)
+                report(len(checked), record.label)
+    return Verification(checked)
+
+
+def _rebuilt(run: Run, record: AgentRecord, given: AgentLike | None, env: EnvLike | None) -> zoo.Agent:
+    folder = stored_agents.locate(run.folder, record)
+    factory = env if callable(env) and importers.env_name(env) == record.task.env else None
+    if folder is not None and (folder / CARD).is_file():
+        stored = zoo.load(folder)
+        return zoo.Agent(
+            stored.card.model_copy(update={"task": record.task}), stored.policy, record.label, None, factory
+        )
+    if (source := record.factory if given is None else given) is None:
+        raise InputError(
+            f"{run.folder}: cannot rebuild {record.label}, since a run stores no code; give the module as --agent"
+        )
+    rebuilt = importers.open_agent(source, importers.Context(factory or record.task.env, record.task.args))
+    if weights.fingerprint(rebuilt.policy.state_dict()) == record.weights_sha256:
+        return rebuilt
+    if (restored := stored_agents.restore(run.folder, record, rebuilt)) is None:
+        raise InputError(f"{rebuilt.origin}: is not the module that {run.folder} measured as {record.label}; give that")
+    return restored
+
+
+def _check_agent(run: Run, record: AgentRecord, agent: zoo.Agent) -> Iterator[Checked]:
+    settings = run.manifest.protocol
+    stochastic = settings.action_mode == "stochastic"
+    claim = verification.Claim(np.array(record.scale.state), settings.norm or "linf", record.limits, stochastic)
+    for eps in record.eps:
+        for seed, reported in zip(settings.seeds, run.combined(record, eps), strict=True):
+            try:
+                found = witnesses.read(run.folder, record, eps, seed)
+                if not math.isclose(found.total, reported, rel_tol=1e-6, abs_tol=1e-6):
+                    raise verification.FalseWitnessError(
+                        f"it claims {found.total:.9g}, and episodes.csv {reported:.9g}"
+                    )
+                with agent.make_env() as env:
+                    drifted = verification.check(found, claim, env, agent.policy)
+            except (verification.FalseWitnessError, DamagedWitnessError) as error:
+                yield Checked(record.label, eps, seed, str(error))
+            else:
+                yield Checked(record.label, eps, seed, None, drifted)

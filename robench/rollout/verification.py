@@ -1,0 +1,108 @@
+"""Checking a witness with a plain Gymnasium environment and the plain policy, one step after the other.
+
+This shares no code with the attacks, the steppers or the threat sets, so that it can catch their faults.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from robench.policies import Policy
+from robench.storage.witnesses import STATE_EVERY, Witness
+
+Array = NDArray[Any]
+DRIFT = 1e-6  # how far another CPU may take the simulator from a stored state, in STATE_EVERY steps
+ACTION_ROUNDING, TIE = 1e-4, 1e-5  # networks give other last bits for one row than for a batch
+
+
+class FalseWitnessError(Exception):
+    """Says what the witness claims, and the task or the agent does not do."""
+
+
+@dataclass(frozen=True)
+class Claim:
+    """The threat and the action mode under which a witness is said to be possible."""
+
+    scale: Array  # one entry for each observation coordinate, or one for all
+    norm: str
+    limits: tuple[float, float] | None
+    stochastic: bool
+
+
+def check(witness: Witness, claim: Claim, env: gym.Env[Any, Any], policy: Policy) -> bool:
+    """Raise FalseWitnessError unless it holds. Tells whether the simulator drifted, and was checked step by step."""
+    if len(witness.shown) != len(witness.actions) or not len(witness.actions):
+        raise FalseWitnessError("it does not have one observation for each action")
+    observation, info = env.reset(seed=witness.seed)
+    memory, draws = policy.initial_state(1), np.random.default_rng([witness.seed, 2])
+    total, drifted, last = 0.0, False, len(witness.actions) - 1
+    for time, (shown, action) in enumerate(zip(witness.shown, witness.actions, strict=True)):
+        if not _within_budget(shown, np.asarray(observation, float), witness.eps, claim):
+            raise FalseWitnessError(f"the observation of step {time} is not within eps of the true one")
+        with torch.no_grad():
+            outputs, memory = policy.step(torch.tensor(shown)[None], memory)
+        if not _is_agents(action, outputs, info, policy, draws if claim.stochastic else None):
+            raise FalseWitnessError(f"the action of step {time} is not the agent's")
+        if time % STATE_EVERY == 0:
+            drifted |= _follow_stored_state(env.unwrapped, witness.states, time)
+        observation, reward, terminated, truncated, info = env.step(action.copy())
+        total += float(reward)
+        if bool(terminated or truncated) != (time == last):
+            raise FalseWitnessError(f"the episode {'goes on after' if time == last else 'ends at'} step {time}")
+    if not np.isclose(total, witness.total, rtol=1e-6, atol=1e-4 if drifted else 1e-9):
+        raise FalseWitnessError(f"it earns {total:.9g}, and claims {witness.total:.9g}")
+    return drifted
+
+
+def _within_budget(shown: Array, true: Array, eps: float, claim: Claim) -> bool:
+    """Allows for the rounding of the observations to single precision, and for no more."""
+    if shown.shape != true.shape:
+        return False
+    radius = eps * (claim.scale.reshape(true.shape) if claim.scale.size > 1 else claim.scale)
+    change = np.maximum(np.abs(shown - true) - 3e-7 * (np.abs(true) + radius) - 1e-9, 0)
+    if claim.limits is not None and not ((claim.limits[0] <= shown) & (shown <= claim.limits[1])).all():
+        return False
+    if claim.norm == "l2" and not np.linalg.norm(change / np.where(radius > 0, radius, 1)) <= 1 + 1e-6:
+        return False
+    return bool((change <= radius).all())
+
+
+def _is_agents(
+    action: Array, outputs: torch.Tensor, info: dict[str, Any], policy: Policy, draws: np.random.Generator | None
+) -> bool:
+    discrete = not policy.action(outputs).is_floating_point()
+    size = float(outputs.abs().max())
+    if discrete and "action_mask" in info:
+        outputs = outputs.masked_fill(torch.tensor(np.asarray(info["action_mask"]) == 0), -torch.inf)
+    own = (policy.action(outputs) if draws is None else policy.sample(outputs, [draws]))[0].numpy()
+    if own.shape != action.shape or own.dtype != action.dtype:
+        return False
+    if not discrete:
+        return bool(np.allclose(action, own, ACTION_ROUNDING, ACTION_ROUNDING))
+    tied = draws is None and 0 <= action < policy.actions and outputs.max() - outputs[0, int(action)] <= TIE * size
+    return bool(action == own or tied)
+
+
+def _follow_stored_state(core: Any, states: Array, time: int) -> bool:
+    """Put a simulator that has drifted in its last digits back on the stored state, and tell whether it had."""
+    if time // STATE_EVERY >= len(states):
+        raise FalseWitnessError(f"it has no simulator state for step {time}")
+    if not (stored := states[time // STATE_EVERY]).size:
+        return False
+    data = getattr(core, "data", None)
+    present = np.array(core.state, float) if data is None else np.concatenate([data.qpos, data.qvel])
+    if len(stored) != len(present) + (0 if data is None else len(data.qvel)):
+        raise FalseWitnessError("its simulator states are not this task's")
+    if np.array_equal(present, stored[: len(present)]):
+        return False
+    if not np.allclose(present, stored[: len(present)], DRIFT, DRIFT):
+        raise FalseWitnessError(f"the simulator is not in the stored state at step {time}")
+    if data is None:
+        core.state = stored.astype(np.asarray(core.state).dtype)
+    else:
+        data.qpos[:], data.qvel[:], data.qacc_warmstart[:] = np.split(stored, [len(data.qpos), len(present)])
+    return True

@@ -1,0 +1,75 @@
+"""The jobs of the simulator search. Each eps starts from the worst that is known at it, or at a smaller one."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from robench.attacks import Target
+from robench.attacks.search.attack import Problem, Search, find_worst
+from robench.nn import weights
+from robench.nn.weights import Tensors
+from robench.rollout import Episode, Outcome
+from robench.runner import devices
+from robench.runner.execution.jobs import Attached, Chain, Job
+from robench.runner.plan import Plan, batches
+from robench.runner.playing import Batch, Played, StoredTrack, with_tracks
+from robench.specs.manifest import Convergence
+from robench.storage import tracks
+from robench.storage.records import CLEAN
+
+CLEAN_EPISODES = 2  # of each batch, which tell the search what the usual states are
+
+
+class SearchedBatch(NamedTuple):
+    batch: Batch
+    late_gain: float | None
+    repeatable: bool
+
+
+class Searched(NamedTuple):
+    played: Played
+    convergence: tuple[Convergence, ...]
+    repeatable: bool
+
+
+def search(plan: Plan, name: str, before: Played, prepared: Mapping[str, Tensors]) -> Chain[Searched]:
+    """`before` holds the clean episodes and those of the other attacks."""
+    played, convergence, repeatable = Played(), [], True
+    parts = batches(plan.workspace.settings.seeds, Search.batch_episodes)
+    for eps in plan.threat.eps:
+        jobs = [_job(plan, name, eps, seeds, before + played, prepared) for seeds in parts]
+        results: list[SearchedBatch] = yield jobs
+        gains = []
+        for seeds, job, result in zip(parts, jobs, results, strict=True):
+            played.add(plan, name, [Episode(seed, eps) for seed in seeds], job, result.batch)
+            gains += [] if result.late_gain is None else [result.late_gain] * len(seeds)
+            repeatable &= result.repeatable
+        if gains:
+            convergence.append(Convergence(eps=eps, late_gain=sum(gains) / len(gains)))
+    return Searched(played, tuple(convergence), repeatable)
+
+
+def _job(plan: Plan, name: str, eps: float, seeds: list[int], known: Played, prepared: Mapping[str, Tensors]) -> Job:
+    lowest: dict[int, tuple[float, StoredTrack]] = {}
+    clean: list[StoredTrack] = []
+    for row, track in zip(known.rows, known.tracks, strict=True):
+        if row.seed in seeds and row.eps <= eps:
+            if row.seed not in lowest or row.total_reward < lowest[row.seed][0]:
+                lowest[row.seed] = row.total_reward, track
+            if row.attack == CLEAN and len(clean) < CLEAN_EPISODES:
+                clean.append(track)
+    starts, deterministic = [lowest[seed][1] for seed in seeds], plan.deterministic and not known.drew
+    problem = Problem(eps, seeds, [t.load() for t in starts], [t.load() for t in clean], prepared, deterministic)
+    budget, guides = plan.target.budget.search, {attack: weights.fingerprint(prepared[attack]) for attack in prepared}
+    key = [eps, seeds, [track.key for track in starts + clean], guides, deterministic, budget.plain()]
+    job = plan.job(f"{name} at eps {eps:.4g}", SearchedBatch, _search_batch, [problem], key)
+    job = with_tracks(job, plan.pace.searching(len(seeds), budget.steps))
+    return replace(job, priority=job.priority + 1)  # the next eps waits for it
+
+
+def _search_batch(target: Target, device: str, problem: Problem) -> Attached:
+    target, meter = devices.ready(target, device)
+    found = find_worst(target, problem)
+    outcomes = [Outcome(track.total, len(track.actions)) for track in found.tracks]
+    batch = Batch(outcomes, meter.steps, found.drew)
+    return Attached(SearchedBatch(batch, found.late_gain, found.repeatable), tracks.pack(found.tracks))

@@ -1,0 +1,100 @@
+"""Witnesses: each seed's worst episode, stored so that anyone can play it again.
+
+They lie in the run's `witnesses` folder, which git ignores. `run.json` names each file with its SHA-256. A file is a
+NumPy .npz for some seeds at one eps, whose arrays are named `<seed>.<name>`.
+"""
+
+import hashlib
+import io
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from robench.errors import InputError
+from robench.specs.manifest import AgentRecord, WitnessFile
+from robench.storage import files, formats, tracks
+from robench.storage.tracks import Track
+
+WITNESSES = "witnesses"
+STATE_EVERY = 10  # steps between two stored states of the simulator
+MAX_BYTES = 4 << 30
+
+
+class Witness(NamedTuple):
+    """One episode under attack, from `reset(seed=seed)` to its end."""
+
+    shown: NDArray[np.float32]  # the raw observations that the agent was given, one for each step
+    actions: NDArray[Any]  # as they were sent to the task
+    total: float  # the return
+    seed: int
+    eps: float
+    states: NDArray[np.float64]  # the simulator's, before every STATE_EVERY-th step, for checking on another CPU
+
+
+class DamagedWitnessError(InputError):
+    """A witness file that is not as robench wrote it."""
+
+
+def pack(shape: Sequence[int], episodes: Mapping[int, tuple[Track, NDArray[Any]]]) -> bytes:
+    """A file's content, from each seed's track and simulator states."""
+    arrays: dict[str, Any] = {"format_version": np.array(1), "observation_shape": np.array(shape, int)}
+    for seed, (track, states) in episodes.items():
+        arrays |= tracks.to_arrays(track, str(seed)) | {f"{seed}.states": states}
+    np.savez_compressed(stream := io.BytesIO(), **arrays)
+    return stream.getvalue()
+
+
+def sha256_of(path: Path) -> str:
+    return hashlib.sha256(files.read_bytes(path, MAX_BYTES)).hexdigest()
+
+
+def read(run: Path, record: AgentRecord, eps: float, seed: int) -> Witness:
+    entry = next((entry for entry in record.witnesses if entry.eps == eps and seed in entry.seeds), None)
+    if entry is None or not (run / WITNESSES / entry.file).is_file():
+        raise InputError(f"{run}: holds no witness of {record.label} at eps {eps:g}, seed {seed}; {why_absent(record)}")
+    return _unpack(run / WITNESSES / entry.file, entry, seed)
+
+
+def why_absent(record: AgentRecord) -> str:
+    if record.witnesses:
+        return f"git ignores the folder {WITNESSES}, so run the command that made the run again"
+    return "it is from an earlier robench, or failed, or its task does not repeat from a seed; make the run again"
+
+
+def _unpack(path: Path, entry: WitnessFile, seed: int) -> Witness:
+    content = files.read_bytes(path, MAX_BYTES)
+    if hashlib.sha256(content).hexdigest() != entry.sha256:
+        raise DamagedWitnessError(f"{path}: was changed, since its hash is not the one in run.json; make the run again")
+    try:
+        with np.load(io.BytesIO(content)) as arrays:
+            version, track = int(arrays["format_version"]), tracks.from_arrays(arrays, str(seed))
+            shown, states = track.shown(arrays["observation_shape"].tolist()), arrays[f"{seed}.states"]
+    except Exception as error:  # NumPy, zipfile and zlib each have their own
+        raise DamagedWitnessError(f"{path}: is no witness file ({error}); make the run again") from None
+    formats.upgraded({"format_version": version}, (), path)
+    return Witness(shown, track.actions, track.total, seed, entry.eps, states)
+
+
+def open_folder(run: Path) -> Path:
+    if not (run / WITNESSES / ".gitignore").exists():
+        files.write(run / WITNESSES / ".gitignore", "*\n")
+    return run / WITNESSES
+
+
+def copy(source: Path, records: Iterable[AgentRecord], out: Path) -> None:
+    """Give the run in `out` those witnesses of `records` that are at hand in `source`."""
+    for name in (entry.file for record in records for entry in record.witnesses):
+        if (source / WITNESSES / name).is_file() and not (out / WITNESSES / name).exists():
+            files.write(open_folder(out) / name, files.read_bytes(source / WITNESSES / name, MAX_BYTES))
+
+
+def prune(run: Path, records: Iterable[AgentRecord]) -> None:
+    """Remove the witnesses of whatever run the folder held before."""
+    current = {entry.file for record in records for entry in record.witnesses}
+    for path in (run / WITNESSES).glob("witness-*.npz"):
+        if re.fullmatch(r"witness-[0-9a-f]{20}", path.stem) and path.name not in current:
+            path.unlink()
