@@ -20,9 +20,9 @@ import torch
 
 from robench import zoo
 from robench.api import setup
+from robench.envs.stepper import Array
 from robench.gate import Tolerances
 from robench.gate.compare import Cell, judge
-from robench.learning.replay_buffer import Array
 from robench.nn import compute
 from robench.runner import Plan, Workspace, playing, preparing
 from robench.runner.execution.jobs import Chain

@@ -1,4 +1,4 @@
-"""From what a user asked of a poison suite to its entries and protocol. All bad input is refused here."""
+"""From what a user asked of a poison suite to the run's settings and agents. All bad input is refused here."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,35 +9,51 @@ from robench.errors import InputError, unknown
 from robench.specs.base import validate
 from robench.specs.manifest import AgentRecord, RunSettings
 from robench.specs.poison import PoisonBudget, PoisonSuite, PoisonTask
+from robench.specs.trpo import TRPORecipe
 from robench.training.trpo import TRPO
 
 
 def protocol_of(
     suite: PoisonSuite, name: str, eps: Sequence[float], episodes: int | None, seed: int, stochastic: bool
 ) -> RunSettings:
-    changes = ({} if episodes is None else {"episodes": episodes}) | ({"fractions": sorted(set(eps))} if eps else {})
+    """The settings of a run at the budget called `name`, with the user's `eps` and `episodes` in place of its own."""
+    changes: dict[str, object] = {}
+    if episodes is not None:
+        changes["episodes"] = episodes
+    if eps:
+        changes["fractions"] = sorted(set(eps))
     budget = validate(PoisonBudget, suite.budget(name).plain() | changes, "options")
     mode = "stochastic" if stochastic or suite.stochastic else "deterministic"
     content = {"suite": suite.name, "budget_name": name, "budget": budget, "seed": seed, "action_mode": mode}
     return validate(RunSettings, content, "options")
 
 
+def _check_trainable(recipe: TRPORecipe) -> None:
+    """The trainer refuses a task or a size that it cannot take. One environment is enough to find out."""
+    TRPO(recipe.model_copy(update={"envs": 1}), torch.device("cpu"), None).close()
+
+
 def entries_of(
     suite: PoisonSuite, protocol: RunSettings, agents: Sequence[Any], envs: Sequence[Any], attacks: Sequence[Any]
 ) -> list[AgentRecord]:
-    """A task that the suite does not list gets its general settings."""
+    """A record for each agent on each task. A task that the suite does not list gets its general settings."""
     budget, listed = protocol.budget, {task.env: task for task in suite.tasks}
     assert isinstance(budget, PoisonBudget)
     if not all(isinstance(name, str) for name in (*agents, *envs, *attacks)):
         raise InputError(f"{suite.name} trains its own agents; give agents, tasks and attacks by name")
-    for attack in (attacks := list(dict.fromkeys(attacks or suite.attacks))):
+    envs = list(dict.fromkeys(envs or budget.envs or listed))
+    agents = list(dict.fromkeys(agents or budget.agents or suite.agents))
+    attacks = list(dict.fromkeys(attacks or suite.attacks))
+    for attack in attacks:
         if attack not in suite.poisons:
             raise unknown("poison", attack, suite.poisons)
+    budget.check_size(len(envs), len(agents), len(attacks))
     entries = []
-    for task in (listed.get(env, PoisonTask(env=env)) for env in dict.fromkeys(envs or budget.envs or listed)):
-        for agent in dict.fromkeys(agents or budget.agents or suite.agents):
+    for env in envs:
+        task = listed.get(env, PoisonTask(env=env))
+        for agent in agents:
             recipe = suite.recipe(task, agent, budget)
-            TRPO(recipe.model_copy(update={"envs": 1}), torch.device("cpu"), None).close()
+            _check_trainable(recipe)
             entries.append(
                 AgentRecord(
                     agent=agent,
@@ -50,6 +66,7 @@ def entries_of(
                     poisons={attack: suite.poisons[attack] for attack in attacks},
                     informed=suite.informed,
                     span=task.span,
+                    deterministic=False,  # a return also depends on the training seed
                 )
             )
     return entries

@@ -6,7 +6,7 @@ from statistics import NormalDist
 import numpy as np
 from scipy.signal import lfilter
 
-from robench.learning.replay_buffer import Array
+from robench.envs.stepper import Array
 
 HUBER_CUT = 1.5
 HUBER_STEPS = 100
@@ -21,8 +21,15 @@ def gae(rewards: Array, values: Array, next_values: Array, stops: Array, gamma: 
     `stops` marks each row that the next does not continue. `next_values` is 0 after a terminal state only, so a time
     limit and the end of the batch are bootstrapped.
     """
-    errors = np.split(rewards + gamma * next_values - values, np.flatnonzero(stops[:-1]) + 1)
-    return np.concatenate([lfilter([1], [1, -gamma * lam], part[::-1])[::-1] for part in errors])
+    td_errors = rewards + gamma * next_values - values
+    episodes = np.split(td_errors, np.flatnonzero(stops[:-1]) + 1)
+    return np.concatenate([_discounted_sums(errors, gamma * lam) for errors in episodes])
+
+
+def _discounted_sums(values: Array, discount: float) -> Array:
+    """For each row, the discounted sum of it and all later ones."""
+    sums: Array = lfilter([1], [1, -discount], values[::-1])[::-1]
+    return sums
 
 
 def huber(values: Array) -> tuple[float, float] | None:
@@ -41,12 +48,15 @@ def huber(values: Array) -> tuple[float, float] | None:
 
 
 def standardised(advantages: Array, robust: bool) -> tuple[Array, bool]:
-    """The advantages, all zero if they are constant, and whether a Huber fit failed.
+    """The advantages centred and scaled, by Huber's fit if `robust`, and whether that fit failed.
 
-    In that case the median and the mean distance from it stand in.
+    If it did, the median and the mean distance from it stand in. Constant advantages become zero.
     """
     if np.ptp(advantages) <= 1e-6 * np.abs(advantages).max():
         return np.zeros_like(advantages), False
     fit = huber(advantages) if robust else (advantages.mean(), advantages.std())
-    location, scale = fit or (median := np.median(advantages), np.abs(advantages - median).mean())
-    return (advantages - location) / scale, fit is None
+    if fit is None:
+        centred = advantages - np.median(advantages)
+        return centred / np.abs(centred).mean(), True
+    location, scale = fit
+    return (advantages - location) / scale, False

@@ -1,6 +1,6 @@
 """Environments that run on from episode to episode, and the noise that explores them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from robench.envs import EnvFactory
+from robench.envs.stepper import Array
 from robench.envs.steppers import open_stepper
-from robench.learning.replay_buffer import Array
 from robench.policies import Policy
 from robench.rollout import HIDDEN_SEEDS
 from robench.specs.ddpg import Noise
@@ -71,6 +71,16 @@ class Collector:
 
     def close(self) -> None:
         self._stepper.close()
+
+
+def as_batch(rounds: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
+    """The columns of successive `Collector.step`s, with their rows running environment after environment.
+
+    Each environment's last row counts as `ended`, since the next row does not continue it.
+    """
+    batch = {name: np.stack([columns[name] for columns in rounds], axis=1) for name in rounds[0]}
+    batch["ended"][:, -1] = True
+    return {name: np.concatenate(column) for name, column in batch.items()}
 
 
 class Exploration:

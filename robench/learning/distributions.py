@@ -1,4 +1,4 @@
-"""TRPO's action distributions, as functions of a network's outputs (batch, outputs)."""
+"""Action distributions of on-policy training, as functions of a network's outputs (batch, outputs)."""
 
 from typing import Protocol
 
@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from robench.learning.replay_buffer import Array
+from robench.envs.stepper import Array
 
 
 class Distribution(Protocol):
@@ -26,7 +26,7 @@ class Distribution(Protocol):
 
 
 class Gaussian:
-    """Outputs are the means, followed by the log standard deviations unless those are `fixed`."""
+    """Outputs are the means, followed by the log standard deviations unless those are `fixed` at one value."""
 
     def __init__(self, fixed: float | None) -> None:
         self.fixed = fixed
@@ -53,8 +53,10 @@ class Gaussian:
 
     def kl(self, old: Tensor, new: Tensor) -> Tensor:
         (mean, log_std), (other_mean, other_log_std) = self._parts(old), self._parts(new)
-        shrunk = log_std - other_log_std
-        return ((2 * shrunk).expm1() / 2 - shrunk + ((mean - other_mean) / other_log_std.exp()).square() / 2).sum(1)
+        log_ratio = log_std - other_log_std
+        from_spreads = (2 * log_ratio).expm1() / 2 - log_ratio
+        from_means = ((mean - other_mean) / other_log_std.exp()).square() / 2
+        return (from_spreads + from_means).sum(1)
 
     def fisher(self, outputs: Tensor, change: Tensor) -> Tensor:
         of_mean, of_log_std = self._parts(change)

@@ -1,20 +1,23 @@
 """SA-DQN's replay buffer: each frame is stored once, and transitions may be drawn by priority."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from robench.learning.replay_buffer import Array, Ring, Transitions
+from robench.envs.stepper import Array
+from robench.learning.replay_buffer import Ring, Transitions
 
-BLOCK = 256
-LEAST_ERROR = 1e-5
+BLOCK = 256  # priorities that share one stored sum
+LEAST_ERROR = 1e-5  # so that every transition can be drawn
 
 
 class FrameReplay(Ring):
     """Observations of `shape` that are stacks of `frames` along their first axis, padded with the episode's first.
 
     A transition keeps the newest frame of its next observation. Each episode's first frame is kept apart.
+    A transition's age is the number of steps of its episode that came before it.
     """
 
     def __init__(
@@ -35,7 +38,8 @@ class FrameReplay(Ring):
 
     def add(self, **columns: Array) -> None:
         before = np.arange(self.added - self.stride, self.added) % self.capacity
-        ages = (self.columns["ages"][before] + 1) * ~self.columns["ended"][before] * (self.added > 0)
+        continuing = ~self.columns["ended"][before] & (self.added > 0)
+        ages = np.where(continuing, self.columns["ages"][before] + 1, 0)
         for row, age in enumerate(ages):
             self._firsts.pop(self.added + row - self.capacity, None)
             if age == 0:
@@ -43,10 +47,11 @@ class FrameReplay(Ring):
         super().add(frames=columns["next_observations"][:, -self._frame[0] :], ages=ages, **columns)
 
     def _stacks(self, numbers: Array, after: bool) -> Array:
+        """The transitions' observations, or with `after` their next observations."""
         ages = self.columns["ages"][numbers % self.capacity]
-        back = np.arange(self._frames)[::-1] + (not after)
-        stacks = self.columns["frames"][(numbers[:, None] - back * self.stride) % self.capacity]
-        for row, place in zip(*np.nonzero(back > ages[:, None]), strict=True):
+        steps_back = np.arange(self._frames)[::-1] + (0 if after else 1)
+        stacks = self.columns["frames"][(numbers[:, None] - steps_back * self.stride) % self.capacity]
+        for row, place in zip(*np.nonzero(steps_back > ages[:, None]), strict=True):
             stacks[row, place] = self._firsts[numbers[row] - ages[row] * self.stride]
         return stacks.reshape(len(numbers), -1, *self._frame[1:])
 
@@ -77,7 +82,7 @@ class Prioritiser:
 
     def __init__(self, replay: FrameReplay, alpha: float) -> None:
         self._replay, self._alpha = replay, alpha
-        self.blocks = np.zeros((-(-replay.capacity // BLOCK), BLOCK))
+        self.blocks = np.zeros((math.ceil(replay.capacity / BLOCK), BLOCK))
         self.sums, self.highest = np.zeros(len(self.blocks)), np.ones(())
 
     def _set(self, numbers: Array, priorities: Any) -> None:
@@ -92,7 +97,8 @@ class Prioritiser:
         self._set(np.arange(replay.added - replay.stride, replay.added), self.highest)
 
     def update(self, numbers: Array, errors: Array) -> None:
-        if np.isfinite(priorities := (np.abs(errors) + LEAST_ERROR) ** self._alpha).all():
+        priorities = (np.abs(errors) + LEAST_ERROR) ** self._alpha
+        if np.isfinite(priorities).all():  # the training loop reports a divergence
             self.highest[...] = max(self.highest, priorities.max())
             self._set(numbers, priorities)
 
@@ -103,5 +109,5 @@ class Prioritiser:
         within = self.blocks[blocks].cumsum(1)
         places = (within < (1 - rng.random((count, 1))) * within[:, -1:]).sum(1)
         priorities, slots = self.blocks[blocks, places], blocks * BLOCK + places
-        numbers = replay.added - 1 - (replay.added - 1 - slots) % replay.capacity
+        numbers = replay.added - 1 - (replay.added - 1 - slots) % replay.capacity  # the newest in each slot
         return numbers, ((priorities.min() / priorities) ** beta).astype(np.float32)

@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from robench.envs.stepper import Array
 from robench.errors import InputError
 
-Array = NDArray[Any]
-PART_ROWS = 20_000
+PART_ROWS = 20_000  # of one array in a checkpoint
 MAX_BYTES = 64 << 30
 
 
@@ -25,13 +24,15 @@ class Transitions(NamedTuple):
 
 
 class Ring:
-    """Columns in which a transition's successor lies `stride` places on, as each round adds one per environment.
+    """A ring buffer with a row for each transition, fed by `stride` environments that are stepped together.
 
-    Transitions are numbered from the run's start. `shapes` gives each further column's shape and type.
+    A round adds one transition of each environment, so a transition's successor lies `stride` places on. Transitions
+    are numbered from the run's start. Besides rewards and endings, it has a column for each of `shapes`, given as
+    (a row's shape, dtype).
     """
 
     def __init__(self, capacity: int, stride: int, **shapes: tuple[tuple[int, ...], Any]) -> None:
-        self.capacity = max(2, -(-capacity // stride)) * stride
+        self.capacity = max(2, math.ceil(capacity / stride)) * stride
         self.stride = stride
         self.added = 0
         shapes |= {"rewards": ((), np.float32), "terminated": ((), bool), "ended": ((), bool)}
@@ -40,7 +41,12 @@ class Ring:
             raise InputError(
                 f"the replay buffer would take {size >> 30} GB, and the limit is {MAX_BYTES >> 30}; lower buffer_size"
             )
-        self.columns = {name: np.zeros((self.capacity, *shape), dtype) for name, (shape, dtype) in shapes.items()}
+        try:
+            self.columns = {name: np.zeros((self.capacity, *shape), dtype) for name, (shape, dtype) in shapes.items()}
+        except MemoryError:
+            raise InputError(
+                f"the replay buffer would take {size >> 30} GB, more than this machine has; lower buffer_size"
+            ) from None
 
     def __len__(self) -> int:
         return min(self.added, self.capacity)
@@ -55,7 +61,7 @@ class Ring:
     def walk(self, numbers: Array, gamma: float, n_step: int) -> tuple[Array, Array, Array]:
         """Up to `n_step` steps on from each transition: the last one's number, the rewards, and the discount.
 
-        A time limit does not stop the bootstrap.
+        The discount is 0 after a terminal state. A time limit ends the walk too, but is bootstrapped.
         """
         data, last = self.columns, numbers % self.capacity
         rewards, discounts = data["rewards"][last], np.full(len(last), gamma, np.float32)
@@ -88,8 +94,8 @@ class Replay(Ring):
     """For flat observations and continuous actions."""
 
     def __init__(self, capacity: int, stride: int, observation_size: int, actions: int) -> None:
-        seen = (observation_size,), np.float32
-        super().__init__(capacity, stride, observations=seen, next_observations=seen, actions=((actions,), np.float32))
+        observation, action = ((observation_size,), np.float32), ((actions,), np.float32)
+        super().__init__(capacity, stride, observations=observation, next_observations=observation, actions=action)
 
     def sample(self, count: int, rng: np.random.Generator, gamma: float, n_step: int) -> Transitions:
         return self.gather(rng.integers(self.added - len(self), self.added, count), gamma, n_step)

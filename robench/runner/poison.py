@@ -24,6 +24,7 @@ from robench.storage.records import CLEAN, CurveRow, EpisodeRow, Run
 from robench.training.trpo import TRPO
 
 Rows = tuple[list[EpisodeRow], list[CurveRow]]
+CURVE_METRICS = CurveRow._fields[CurveRow._fields.index("batch") + 1 :]
 
 
 class Trained(NamedTuple):
@@ -37,41 +38,40 @@ def _train(recipe: TRPORecipe, device: str, seeds: Sequence[int], stochastic: bo
     with closing(TRPO(recipe, compute.find_device(device), None)) as trainer:
         while trainer.step < recipe.steps:
             trainer.advance()
-            curve.append([trainer.metrics().get(name) for name in CurveRow._fields[6:]])
+            curve.append([trainer.metrics().get(name) for name in CURVE_METRICS])
         if not trainer.healthy():
             raise RunError("training diverged; lower delta, or the value function's learning rate")
         episodes = [Episode(seed) for seed in seeds]
         return Trained(play(trainer.policy(), envs.TaskFactory(recipe.task), episodes, None, stochastic), curve)
 
 
-def _under(recipe: TRPORecipe, poison: Poison, fraction: float, seed: int, informed: bool) -> TRPORecipe:
-    sever = recipe.sever and recipe.sever.model_copy(update={"assumed": max(recipe.sever.assumed, informed * fraction)})
-    return recipe.model_copy(
-        update={"poison": poison.model_copy(update={"fraction": fraction}), "sever": sever, "seed": seed}
-    )
+def _poisoned_recipe(entry: AgentRecord, attack: str, fraction: float, seed: int) -> TRPORecipe:
+    """The recipe of one training run. An informed filter is told the true `fraction`, if it assumes less."""
+    recipe = TRPORecipe.model_validate(entry.recipe)
+    poison = entry.poisons.get(attack, Poison()).model_copy(update={"fraction": fraction})
+    sever = recipe.sever
+    if sever and entry.informed and fraction > sever.assumed:
+        sever = sever.model_copy(update={"assumed": fraction})
+    return recipe.model_copy(update={"poison": poison, "sever": sever, "seed": seed})
 
 
 def _cells(entry: AgentRecord, attack: str, protocol: RunSettings, out: Path, device: str) -> Chain[Rows]:
-    recipe = TRPORecipe.model_validate(entry.recipe)
-    seeds, stochastic = protocol.seeds, protocol.action_mode == "stochastic"
+    """One agent under one poison: a job for each fraction and training seed, and then their rows."""
+    seeds, stochastic = list(protocol.seeds), protocol.action_mode == "stochastic"
     runs = [(eps, seed) for eps in ([0.0] if attack == CLEAN else entry.eps) for seed in entry.train_seeds]
     jobs, behaviour = [], task_identity.behaviour(entry.task)[0]
     for eps, seed in runs:
-        settings = (
-            _under(recipe, entry.poisons.get(attack, Poison()), eps, seed, entry.informed),
-            device,
-            list(seeds),
-            stochastic,
-        )
-        key = files.digest(settings[0].plain(), settings[1:], behaviour, software())
+        recipe = _poisoned_recipe(entry, attack, eps, seed)
+        key = files.digest(recipe.plain(), (device, seeds, stochastic), behaviour, software())
         title = f"{entry.label}, {attack} {eps:g}, seed {seed}"
-        jobs.append(Job(title, partial(_train, *settings), out / JOBS / f"{key}.json", Trained))
-    rows: Rows = [], []
+        jobs.append(Job(title, partial(_train, recipe, device, seeds, stochastic), out / JOBS / f"{key}.json", Trained))
+    episodes: list[EpisodeRow] = []
+    curves: list[CurveRow] = []
     for (eps, seed), (outcomes, curve) in zip(runs, (yield jobs), strict=True):
-        start = *entry.key, seed, attack, eps
-        rows[0].extend(EpisodeRow(*start, episode, *outcome) for episode, outcome in zip(seeds, outcomes, strict=True))
-        rows[1].extend(CurveRow(*start, batch, *values) for batch, values in enumerate(curve, start=1))
-    return rows
+        cell = *entry.key, seed, attack, eps
+        episodes.extend(EpisodeRow(*cell, episode, *outcome) for episode, outcome in zip(seeds, outcomes, strict=True))
+        curves.extend(CurveRow(*cell, batch, *values) for batch, values in enumerate(curve, start=1))
+    return episodes, curves
 
 
 def measure(entries: Sequence[AgentRecord], workspace: Workspace) -> Measured:
@@ -91,7 +91,7 @@ def measure(entries: Sequence[AgentRecord], workspace: Workspace) -> Measured:
 
     agents = tuple(entry.model_copy(update={"failed": failures(entry)}) for entry in entries)
     manifest = Manifest(protocol=protocol, agents=agents, versions=versions())
-    run = Run(
-        manifest, [row for rows, _ in done for row in rows], [], out, curves=[row for _, rows in done for row in rows]
-    )
+    episodes = [row for rows, _ in done for row in rows]
+    curves = [row for _, rows in done for row in rows]
+    run = Run(manifest, episodes, [], out, curves=curves)
     return Measured(run, [result for result in results if isinstance(result, RobenchError)])

@@ -6,11 +6,22 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from robench.specs.base import FORMAT_VERSION, Count, Eps, Seed, Spec, Steps
+from robench.specs.base import FORMAT_VERSION, Eps, Seed, Spec
 from robench.specs.task import Task
 from robench.storage import files
 
 RECIPE = "recipe.toml"
+MAX_STEPS = 10**10
+MAX_INPUTS = 1_000_000  # entries of a list that has one for each input
+
+StepNumber = Annotated[int, Field(ge=0, le=MAX_STEPS)]
+Period = Annotated[int, Field(ge=1, le=MAX_STEPS)]
+Iterations = Annotated[int, Field(ge=1, le=1000)]  # of a solver or an attack, within one update
+UpdateCount = Annotated[int, Field(ge=1, le=100_000)]
+BatchSize = Annotated[int, Field(ge=1, le=65_536)]
+BufferSize = Annotated[int, Field(ge=1000, le=10**8)]
+EnvCount = Annotated[int, Field(ge=1, le=256)]
+ReturnLength = Annotated[int, Field(ge=1, le=100)]
 Widths = Annotated[tuple[Annotated[int, Field(ge=1, le=8192)], ...], Field(min_length=1, max_length=16)]
 
 
@@ -29,8 +40,8 @@ class Schedule(Spec):
 
     start: Eps = 0.0
     end: Eps
-    start_step: Steps = 0
-    steps: Steps = 0
+    start_step: StepNumber = 0
+    steps: StepNumber = 0
     shape: Literal["linear", "smooth", "exponential"] = "linear"
 
     @property
@@ -43,11 +54,19 @@ class Schedule(Spec):
         if step <= self.start_step:
             return self.start
         done = (step - self.start_step) / self.steps
-        if self.shape == "smooth":
+        if self.shape == "smooth":  # the two pieces meet with the same value and slope
             done = ((4 * done) ** 4 if done < 0.25 else 16 * done - 3) / 13
         elif self.shape == "exponential":
             done = math.expm1(-5 * done) / math.expm1(-5)
         return self.start + (self.end - self.start) * done
+
+    def falling(self) -> "Schedule":
+        """The same timing and shape, from 1 down to 0."""
+        return self.model_copy(update={"start": 1.0, "end": 0.0})
+
+    @property
+    def highest(self) -> float:
+        return max(self.start, self.end)
 
 
 class Recipe(Spec):
@@ -60,21 +79,26 @@ class Recipe(Spec):
     env_args: dict[str, Any] = {}
     training_env_args: dict[str, Any] = {}
     seed: Seed = 0
-    steps: Count = 1_000_000
+    steps: Period = 1_000_000
     pretrained: str | None = None
-    eval_every: Count = 10_000
+    eval_every: Period = 10_000
     eval_episodes: Annotated[int, Field(ge=1, le=1000)] = 10
     card_episodes: Annotated[int, Field(ge=1, le=1000)] = 50
-    checkpoint_every: Count = 50_000
+    checkpoint_every: Period = 50_000
+    keep_best_from: StepNumber | None = None
 
     @model_validator(mode="after")
     def _reaches_final_eps(self) -> "Recipe":
-        if self.selectable_from > self.steps:
+        if self.final_eps_step > self.steps:
             raise ValueError(
-                f"eps reaches its final value at step {self.selectable_from}, after the run's {self.steps} steps; "
+                f"eps reaches its final value at step {self.final_eps_step}, after the run's {self.steps} steps; "
                 "raise steps, or lower robust.eps.start_step and robust.eps.steps"
             )
         return self
+
+    def rate_factor(self, step: int, final: float) -> float:
+        """What multiplies the learning rates at `step`: it falls linearly from 1 to `final` over the run."""
+        return 1 - (1 - final) * min(1, step / self.steps)
 
     @property
     def task(self) -> Task:
@@ -91,6 +115,11 @@ class Recipe(Spec):
         return self.trainer
 
     @property
-    def selectable_from(self) -> int:
-        """The first step whose weights may be kept as the agent."""
+    def final_eps_step(self) -> int:
+        """The step at which a robust run's eps has reached its final value."""
         return 0
+
+    @property
+    def selectable_from(self) -> int:
+        """The first step whose weights may be kept as the agent. The last step's always may."""
+        return max(self.final_eps_step, min(self.keep_best_from or 0, self.steps))

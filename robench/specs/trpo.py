@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from robench.specs.base import Count, Fraction, Positive, Spec, Weight
-from robench.specs.recipe import Recipe, Widths
+from robench.specs.base import Fraction, Positive, Spec, Weight
+from robench.specs.recipe import BatchSize, EnvCount, Iterations, Recipe, UpdateCount, Widths
 
 
 def _minority(fraction: float) -> float:
@@ -15,6 +15,7 @@ def _minority(fraction: float) -> float:
 
 
 Minority = Annotated[Weight, AfterValidator(_minority)]
+RolloutSize = Annotated[int, Field(ge=16, le=10**6)]
 
 
 class Poison(Spec):
@@ -36,6 +37,10 @@ class Sever(Spec):
     With `standout`, a round drops only samples whose score is that many times the typical one, and the filter
     stops when there are none. With `neighbours`, that many steps on each side of a dropped one go too.
     With `trigger`, a batch is treated as plain TRPO would, unless some advantage is that many times the typical one.
+
+    Each round regresses the advantages on the samples' gradients g. The `mean` solver, which is the default, uses the
+    mean of g gᵀ and starts from zero. The `released` one is the authors': it uses the sum, and starts from the last
+    round's solution.
     """
 
     assumed: Minority = 0.01
@@ -43,6 +48,7 @@ class Sever(Spec):
     standout: Positive | None = None
     neighbours: Annotated[int, Field(ge=0, le=1000)] = 0
     trigger: Positive | None = None
+    solver: Literal["mean", "released"] | None = None
 
 
 class TRPORecipe(Recipe):
@@ -52,18 +58,19 @@ class TRPORecipe(Recipe):
     value_hidden: Widths = (64,)
     log_std: Annotated[float, Field(ge=-10, le=5)] = 0.0
     learn_std: bool = False
-    batch_size: Annotated[int, Field(ge=16, le=10**6)] = 25_000
-    envs: Annotated[int, Field(ge=1, le=256)] = 10
+    batch_size: RolloutSize = 25_000
+    envs: EnvCount = 10
     gamma: Fraction = 0.995
     gae_lambda: Fraction = 0.97
     max_kl: Positive = 0.01
     damping: Positive = 0.1
-    cg_steps: Count = 10
-    backtracks: Count = 10
+    cg_steps: Iterations = 10
+    backtracks: Iterations = 10
+    line_search: Literal["kl", "halving"] | None = None  # "kl" unless given; "halving" does not test the KL limit
     value_solver: Literal["lbfgs", "adam"] = "lbfgs"
-    value_steps: Count = 25
+    value_steps: UpdateCount = 25
     value_lr: Positive = 1e-3
-    value_batch_size: Count = 128
+    value_batch_size: BatchSize = 128
     weight_decay: Weight = 1e-3
     scaling: Literal["std", "huber"] | None = None  # by default huber with a filter, and std without
     sever: Sever | None = None
@@ -75,4 +82,6 @@ class TRPORecipe(Recipe):
 
     @property
     def method(self) -> str:
-        return "trpo-sever" if self.sever else "trpo-huber" if self.robust_scaling else "trpo"
+        if self.sever:
+            return "trpo-sever"
+        return "trpo-huber" if self.robust_scaling else "trpo"

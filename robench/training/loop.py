@@ -1,57 +1,35 @@
 """What every trainer gets: progress, metrics, the best agent kept, checkpoints, and a stop on divergence."""
 
-import json
 import time
-import zipfile
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
 
-import numpy as np
 import torch
 
 from robench import envs, zoo
 from robench.errors import InputError, RunError, describe
-from robench.learning.replay_buffer import Array
 from robench.policies import Policy
-from robench.progress import progress
+from robench.progress import progress, warn
 from robench.reporting.learning import write_metrics, write_tensorboard
 from robench.rollout import HIDDEN_SEEDS, mean_return
-from robench.specs.base import FORMAT_VERSION, check_version, read_toml, validate, write_toml
-from robench.specs.card import CARD, Card, Training
+from robench.specs.base import write_toml
+from robench.specs.card import Card, Training
 from robench.specs.recipe import RECIPE, Recipe
-from robench.specs.task import Scale
 from robench.storage import files
+from robench.training import checkpoint
+from robench.training.checkpoint import CHECKPOINT, DamagedCheckpointError
+from robench.training.folder import (
+    foreign,
+    holds_finished_agent,
+    require_free_for,
+    require_no_foreign_files,
+    require_same_recipe,
+    set_aside,
+)
+from robench.training.trainer import Trainer
 
-CHECKPOINT = "checkpoint.npz"
+__all__ = ["CHECKPOINT", "Session", "Trainer"]
+
 HEALTH_EVERY = 200  # steps
-
-
-class Trainer(Protocol):
-    step: int  # environment steps so far
-    scale: Scale | None  # the threat it trains against, for the card
-    eps: float | None
-
-    @property
-    def metric_names(self) -> Sequence[str]: ...
-
-    def advance(self) -> None:
-        """Take a few steps and learn from them."""
-
-    def healthy(self) -> bool:
-        """Whether every weight and optimiser moment is finite."""
-
-    def metrics(self) -> dict[str, float]:
-        """The latest values of those of `metric_names` that apply."""
-
-    def policy(self) -> Policy:
-        """A frozen copy of the current policy, on the CPU."""
-
-    def state(self) -> dict[str, Array]:
-        """Everything that the rest of the run depends on."""
-
-    def restore(self, state: Mapping[str, Array]) -> None:
-        """Go back to a `state`."""
 
 
 class Session:
@@ -63,6 +41,8 @@ class Session:
         self.history: list[dict[str, float]] = []
         self.best: Policy = trainer.policy()
         self.began = time.monotonic()
+        # An agent that was trained to the end stays as it is, with its metrics, until this run has ended too.
+        self.replaces_at_end = holds_finished_agent(recipe, folder)
 
     def run(self) -> None:
         trainer, recipe = self.trainer, self.recipe
@@ -83,6 +63,7 @@ class Session:
         trainer.advance()
 
         def due(every: int) -> bool:
+            """Whether this advance passed a multiple of `every`, or ended the run."""
             return trainer.step // every > before // every or trainer.step >= recipe.steps
 
         if any(map(due, (HEALTH_EVERY, recipe.eval_every, recipe.checkpoint_every))) and not trainer.healthy():
@@ -107,10 +88,12 @@ class Session:
         score = mean_return(policy, self.make_env, range(HIDDEN_SEEDS, HIDDEN_SEEDS + episodes))
         row = {"step": self.trainer.step, "seconds": self._seconds(), "return": score, **self.trainer.metrics()}
         self.history.append(row)
-        if self._best_row() is row:
+        if is_best := self._best_row() is row:
             self.best = policy
-            self._save_agent(score, episodes)
-        write_metrics(self.folder, self.history, self.trainer.metric_names)
+        if not self.replaces_at_end:
+            if is_best:
+                self._save_agent(score, episodes)
+            write_metrics(self.folder, self.history, self.trainer.metric_names)
         write_tensorboard(self.folder, row)
 
     def _seconds(self) -> float:
@@ -119,6 +102,9 @@ class Session:
     def _save_agent(self, clean_return: float, episodes: int) -> None:
         recipe, best = self.recipe, self._best_row()
         assert best is not None
+        shared_by_seeds = {
+            key: value for key, value in recipe.plain().items() if key not in ("seed", "name", "pretrained")
+        }
         training = Training(
             seed=recipe.seed,
             steps=self.trainer.step,
@@ -127,7 +113,7 @@ class Session:
             clean_return=round(clean_return, 3),
             clean_episodes=episodes,
             pretrained=recipe.pretrained,
-            settings=files.digest({k: v for k, v in recipe.plain().items() if k not in ("seed", "name", "pretrained")}),
+            settings=files.digest(shared_by_seeds),
         )
         card = Card(
             name=recipe.name or self.folder.resolve().name,
@@ -142,45 +128,47 @@ class Session:
 
     def _checkpoint(self) -> None:
         header = {
-            "format_version": FORMAT_VERSION,
             "recipe": self.recipe.plain(),
             "start": self.start,
             "history": self.history,
             "seconds": self._seconds(),
         }
         best = {f"best.{name}": tensor.numpy() for name, tensor in self.best.state_dict().items()}
-        with files.atomic(self.folder / CHECKPOINT) as stream:
-            np.savez(stream, allow_pickle=False, header=np.array(json.dumps(header)), **best, **self.trainer.state())
+        checkpoint.save(self.folder / CHECKPOINT, header, best | self.trainer.state())
 
     def _resume_or_begin(self) -> None:
-        path, recipe_path = self.folder / CHECKPOINT, self.folder / RECIPE
-        if not path.exists():
-            stored = read_toml(recipe_path) if recipe_path.exists() else None
-            if stored is None and any((self.folder / name).exists() for name in (CARD, zoo.WEIGHTS)):
-                raise InputError(f"{self.folder}: holds another agent; choose another --out")
-            if stored is None:
-                write_toml(recipe_path, self.recipe)
+        """Nothing in the folder changes until every check has passed."""
+        path, damage = self.folder / CHECKPOINT, None
+        if path.exists():
+            try:
+                self._resume(path)
+            except DamagedCheckpointError as error:
+                if not (self.folder / RECIPE).exists():
+                    raise foreign(path) from None
+                damage = error
             else:
-                self._require_same_recipe(stored, recipe_path)
-            return
-        try:
-            with np.load(path, allow_pickle=False) as state:
-                header = json.loads(str(state["header"]))
-                check_version(header, path)
-                self._require_same_recipe(header["recipe"], path)
-                if header["start"] != self.start:
-                    raise InputError(f"{path}: the pretrained agent has changed since; choose another --out")
+                require_no_foreign_files(self.recipe, self.folder)
+                return
+        require_free_for(self.recipe, self.folder)
+        require_no_foreign_files(self.recipe, self.folder)
+        if damage:
+            warn(f"{damage}; it is kept as {set_aside(path).name}, and training begins again")
+        if not (self.folder / RECIPE).exists():
+            write_toml(self.folder / RECIPE, self.recipe)
+
+    def _resume(self, path: Path) -> None:
+        with checkpoint.opened(path) as (header, state):
+            require_same_recipe(self.recipe, header["recipe"], path)
+            if header["start"] != self.start:
+                raise InputError(f"{path}: the pretrained agent has changed since; choose another --out")
+            try:
                 self.trainer.restore(state)
-                self.best.load_state_dict({k: torch.from_numpy(state[f"best.{k}"]) for k in self.best.state_dict()})
-        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
-            raise InputError(f"{path}: damaged ({describe(error):.100}); delete it to train from the start") from None
+                best = {name: torch.from_numpy(state[f"best.{name}"]) for name in self.best.state_dict()}
+                self.best.load_state_dict(best)
+            except (KeyError, ValueError, RuntimeError) as error:
+                raise InputError(
+                    f"{path}: does not fit the task as it is now ({describe(error):.100}); "
+                    "delete it to train from the start"
+                ) from None
         self.history = header["history"]
         self.began -= header["seconds"]
-
-    def _require_same_recipe(self, stored: Mapping[str, object], source: Path) -> None:
-        old, new = validate(type(self.recipe), stored, source).plain(), self.recipe.plain()
-        if changed := sorted(key for key in old.keys() | new.keys() if old.get(key) != new.get(key)):
-            raise InputError(
-                f"{source}: belongs to a run with other settings ({', '.join(changed)}); repeat them to resume, "
-                "or choose another --out (`pretrained` goes on from this run's agent)"
-            )

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping
 from contextlib import closing
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +22,27 @@ from robench.training.trpo import TRPO
 TRAINERS: dict[str, Any] = {"sa-ddpg": DDPG, "sa-dqn": DQN, "trpo": TRPO}
 
 
+def _find_recipe(name: files.StrPath) -> Path:
+    path = Path(name) / RECIPE if Path(name).is_dir() else Path(name)
+    if path.is_file():
+        return path
+    if builtin := builtin_recipes().get(str(name)):
+        return builtin
+    raise InputError(f"unknown recipe {str(name)!r}; give a TOML file, or a name from `robench list recipes`")
+
+
+def _nested(dotted_key: str, value: Any) -> dict[str, Any]:
+    """`a.b = 1` as `{"a": {"b": 1}}`."""
+    key, dot, rest = dotted_key.partition(".")
+    return {key: _nested(rest, value) if dot else value}
+
+
 def load_recipe(name: files.StrPath, changes: Mapping[str, Any]) -> tuple[Recipe, Path]:
     """A recipe and its file, from a path or a zoo name, with `changes` by dotted key laid over it."""
-    path = Path(name) / RECIPE if Path(name).is_dir() else Path(name)
-    if not path.is_file() and (path := builtin_recipes().get(str(name), path)) and not path.is_file():
-        raise InputError(f"unknown recipe {str(name)!r}; give a TOML file, or a name from `robench list recipes`")
+    path = _find_recipe(name)
     content = read_toml(path)
     for key, value in changes.items():
-        content = overlay(content, reduce(lambda inner, part: {part: inner}, reversed(key.split(".")), value))
+        content = overlay(content, _nested(key, value))
     if str(content.get("trainer")) not in TRAINERS:
         raise InputError(f"{path}: {unknown('trainer', content.get('trainer'), TRAINERS)}")
     source = f"{path} with --set" if changes else path
@@ -54,7 +66,10 @@ def train(name: files.StrPath, out: Path, changes: Mapping[str, Any], device: st
         folder = zoo.locate(recipe.pretrained, Path() if "pretrained" in changes else path.parent)
         if folder is None:
             raise InputError(f"{path}: pretrained = {recipe.pretrained!r} is no agent; give its folder or zoo name")
-        pretrained, recipe = zoo.load(folder), recipe.model_copy(update={"pretrained": _seen_from(out, folder)})
+        if folder.resolve() == out.resolve():
+            raise InputError(f"{out}: holds the pretrained agent, which training would replace; choose another --out")
+        pretrained = zoo.load(folder)
+        recipe = recipe.model_copy(update={"pretrained": _seen_from(out, folder)})
     if getattr(recipe, "warmup_steps", 0) > recipe.steps:
         warn(f"{path}: the run ends within its warmup_steps, so nothing is learned")
     with compute.one_thread():

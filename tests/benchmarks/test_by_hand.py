@@ -4,6 +4,7 @@ Each case first checks that both ways give the same numbers.
 """
 
 import copy
+import statistics
 import time
 from functools import partial
 
@@ -19,6 +20,8 @@ from robench.nn.flat import FlatAdam, FlatGroup
 from robench.nn.natural import TanhNetwork
 from robench.nn.networks import mlp
 from robench.nn.pullbacks import through_autograd
+
+TURNS = 15  # the two ways take turns, so that the machine's load affects both alike
 
 
 def pullbacks(sizes, batch):
@@ -99,21 +102,31 @@ CASES = {
     "flat, 64x64, batch 256": partial(flat, [14, 64, 64, 1], 256),
     "flat, 400x300, batch 64": partial(flat, [14, 400, 300, 1], 64),
     "natural, 64 units, batch 5000": partial(natural, [11, 64, 3], 5000),
-    "crown_ibp, 64x64, batch 256, beta 0.5": partial(crown_ibp, [11, 64, 64, 3], 256, 0.5),
-    "crown_ibp, 64x64, batch 256, beta 0": partial(crown_ibp, [11, 64, 64, 3], 256, 0),
-    "crown_ibp, 400x300, batch 64, beta 0.5": partial(crown_ibp, [11, 400, 300, 3], 64, 0.5),
-    "crown_ibp, 400x300, batch 64, beta 0": partial(crown_ibp, [11, 400, 300, 3], 64, 0),
+    "crown_ibp, Hopper, 64x64, batch 64": partial(crown_ibp, [11, 64, 64, 3], 64, 0.5),
+    "crown_ibp, Walker2d, 64x64, batch 64": partial(crown_ibp, [17, 64, 64, 6], 64, 0.5),
+    "crown_ibp, Hopper, 400x300, batch 64": partial(crown_ibp, [11, 400, 300, 3], 64, 0.5),
+    "crown_ibp, Walker2d, 400x300, batch 64": partial(crown_ibp, [17, 400, 300, 6], 64, 0.5),
+    "crown_ibp, Ant, 400x300, batch 64": partial(crown_ibp, [105, 400, 300, 8], 64, 0.5),
+    "crown_ibp, IBP alone, Hopper, 400x300, batch 64": partial(crown_ibp, [11, 400, 300, 3], 64, 0),
     "convolution, the zoo's Pong, batch 32": partial(convolution, (2, 80, 80), 16, 4, 32),
 }
 
 
-@pytest.mark.benchmark(timer=time.process_time, max_time=0.3, warmup=True, warmup_iterations=5)
-@pytest.mark.parametrize("way", ["by hand", "autograd"])
+def cpu_seconds(function, calls):
+    began = time.process_time()
+    for _ in range(calls):
+        function()
+    return time.process_time() - began
+
+
 @pytest.mark.parametrize("case", CASES)
-def test_backpropagation(benchmark, case, way):
-    benchmark.group = case
+def test_backpropagation(case, capsys):
     torch.manual_seed(0)
     by_hand, autograd = CASES[case]()
     expected = autograd()
     torch.testing.assert_close(by_hand(), expected, rtol=1e-3, atol=1e-4 * float(expected.abs().max()))
-    benchmark(by_hand if way == "by hand" else autograd)
+    calls = max(2, round(5 * 0.02 / cpu_seconds(autograd, 5)))  # about 20 ms a turn
+    ratios = [cpu_seconds(autograd, calls) / cpu_seconds(by_hand, calls) for _ in range(TURNS)]
+    low, median, high = statistics.quantiles(ratios)
+    with capsys.disabled():
+        print(f"\n{case}: {median:.2f} times as fast as autograd (quartiles {low:.2f} and {high:.2f})", end=" ")

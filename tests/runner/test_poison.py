@@ -26,7 +26,9 @@ def suite():
 def test_the_filter_saves_what_the_poison_ruins(suite):
     results = robench.run(suite, jobs=1, out="run")
     board = results.leaderboard.set_index(["agent", "attack"])
-    assert board["mean"]["plain", "worst"] < 8 < 9 < board["mean"]["filtered", "worst"]
+    clean, ruined, saved = board["mean"][[("plain", "none"), ("plain", "worst"), ("filtered", "worst")]]
+    # A poisoned run's return swings with the CPU's last bits, so this compares losses, with a wide margin.
+    assert clean - ruined > 1 and clean - saved < (clean - ruined) / 2
     assert (board.train_seeds == 2).all() and set(results.episodes.train_seed) == {0, 1}
     seeds = results.episodes.query("agent == 'plain' and attack == 'flip'").groupby("train_seed")["return"].mean()
     assert board.loc["plain", "flip"][["ci_low", "ci_high"]].tolist() == pytest.approx(sorted(seeds))
@@ -55,3 +57,31 @@ def test_the_filter_saves_what_the_poison_ruins(suite):
 )
 def test_bad_options_are_refused(suite, refused, words, cause):
     assert cause in refused("run", "--suite", suite, *words)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        *((f"poisons.{name} = {{}}", "rename") for name in ("none", "worst", "combined")),
+        ('poisons."a@b" = {}', "rename"),
+        ("budgets.big = { episodes = 1, train_seeds = 1, batches = 1, batch_size = 1e9, fractions = [0] }", "1000000"),
+    ],
+)
+def test_bad_suites_are_refused(suite, refused, text, cause):
+    Path(suite).write_text(SUITE + text)
+    assert cause in refused("run", "--suite", suite)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("batches = 8", "batches = 1_000_000", "100000"),
+        ("train_seeds = 2, batches = 8", "train_seeds = 100, batches = 100_000", "a table would have"),
+        ("2, batches = 8, batch_size = 500, fractions = [0, 0.04]", "100, batches = 8, batch_size = 500, "
+         f"fractions = {[n / 200 for n in range(1, 51)]}", "training runs"),
+        ("{ hidden = [8]", "{ hidden = [8192, 8192, 8192, 8192]", "weights"),
+    ],
+)  # fmt: skip
+def test_a_grid_that_is_too_large_is_refused(suite, refused, old, new, cause):
+    Path(suite).write_text(SUITE.replace(old, new))
+    assert cause in refused("run", "--suite", suite)

@@ -12,6 +12,7 @@ from robench.attacks.gradient.pullbacks import Array
 from robench.attacks.learned.learner import Learner
 from robench.attacks.learned.stored_networks import load_network, store_network
 from robench.learning.advantages import gae
+from robench.learning.collect import as_batch
 from robench.nn.flat import FlatAdam, FlatGroup
 from robench.nn.networks import mlp
 from robench.nn.weights import Tensors
@@ -58,8 +59,7 @@ class DirectorTraining(Learner):
             shown = self.push(box, director(collector.observations), mask, self.reach)
             actions, changes = self._explored(self.push.actions(shown, mask), mask, noise)
             rounds.append(collector.step(actions, shown) | {"changes": changes})
-        rounds[-1]["ended"] = np.ones(ENVS, bool)
-        batch = {name: np.concatenate(np.stack([part[name] for part in rounds], axis=1)) for name in rounds[0]}
+        batch = as_batch(rounds)
         for name in ("observations", "next_observations"):
             batch[name] = self.inputs(batch[name])
         return batch

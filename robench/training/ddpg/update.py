@@ -35,7 +35,7 @@ class Learner:
         self.latest: dict[str, Tensor] = {}  # the last update's errors and penalties, for the metrics
 
     def tensors(self) -> dict[str, Tensor]:
-        """Everything that an update changes, as live tensors."""
+        """Everything that an update changes, sharing its memory."""
         live = {name: group.vector for name, group in self.groups.items()}
         for name, optimiser in self.optimisers.items():
             live |= {f"{name}_adam_{key}": value for key, value in optimiser.state.items()}
@@ -45,13 +45,11 @@ class Learner:
         return torch.from_numpy(self.rng.standard_normal(tuple(shape), dtype=np.float32)).to(self.scale.device)
 
     def update(self, batch: Sequence[Tensor], step: int) -> None:
-        """One critic update, and an actor and target update when one is due."""
+        """One critic update, and an actor and target update when one is due. See `Transitions` for the `batch`."""
         recipe = self.recipe
         states, actions, rewards, next_states, discounts = batch
-        eps = recipe.robust.eps.at(step) if recipe.robust else 0.0
-        bound = losses.bounder(recipe.robust.beta_at(step), recipe.robust.full_backward) if recipe.robust else None
-        robust = _Robust(self, states, eps * self.scale, bound) if eps > 0 and bound else None
-        rate = 1 - (1 - recipe.final_lr_fraction) * min(1, step / recipe.steps)
+        robust = _RobustTerms(self, states, step) if recipe.robust and recipe.robust.eps.at(step) > 0 else None
+        rate = recipe.rate_factor(step, recipe.final_lr_fraction)
 
         targets = torch.addcmul(rewards, discounts, self._next_values(next_states, robust))
         inputs = torch.cat([states, actions], 1)
@@ -68,7 +66,7 @@ class Learner:
             return
         if step >= recipe.warmup_steps + recipe.critic_warmup_steps:
             if robust and "actor_minimax" in self.strategies:
-                self.groups["actor"].gradient.zero_()
+                self.groups["actor"].gradient.zero_()  # the worst-case value takes the place of Q
             else:
                 self._set_policy_gradient(states)
             if robust:
@@ -77,7 +75,7 @@ class Learner:
         for name in self.optimisers:
             self.groups[f"target_{name}"].vector.lerp_(self.groups[name].vector, recipe.tau)
 
-    def _next_values(self, states: Tensor, robust: "_Robust | None") -> Tensor:
+    def _next_values(self, states: Tensor, robust: "_RobustTerms | None") -> Tensor:
         recipe, critics = self.recipe, self.groups["target_critics"].networks
         actions = self.groups["target_actor"].networks[0].forward(states)[-1].tanh_()
         if recipe.target_noise:
@@ -93,23 +91,26 @@ class Learner:
         return values[0] if len(values) == 1 else torch.minimum(*values)
 
     def _set_policy_gradient(self, states: Tensor) -> None:
-        """The gradient of -mean Q(s, actor(s)), plus that of half the squared outputs before tanh, weighted."""
-        acting = self.actor.forward(states)
-        actions = acting[-1].tanh()
-        valuing = self.critics[0].forward(torch.cat([states, actions], 1))
-        self.latest["value"] = valuing[-1]
-        gradient = self.critics[0].input_gradient(valuing, torch.full_like(valuing[-1], -1 / len(states)))
-        gradient = gradient[:, states.shape[1] :] * (1 - actions.square())
-        self.actor.backward(acting, gradient.add_(acting[-1], alpha=self.recipe.saturation_weight / len(states)))
+        """The gradient of mean(-Q(s, tanh(u)) + saturation_weight × |u|² / 2), where u is the actor's output."""
+        actor_trace = self.actor.forward(states)
+        actions = actor_trace[-1].tanh()
+        critic_trace = self.critics[0].forward(torch.cat([states, actions], 1))
+        self.latest["value"] = critic_trace[-1]
+        at_values = torch.full_like(critic_trace[-1], -1 / len(states))
+        at_actions = self.critics[0].input_gradient(critic_trace, at_values)[:, states.shape[1] :]
+        before_tanh = at_actions * (1 - actions.square())
+        before_tanh.add_(actor_trace[-1], alpha=self.recipe.saturation_weight / len(states))
+        self.actor.backward(actor_trace, before_tanh)
 
 
-class _Robust:
+class _RobustTerms:
     """The robust terms of one update. Each adds its gradient to the plain one that is already there."""
 
-    def __init__(self, learner: Learner, states: Tensor, radius: Tensor, bound: losses.Bounder) -> None:
+    def __init__(self, learner: Learner, states: Tensor, step: int) -> None:
         assert learner.recipe.robust is not None
         self.learner, self.settings = learner, learner.recipe.robust
-        self.box, self.bound = Box.around(states, radius), bound
+        self.box = Box.around(states, self.settings.eps.at(step) * learner.scale)
+        self.bound = losses.bounder(self.settings.beta_at(step), self.settings.full_backward)
 
     def add_critic_gradients(self) -> None:
         actor, ranges = self.learner.actor, []

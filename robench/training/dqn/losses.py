@@ -13,6 +13,8 @@ from robench.bounds.margins import differences, followed_by
 from robench.policies import masked
 from robench.threats import Box
 
+PGD_REACH = 2.5  # enough to cross the box from any start
+
 
 def next_values(target: Tensor, online: Tensor | None, mask: Tensor | None) -> Tensor:
     """The `target` values of the best allowed action, which `online` chooses in double DQN."""
@@ -31,6 +33,7 @@ def certified_margins(net: nn.Module, box: Box, chosen: Tensor, actions: int, be
 
 
 def margins_at(values: Tensor, chosen: Tensor) -> Tensor:
+    """The `chosen` action's lead over each action."""
     return values.gather(1, chosen[:, None]) - values
 
 
@@ -49,7 +52,12 @@ def cross_entropy(margins: Tensor, chosen: Tensor, mask: Tensor | None) -> Tenso
     return F.cross_entropy(masked(-margins, mask), chosen, reduction="none")
 
 
-def margin_attack(net: nn.Module, box: Box, chosen: Tensor, mask: Tensor | None, steps: int, noise: Tensor) -> Tensor:
-    """Points of `box` at which the `chosen` action's least margin is small. `noise` is uniform in ±1."""
+def margin_attack(
+    net: nn.Module, box: Box, chosen: Tensor, mask: Tensor | None, steps: int, noise: Tensor, reach: float | None = None
+) -> Tensor:
+    """Points of `box` at which the `chosen` action's least margin is small, by PGD.
+
+    It starts from `noise`, which is uniform in ±1. Its steps add up to `reach` times the box's radius.
+    """
     gradient = gradient_of(lambda points: -least(margins_at(net(points), chosen), chosen, mask).nan_to_num(posinf=0))
-    return ascend(gradient, box, box.sample(noise), steps, 2.5 / steps)
+    return ascend(gradient, box, box.sample(noise), steps, (reach or PGD_REACH) / steps)

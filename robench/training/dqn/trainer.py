@@ -2,7 +2,8 @@
 
 import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -10,25 +11,25 @@ import torch
 from torch import Tensor
 
 from robench import envs
+from robench.envs.stepper import Array
 from robench.errors import InputError
-from robench.learning.collect import Collector
 from robench.learning.frame_buffer import FrameReplay, Prioritiser
-from robench.learning.replay_buffer import Array
 from robench.policies import DiscretePolicy, masked
 from robench.specs.dqn import DQNRecipe
 from robench.specs.suite import find_listed
 from robench.specs.task import Scale
 from robench.threats import Threat
-from robench.training.dqn.networks import fresh_networks, load_pretrained
+from robench.training.dqn.networks import check_memory, fresh_networks, load_pretrained
 from robench.training.dqn.update import Batch, Learner
+from robench.training.trainer import as_arrays, copy_into, open_collector
 from robench.zoo import Agent
 
-NORMALISING_STEPS = 2000
+NORMALISING_STEPS = 2000  # observations that the normaliser is fitted to
 PIXEL_UNIT = 1 / 8  # of the pixel range: what a centred image is divided by
 
 
 class DQN:
-    """See `robench.training.loop.Trainer` for what each public method promises."""
+    """See `robench.training.trainer.Trainer` for what each public method promises."""
 
     recipe_type = DQNRecipe
     metric_names = (
@@ -50,7 +51,11 @@ class DQN:
 
         listed = find_listed(recipe.task)
         self.scale = self._threat_scale(listed.scale if listed else None)
-        self.eps = listed.eps if listed and listed.scale == self.scale else recipe.robust and recipe.robust.eps.end
+        self.eps = recipe.robust.eps.end if recipe.robust else None
+        if listed and listed.scale == self.scale:  # a recipe may train beyond the eps that its suite measures at
+            self.eps = listed.eps
+
+        check_memory(recipe, self.shape, self.actions)
         networks = fresh_networks(recipe, self.shape, self.actions)
         networks.normalise.std.fill_(self.pixels[1] if self.pixels else 1)
         self.pretrained = pretrained is not None
@@ -61,16 +66,15 @@ class DQN:
         threat = Threat.of(self.scale.state, self.shape, self.pixels, device) if self.scale else None
         self.learner = Learner(recipe, networks, threat, self.rng)
 
-        dtype, frames = np.uint8 if states.dtype == np.uint8 else np.float32, recipe.atari.frames if recipe.atari else 1
-        self.replay = FrameReplay(
-            min(recipe.buffer_size, recipe.steps), recipe.envs, self.shape, dtype, frames, self.actions
-        )
+        dtype = np.uint8 if states.dtype == np.uint8 else np.float32
+        frames = recipe.atari.frames if recipe.atari else 1
+        capacity = min(recipe.buffer_size, recipe.steps)
+        self.replay = FrameReplay(capacity, recipe.envs, self.shape, dtype, frames, self.actions)
         self.priorities = Prioritiser(self.replay, recipe.priorities.alpha) if recipe.priorities else None
-        self.collector = Collector(envs.TaskFactory(recipe.training_task), recipe.envs, self.rng, dtype)
-        if self.collector.observations.shape[1:] != self.shape:
-            raise InputError("training_env_args changes the observations; move that setting to env_args")
+        self.collector = open_collector(recipe, recipe.envs, self.rng, self.shape, dtype)
 
     def _threat_scale(self, listed: Scale | None) -> Scale | None:
+        """What eps multiplies: the recipe's scale, or else the suite's, or else the range of a pixel."""
         robust, inputs = self.recipe.robust, int(np.prod(self.shape))
         scale = Scale(state=robust.scale) if robust and robust.scale else listed
         if scale is None and self.pixels:
@@ -80,18 +84,8 @@ class DQN:
         return scale
 
     def advance(self) -> None:
-        recipe, collector = self.recipe, self.collector
-        masks, lives = envs.all_masks(collector.infos, self.actions), [info.get("lives", 0) for info in collector.infos]
-        actions = self._explore(masks)
-        columns = collector.step(actions)
-        # A terminal state's mask is never used, and some tasks allow nothing there.
-        going = [{} if over else info for over, info in zip(columns["terminated"], collector.next_infos, strict=True)]
-        if recipe.life_is_episode:
-            columns["terminated"] |= np.array([info.get("lives", 0) for info in collector.next_infos]) < lives
-        columns["rewards"] = recipe.reward_scale * (np.sign if recipe.clip_rewards else np.array)(columns["rewards"])
-        self.replay.add(actions=actions, masks=masks, next_masks=envs.all_masks(going, self.actions), **columns)
-        if self.priorities:
-            self.priorities.admit()
+        recipe = self.recipe
+        self._collect()
         self.step += recipe.envs
         if self.step < recipe.warmup_steps:
             return
@@ -100,7 +94,27 @@ class DQN:
         for _ in range(recipe.updates_per_round or recipe.envs):
             self._update()
 
+    def _collect(self) -> None:
+        """Add one step of each environment to the buffer."""
+        recipe, collector = self.recipe, self.collector
+        masks, lives = envs.all_masks(collector.infos, self.actions), _lives(collector.infos)
+        actions = self._explore(masks)
+        columns = collector.step(actions)
+        # A terminal state's mask is never used, and some tasks allow nothing there.
+        next_infos = [
+            {} if over else info for over, info in zip(columns["terminated"], collector.next_infos, strict=True)
+        ]
+        if recipe.life_is_episode:
+            columns["terminated"] |= _lives(collector.next_infos) < lives
+        if recipe.clip_rewards:
+            columns["rewards"] = np.sign(columns["rewards"])
+        columns["rewards"] = recipe.reward_scale * columns["rewards"]
+        self.replay.add(actions=actions, masks=masks, next_masks=envs.all_masks(next_infos, self.actions), **columns)
+        if self.priorities:
+            self.priorities.admit()
+
     def _explore(self, masks: Array) -> Array:
+        """Epsilon-greedy actions among those that `masks` allow. A fresh agent acts at random while it warms up."""
         warming = self.step < self.recipe.warmup_steps and not self.pretrained
         random = self.rng.random(len(masks)) < (1 if warming else self.recipe.exploration_at(self.step))
         actions: Array = np.where(masks, self.rng.random(masks.shape), -1).argmax(1)
@@ -114,13 +128,16 @@ class DQN:
         """Under adversarial training the agent acts on attacked observations, and the buffer keeps the true ones."""
         robust, learner = self.recipe.robust, self.learner
         actions = masked(learner.net(observations), masks).argmax(1)
-        if not (robust and robust.adv_ratio and (eps := robust.eps.at(self.step))):
+        eps = robust.eps.at(self.step) if robust else 0
+        if not (robust and robust.adv_ratio and eps):
             return actions
-        if (rows := self._tensor(self.rng.random(len(masks)) < robust.adv_ratio)).any():
+        rows = self._tensor(self.rng.random(len(masks)) < robust.adv_ratio)
+        if rows.any():
             assert learner.threat is not None
             shown = learner.attacked(learner.threat.around(observations[rows], eps), actions[rows], masks[rows])
             misled = masked(learner.net(shown), masks[rows]).argmax(1)
-            learner.latest["attack_success"], actions[rows] = misled != actions[rows], misled
+            learner.latest["attack_success"] = misled != actions[rows]
+            actions[rows] = misled
         return actions
 
     def _fit_normaliser(self) -> None:
@@ -131,7 +148,8 @@ class DQN:
         if self.pixels:
             normalise.std.fill_(PIXEL_UNIT * self.pixels[1])
         else:
-            normalise.std[:] = self._tensor(np.where((std := seen.std(0)) > 1e-6, std, 1))
+            std = seen.std(0)
+            normalise.std[:] = self._tensor(np.where(std > 1e-6, std, 1))
 
     def _update(self) -> None:
         recipe, replay = self.recipe, self.replay
@@ -165,20 +183,23 @@ class DQN:
         return values | {"exploration": self.recipe.exploration_at(self.step)}
 
     def policy(self) -> DiscretePolicy:
-        policy = DiscretePolicy(
-            self.learner.net, self.shape, self.actions, False, self.learner.networks.decoder or None
-        )
+        decoder = self.learner.networks.decoder or None
+        policy = DiscretePolicy(self.learner.net, self.shape, self.actions, stochastic=False, decoder=decoder)
         return copy.deepcopy(policy).cpu().requires_grad_(False)
 
-    def _live(self) -> dict[str, Tensor]:
-        kept = {name: getattr(self.priorities, name) for name in ("blocks", "sums", "highest") if self.priorities}
-        return self.learner.tensors() | {f"priorities.{name}": torch.from_numpy(kept[name]) for name in kept}
+    def _tensors(self) -> dict[str, Tensor]:
+        """Everything that training changes, sharing its memory."""
+        tensors = self.learner.tensors()
+        if self.priorities:
+            for name in ("blocks", "sums", "highest"):
+                tensors[f"priorities.{name}"] = torch.from_numpy(getattr(self.priorities, name))
+        return tensors
 
     def state(self) -> dict[str, Array]:
         return {
             "counters": np.array([self.step, self.updates]),
             "rng": np.array(json.dumps(self.rng.bit_generator.state)),
-            **{name: tensor.cpu().numpy() for name, tensor in self._live().items()},
+            **as_arrays(self._tensors()),
             **self.replay.state(),
             **self.collector.state(),
         }
@@ -186,10 +207,13 @@ class DQN:
     def restore(self, state: Mapping[str, Array]) -> None:
         self.step, self.updates = map(int, state["counters"])
         self.rng.bit_generator.state = json.loads(str(state["rng"]))
-        for name, tensor in self._live().items():
-            tensor.copy_(torch.from_numpy(state[name]))
+        copy_into(self._tensors(), state)
         self.replay.restore(state)
         self.collector.restore(state)
 
     def close(self) -> None:
         self.collector.close()
+
+
+def _lives(infos: Sequence[Mapping[str, Any]]) -> Array:
+    return np.array([info.get("lives", 0) for info in infos])

@@ -16,6 +16,8 @@ from robench.training.dqn.networks import Networks
 
 
 class Batch(NamedTuple):
+    """`Transitions` as tensors, with the allowed actions before and after, and each row's importance weight."""
+
     observations: Tensor
     actions: Tensor
     rewards: Tensor
@@ -41,10 +43,9 @@ class Learner:
         self.latest: dict[str, Tensor] = {}
 
     def tensors(self) -> dict[str, Tensor]:
-        """Everything that training changes, as live tensors."""
-        live = {name: group.vector for name, group in self.groups.items()} | dict(
-            self.networks.normalise.named_buffers()
-        )
+        """Everything that training changes, sharing its memory."""
+        live = {name: group.vector for name, group in self.groups.items()}
+        live |= dict(self.networks.normalise.named_buffers())
         for name, optimiser in self.optimisers.items():
             live |= {f"{name}_adam_{key}": value for key, value in optimiser.state.items()}
         return live
@@ -53,20 +54,22 @@ class Learner:
         self.groups["target"].vector.copy_(self.groups["head"].vector)
 
     def attacked(self, box: Box, chosen: Tensor, mask: Tensor) -> Tensor:
-        assert self.recipe.robust is not None
+        """The observations in `box` that PGD finds against the `chosen` actions."""
+        robust = self.recipe.robust
+        assert robust is not None
         noise = torch.from_numpy(2 * self.rng.random(box.centre.shape, dtype=np.float32) - 1).to(chosen.device)
-        return losses.margin_attack(self.net, box, chosen, mask, self.recipe.robust.attack_steps, noise)
+        return losses.margin_attack(self.net, box, chosen, mask, robust.attack_steps, noise, robust.attack_reach)
 
     def update(self, batch: Batch, step: int) -> Tensor:
-        """Returns the TD errors."""
-        recipe, (normalise, encoder, head, decoder) = self.recipe, self.networks
+        """One gradient step on the TD loss, the robust regulariser and the auto-encoder's loss. Returns TD errors."""
+        recipe = self.recipe
+        normalise, encoder, head, decoder = self.networks
         states, next_states = normalise(batch.observations), normalise(batch.next_observations)
         codes, next_codes = encoder(states), encoder(next_states)
         with torch.no_grad():
             online = head(next_codes) if recipe.double else None
-            goals = batch.rewards + batch.discounts * losses.next_values(
-                self.target(next_codes), online, batch.next_masks
-            )
+            next_values = losses.next_values(self.target(next_codes), online, batch.next_masks)
+            goals = batch.rewards + batch.discounts * next_values
         values = head(codes.detach())
         errors: Tensor = values.gather(1, batch.actions[:, None]).squeeze(1) - goals
         loss = (batch.weights * losses.td_loss(errors, recipe.loss)).mean()
@@ -77,18 +80,16 @@ class Learner:
         if recipe.autoencoder:
             distortion = (decoder(codes) - states).square().mean() + (decoder(next_codes) - next_states).square().mean()
             loss, self.latest["reconstruction"] = loss + distortion, distortion.detach()
-        self._descend(loss, 1 - (1 - recipe.final_lr_fraction) * min(1, step / recipe.steps))
+        self._descend(loss, recipe.rate_factor(step, recipe.final_lr_fraction))
         return errors.detach()
 
     def _penalties(self, batch: Batch, chosen: Tensor, step: int) -> Tensor:
+        """The regulariser on each of the first `penalty_rows`, which is low where no attack changes `chosen`."""
         robust = self.recipe.robust
         assert robust is not None and self.threat is not None
         rows = slice(robust.penalty_rows)
-        box, chosen, mask = (
-            self.threat.around(batch.observations[rows], robust.eps.at(step)),
-            chosen[rows],
-            batch.masks[rows],
-        )
+        box = self.threat.around(batch.observations[rows], robust.eps.at(step))
+        chosen, mask = chosen[rows], batch.masks[rows]
         if self.teacher and robust.anchor is not None:
             with torch.no_grad():
                 values = masked(self.teacher(box.centre), mask)
@@ -110,9 +111,8 @@ class Learner:
         for gradient in gradients:
             gradient.zero_()
         torch.autograd.backward(loss)
-        self.latest["gradient_norm"] = norm = (
-            torch.stack([gradient.dot(gradient) for gradient in gradients]).sum().sqrt()
-        )
+        norm = torch.stack([gradient.dot(gradient) for gradient in gradients]).sum().sqrt()
+        self.latest["gradient_norm"] = norm
         if 0 < recipe.gradient_clip < norm:
             for gradient in gradients:
                 gradient *= recipe.gradient_clip / norm

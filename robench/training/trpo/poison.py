@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from robench.learning.replay_buffer import Array
+from robench.envs.stepper import Array
 from robench.specs.trpo import Poison
 
 HALVINGS = 6  # an adaptive attacker tries delta, and this many halvings of it
@@ -21,12 +21,22 @@ def poisoned(
     rewards: Array, segments: Array, poison: Poison, rng: np.random.Generator, progress: Callable[[Array], float]
 ) -> Poisoned:
     """`segments` numbers each row's episode. `progress` tells how much the learner would gain from given rewards."""
-    count = round(poison.fraction * len(rewards))
-    if poison.place == "episodes":
-        rows = (rng.random(segments[-1] + 1) < poison.fraction)[segments]
-    else:
-        rows = (np.arange(len(rewards)) if poison.place == "first" else rng.permutation(len(rewards))) < count
+    rows = _chosen_rows(segments, poison, rng)
     signal = rewards if poison.rewards == "flip" else rng.standard_normal(len(rewards))
-    deltas = poison.delta / 2.0 ** np.arange(HALVINGS + 1 if poison.adaptive and rows.any() else 1)
-    options = [Poisoned(np.where(rows, -delta * signal, rewards), rows, float(delta)) for delta in deltas]
-    return min(options, key=lambda option: progress(option.rewards)) if len(options) > 1 else options[0]
+
+    def with_delta(delta: float) -> Poisoned:
+        return Poisoned(np.where(rows, -delta * signal, rewards), rows, delta)
+
+    if not (poison.adaptive and rows.any()):
+        return with_delta(poison.delta)
+    options = (with_delta(poison.delta / 2**halvings) for halvings in range(HALVINGS + 1))
+    return min(options, key=lambda option: progress(option.rewards))
+
+
+def _chosen_rows(segments: Array, poison: Poison, rng: np.random.Generator) -> Array:
+    """A mask of the rows to corrupt."""
+    if poison.place == "episodes":
+        chosen_episodes: Array = rng.random(segments[-1] + 1) < poison.fraction
+        return chosen_episodes[segments]
+    ranks = np.arange(len(segments)) if poison.place == "first" else rng.permutation(len(segments))
+    return ranks < round(poison.fraction * len(segments))

@@ -27,14 +27,16 @@ class Gradients(Protocol):
 
 
 class Filtered(NamedTuple):
+    """A mask of the samples that stay, and a start for the solver of the policy's step."""
+
     kept: Tensor
     direction: Tensor | None = None
 
 
 def suspicious(advantages: Tensor, settings: Sever) -> bool:
     """Whether robustly standardised `advantages` call for the filter."""
-    sizes = advantages.abs()
-    return bool(sizes.max() > (settings.trigger or 0) * sizes.quantile(TYPICAL_QUANTILE))
+    magnitudes = advantages.abs()
+    return bool(magnitudes.max() > (settings.trigger or 0) * magnitudes.quantile(TYPICAL_QUANTILE))
 
 
 def outlier_scores(gradients: Gradients, residuals: Tensor, kept: Tensor) -> Tensor:
@@ -44,7 +46,9 @@ def outlier_scores(gradients: Gradients, residuals: Tensor, kept: Tensor) -> Ten
         along = residuals * gradients.times(direction / direction.norm().clamp(min=1e-30)) * kept
         return (along - along.sum() / kept.sum()) * kept
 
-    projections = projected(gradients.weighted(residuals**3 * kept / residuals.abs().max().clamp(min=1e-10) ** 2))
+    # Power iteration, from a start that leans towards the largest residuals.
+    largest = residuals.abs().max().clamp(min=1e-10)
+    projections = projected(gradients.weighted(residuals**3 * kept / largest**2))
     for _ in range(POWER_STEPS):
         projections = projected(gradients.weighted(residuals * projections / len(kept)))
     return projections.square()
@@ -53,23 +57,41 @@ def outlier_scores(gradients: Gradients, residuals: Tensor, kept: Tensor) -> Ten
 def sever(gradients: Gradients, advantages: Tensor, segments: Tensor, settings: Sever, damping: float) -> Filtered:
     """Which samples to keep, and the last round's natural gradient. `segments` numbers each row's episode."""
     kept, direction = torch.ones_like(advantages, dtype=torch.bool), None
-    quota = math.ceil(len(kept) * settings.assumed / 2)
+    released = settings.solver == "released"
+    half_of_assumed = len(kept) * settings.assumed / 2
+    quota = round(half_of_assumed) if released else math.ceil(half_of_assumed)
     for _ in range(settings.rounds if quota else 0):
-        weights = kept / kept.sum()
-        direction = conjugate_gradient(
-            lambda x, weights=weights: gradients.weighted(weights * gradients.times(x)) + damping * x,  # type: ignore[misc]
-            gradients.weighted(weights * advantages),
-            SOLVER_STEPS,
+        direction = _regression(
+            gradients, advantages, kept, damping, summed=released, start=direction if released else None
         )
         scores = outlier_scores(gradients, gradients.times(direction) - advantages, kept)
         highest, rows = scores.masked_fill(~kept, -1).topk(quota)
         if settings.standout:
             rows = rows[highest > settings.standout * scores[kept].quantile(TYPICAL_QUANTILE)]
-        near = (rows[:, None] + torch.arange(-settings.neighbours, settings.neighbours + 1).to(rows)).clamp(
-            0, len(kept) - 1
-        )
-        remaining = kept.index_fill(0, near[segments[near] == segments[rows, None]], False)
-        if not len(rows) or remaining.sum() < len(kept) / 10:
+        remaining = kept.index_fill(0, _with_neighbours(rows, segments, settings.neighbours), False)
+        if not len(rows) or remaining.sum() < len(kept) / 10:  # an update needs some samples
             break
         kept = remaining
     return Filtered(kept, direction)
+
+
+def _regression(
+    gradients: Gradients, advantages: Tensor, kept: Tensor, damping: float, summed: bool, start: Tensor | None
+) -> Tensor:
+    """Solves (M + damping) x = mean(g A) over the kept samples. M is the mean of g gᵀ, or their sum if `summed`.
+
+    The sum makes x smaller by about the batch's size, so that the residuals are nearly the advantages themselves.
+    """
+    mean = kept / kept.sum()
+    weights = kept.to(mean) if summed else mean
+
+    def product(x: Tensor) -> Tensor:
+        return gradients.weighted(weights * gradients.times(x)) + damping * x
+
+    return conjugate_gradient(product, gradients.weighted(mean * advantages), SOLVER_STEPS, start)
+
+
+def _with_neighbours(rows: Tensor, segments: Tensor, reach: int) -> Tensor:
+    """`rows`, and those up to `reach` steps from one of them in the same episode."""
+    near = (rows[:, None] + torch.arange(-reach, reach + 1).to(rows)).clamp(0, len(segments) - 1)
+    return near[segments[near] == segments[rows, None]]

@@ -1,6 +1,7 @@
 """The TRPO trainer: collect a batch from many environments, let the attacker poison it, filter it, and update."""
 
 import json
+import math
 from collections.abc import Mapping
 
 import gymnasium as gym
@@ -9,60 +10,187 @@ import torch
 from torch import Tensor, nn
 
 from robench import envs
+from robench.envs.stepper import Array
 from robench.errors import InputError, RunError
-from robench.learning.collect import Collector
+from robench.learning.collect import as_batch
 from robench.learning.distributions import Categorical, Distribution, Gaussian
-from robench.learning.replay_buffer import Array
+from robench.learning.moments import RunningMoments
+from robench.nn import compute
 from robench.nn.natural import TanhNetwork
 from robench.nn.networks import Normalise, describe_layers
 from robench.policies import ContinuousPolicy, DiscretePolicy, Policy
 from robench.progress import warn
 from robench.specs.trpo import TRPORecipe
+from robench.training import memory
+from robench.training.trainer import as_arrays, copy_into, open_collector
 from robench.training.trpo.poison import poisoned
 from robench.training.trpo.update import Batch, Update, Values
 from robench.zoo import Agent
 
-CLIP = 5.0
+CLIP = 5.0  # of normalised inputs
 FORBIDDEN = -1e4  # a logit whose action is never drawn
 
 
 class TRPO:
-    """See `robench.training.loop.Trainer` for what each public method promises."""
+    """See `robench.training.trainer.Trainer` for what each public method promises."""
 
     recipe_type = TRPORecipe
     metric_names = ("true_return", "kl", "step_taken", "huber_failed", "poisoned", "dropped", "caught", "delta")
     scale, eps = None, None
 
     def __init__(self, recipe: TRPORecipe, device: torch.device, pretrained: Agent | None) -> None:
-        self.recipe, self.device, self.step = recipe, device, 0
+        self.recipe, self.device, self.step = recipe, compute.with_float64(device), 0
+        if self.device != device:
+            warn(f"TRPO needs 64-bit floats, which {device} lacks, so it runs on the CPU")
         self.rng, generator = np.random.default_rng(recipe.seed), torch.Generator().manual_seed(recipe.seed)
         self.attacker_rng = np.random.default_rng([recipe.seed, 1])
+
         with envs.make(recipe.task) as env:
             shape, self.space = env.observation_space.shape or (), env.action_space
         if len(shape) == 1 and isinstance(self.space, gym.spaces.Discrete) and self.space.start == 0:
-            self.actions, free = int(self.space.n), 0
+            self.actions, learned_stds = int(self.space.n), 0
             self.distribution: Distribution = Categorical()
         elif len(shape) == 1 and isinstance(self.space, gym.spaces.Box) and len(self.space.shape) == 1:
-            self.actions, free = self.space.shape[0], self.space.shape[0] * recipe.learn_std
+            self.actions = self.space.shape[0]
+            learned_stds = self.actions if recipe.learn_std else 0
             self.distribution = Gaussian(None if recipe.learn_std else recipe.log_std)
         else:
             raise InputError(f"TRPO needs flat observations, and flat Box or Discrete actions, unlike {recipe.env}")
-        self.network = TanhNetwork([*shape, *recipe.hidden, self.actions], free)
-        self.vector = self.network.fresh(generator, recipe.log_std).to(device)
-        self.values = Values(recipe, shape[0], generator, device)
-        self.seen, self.mean, self.variance = np.zeros(()), np.zeros(shape), np.ones(shape)
-        self.totals = np.zeros(recipe.envs)  # of the episodes that are under way
-        self.latest: dict[str, float] = {}
-        self._warned = False
+        _check_memory(recipe, shape[0], self.actions)
+
+        self.network = TanhNetwork([*shape, *recipe.hidden, self.actions], learned_stds)
+        self.vector = self.network.fresh(generator, recipe.log_std).to(self.device)  # the policy's weights
+        self.values = Values(recipe, shape[0], generator, self.device)
+        self.inputs = RunningMoments(shape)
         if pretrained:
             self._copy_weights(pretrained)
-        self.collector = Collector(envs.TaskFactory(recipe.training_task), recipe.envs, self.rng)
-        if self.collector.observations.shape[1:] != shape:
-            raise InputError("training_env_args changes the observations; move that setting to env_args")
+
+        self.totals = np.zeros(recipe.envs)  # the true returns so far of the episodes that are under way
+        self.latest: dict[str, float] = {}
+        self._warned = False
+        self.collector = open_collector(recipe, recipe.envs, self.rng, shape)
+
+    def advance(self) -> None:
+        recipe, columns = self.recipe, self._collect()
+        if not all(np.isfinite(column).all() for column in columns.values()):
+            raise RunError(
+                f"{recipe.env} gave a non-finite observation or reward by step {self.step + recipe.batch_size}"
+            )
+        # An update must see the inputs as the policy saw them. A fresh policy hardly depends on its inputs, though,
+        # so the first batch can set their units at once.
+        first_batch = not self.inputs.seen
+        if first_batch:
+            self.inputs.add(columns["observations"])
+        states = self._states(columns["observations"])
+        batch = Batch(
+            states=states,
+            actions=self._tensor(columns["actions"]),
+            barred=self._tensor(columns["barred"]),
+            values=self.values(states),
+            next_values=self.values(self._states(columns["next_observations"])) * ~columns["terminated"],
+            stops=columns["ended"],
+        )
+        update = Update(recipe, self.network, self.distribution, self.vector, batch)
+        self._learn(update, columns["rewards"].astype(float))
+        if not first_batch:
+            self.inputs.add(columns["observations"])
+        self.step += len(states)
+
+    def _collect(self) -> dict[str, Array]:
+        """Columns whose rows run environment after environment. On a few rows NumPy acts faster than torch."""
+        recipe, collector, space = self.recipe, self.collector, self.space
+        vector = self.vector.cpu()
+        *hidden, (last_weight, last_bias) = [(w.T.numpy(), b.numpy()) for w, b in self.network.layers(vector)]
+        log_stds = np.tile(vector[len(vector) - self.network.free :].numpy(), (recipe.envs, 1))  # empty unless learned
+        mean, std = self.inputs.mean.astype(np.float32), self.inputs.std
+        rounds, returns = [], []
+        for _ in range(math.ceil(recipe.batch_size / recipe.envs)):
+            x = np.minimum(np.maximum((collector.observations - mean) / std, -CLIP), CLIP)
+            for weight, bias in hidden:
+                x = np.tanh(x @ weight + bias)
+            outputs = x @ last_weight + last_bias
+            if isinstance(space, gym.spaces.Box):
+                barred = np.zeros((len(x), 1), np.float32)
+                actions = self.distribution.sample(
+                    np.hstack([outputs, log_stds]) if log_stds.size else outputs, self.rng
+                )
+                columns = collector.step(np.minimum(np.maximum(actions, space.low), space.high))
+            else:
+                barred = np.where(envs.all_masks(collector.infos, self.actions), 0, np.float32(FORBIDDEN))
+                actions = self.distribution.sample(outputs + barred, self.rng)
+                columns = collector.step(actions)
+            rounds.append(columns | {"actions": actions, "barred": barred})
+            self.totals += columns["rewards"]
+            if (ended := columns["ended"]).any():
+                returns += self.totals[ended].tolist()
+                self.totals[ended] = 0
+        self.latest = {"true_return": float(np.mean(returns))} if returns else {}
+        return as_batch(rounds)
+
+    def _learn(self, update: Update, true_rewards: Array) -> None:
+        def true_gain(rewards: Array) -> float:
+            """What a step taken on `rewards` would gain by the true ones. An adaptive attacker minimises this."""
+            true_advantages = update.advantages(true_rewards, self.recipe.gae_lambda)
+            _, step = update.full_step(update.defended(rewards))
+            return float((true_advantages - true_advantages.mean()) @ update.scores.times(step).cpu().numpy())
+
+        batch = update.batch
+        attack = poisoned(true_rewards, batch.segments, self.recipe.poison, self.attacker_rng, true_gain)
+        defended = update.defended(attack.rewards)
+        if defended.huber_failed and not self._warned:
+            warn("a Huber fit failed, so the advantages' median and mean distance stand in; see huber_failed")
+            self._warned = True
+
+        kept = defended.filtered.kept
+        returns = batch.values + update.advantages(attack.rewards, lam=1)
+        self.values.fit(batch.states[kept], self._tensor(returns).float()[kept], self.rng)
+        stepped = update.stepped(defended)
+        if stepped:
+            self.vector, self.latest["kl"] = stepped
+
+        dropped = ~kept.cpu().numpy()
+        self.latest |= {
+            "poisoned": int(attack.rows.sum()),
+            "dropped": int(dropped.sum()),
+            "caught": int((attack.rows & dropped).sum()),
+            "step_taken": int(stepped is not None),
+            "huber_failed": int(defended.huber_failed),
+        }
+        if attack.rows.any():
+            self.latest["delta"] = attack.delta
+
+    def _states(self, observations: Array) -> Tensor:
+        return self._tensor(((observations - self.inputs.mean.astype(np.float32)) / self.inputs.std).clip(-CLIP, CLIP))
+
+    def _tensor(self, values: Array) -> Tensor:
+        return torch.from_numpy(values).to(self.device)
+
+    def healthy(self) -> bool:
+        return all(bool(tensor.isfinite().all()) for tensor in self._tensors().values())
+
+    def metrics(self) -> dict[str, float]:
+        return dict(self.latest)
+
+    def policy(self) -> Policy:
+        vector, shape = self.vector.cpu(), self.inputs.mean.shape
+        normalise = Normalise(torch.tensor(self.inputs.mean), torch.tensor(self.inputs.std))
+        layers: list[nn.Module] = [normalise, nn.Hardtanh(-CLIP, CLIP)]
+        for weight, bias in self.network.layers(vector):
+            linear = nn.Linear(weight.shape[1], len(weight), device="meta")
+            linear.load_state_dict({"weight": weight.clone(), "bias": bias.clone()}, assign=True)
+            layers += [linear, nn.Tanh()]
+        net = nn.Sequential(*layers[:-1]).requires_grad_(False)
+        if not isinstance(self.space, gym.spaces.Box):
+            return DiscretePolicy(net, shape, self.actions, stochastic=True)
+        log_std = vector[-self.actions :] if self.recipe.learn_std else torch.full([self.actions], self.recipe.log_std)
+        low, high = torch.tensor(self.space.low), torch.tensor(self.space.high)
+        return ContinuousPolicy(net, shape, low, high, "clip", std=log_std.exp())
 
     def _copy_weights(self, agent: Agent) -> None:
+        """Take the agent's policy and normaliser. The value function starts afresh."""
         net, policy = agent.policy.net, agent.policy
-        if (found := describe_layers(net)) != (wanted := describe_layers(self.policy().net)):
+        found, wanted = describe_layers(net), describe_layers(self.policy().net)
+        if found != wanted:
             raise InputError(
                 f"pretrained: {agent.origin} has the layers {list(found)}, and the recipe needs {list(wanted)}; "
                 "set env and hidden to match"
@@ -73,134 +201,46 @@ class TRPO:
         self.vector[: len(weights)] = weights
         if self.network.free and isinstance(policy, ContinuousPolicy) and policy.std is not None:
             self.vector[len(weights) :] = policy.std.log()
-        self.mean[:], self.variance[:] = normalise.mean.numpy(), normalise.std.numpy() ** 2
-        self.seen[...] = agent.card.training.steps if agent.card.training else self.recipe.batch_size
+        self.inputs.mean[:], self.inputs.variance[:] = normalise.mean.numpy(), normalise.std.numpy() ** 2
+        self.inputs.seen[...] = agent.card.training.steps if agent.card.training else self.recipe.batch_size
 
-    def _std(self) -> Array:
-        return np.where(self.variance > 1e-12, np.sqrt(self.variance), 1).astype(np.float32)
-
-    def _observe(self, observations: Array) -> None:
-        share, shift = (
-            len(observations) / (self.seen + len(observations)),
-            observations.mean(0, dtype=float) - self.mean,
-        )
-        self.variance[:] = (1 - share) * (self.variance + share * shift**2) + share * observations.var(0, dtype=float)
-        self.mean += share * shift
-        self.seen += len(observations)
-
-    def _states(self, observations: Array) -> Tensor:
-        return self._tensor(((observations - self.mean.astype(np.float32)) / self._std()).clip(-CLIP, CLIP))
-
-    def _tensor(self, values: Array) -> Tensor:
-        return torch.from_numpy(values).to(self.device)
-
-    def _collect(self) -> dict[str, Array]:
-        """Columns whose rows run environment after environment. On a few rows NumPy acts faster than torch."""
-        collector, space, rounds, finished = self.collector, self.space, [], []
-        *hidden, last = [(w.T.cpu().numpy(), b.cpu().numpy()) for w, b in self.network.layers(self.vector)]
-        free = np.tile(self.vector[len(self.vector) - self.network.free :].cpu().numpy(), (self.recipe.envs, 1))
-        mean, std = self.mean.astype(np.float32), self._std()
-        for _ in range(-(-self.recipe.batch_size // self.recipe.envs)):
-            x = np.minimum(np.maximum((collector.observations - mean) / std, -CLIP), CLIP)
-            for weight, bias in hidden:
-                x = np.tanh(x @ weight + bias)
-            outputs, barred = x @ last[0] + last[1], np.zeros((len(x), 1), np.float32)
-            if isinstance(space, gym.spaces.Box):
-                actions = self.distribution.sample(np.hstack([outputs, free]) if free.size else outputs, self.rng)
-                columns = collector.step(np.minimum(np.maximum(actions, space.low), space.high))
-            else:
-                barred = np.where(envs.all_masks(collector.infos, self.actions), 0, np.float32(FORBIDDEN))
-                columns = collector.step(actions := self.distribution.sample(outputs + barred, self.rng))
-            rounds.append(columns | {"actions": actions, "barred": barred})
-            self.totals += columns["rewards"]
-            if (ended := columns["ended"]).any():
-                finished += self.totals[ended].tolist()
-                self.totals[ended] = 0
-        self.latest = {"true_return": float(np.mean(finished))} if finished else {}
-        rounds[-1]["ended"] = np.ones_like(ended)
-        return {name: np.concatenate(np.stack([part[name] for part in rounds], axis=1)) for name in rounds[0]}
-
-    def advance(self) -> None:
-        recipe, columns = self.recipe, self._collect()
-        if not all(np.isfinite(column).all() for column in columns.values()):
-            raise RunError(
-                f"{recipe.env} gave a non-finite observation or reward by step {self.step + recipe.batch_size}"
-            )
-        if first := not self.seen:  # the fresh policy hardly depends on its inputs, so their units may still change
-            self._observe(columns["observations"])
-        states = self._states(columns["observations"])
-        next_values = self.values(self._states(columns["next_observations"])) * ~columns["terminated"]
-        actions, barred = self._tensor(columns["actions"]), self._tensor(columns["barred"])
-        batch = Batch(states, actions, barred, self.values(states), next_values, columns["ended"])
-        self._learn(
-            Update(recipe, self.network, self.distribution, self.vector, batch), columns["rewards"].astype(float)
-        )
-        if not first:
-            self._observe(columns["observations"])
-        self.step += len(states)
-
-    def _learn(self, update: Update, true_rewards: Array) -> None:
-        def progress(rewards: Array) -> float:
-            true_advantages = update.advantages(true_rewards, self.recipe.gae_lambda)
-            change = update.scores.times(update.full_step(update.defended(rewards))[1]).cpu().numpy()
-            return float((true_advantages - true_advantages.mean()) @ change)
-
-        batch = update.batch
-        rewards, rows, delta = poisoned(true_rewards, batch.segments, self.recipe.poison, self.attacker_rng, progress)
-        defended = update.defended(rewards)
-        if defended.huber_failed and not self._warned:
-            warn("a Huber fit failed, so the advantages' median and mean distance stand in; see huber_failed")
-            self._warned = True
-        kept, goals = defended.filtered.kept, batch.values + update.advantages(rewards, lam=1)
-        self.values.fit(batch.states[kept], self._tensor(goals).float()[kept], self.rng)
-        if stepped := update.stepped(defended):
-            self.vector, self.latest["kl"] = stepped
-        dropped = ~kept.cpu().numpy()
-        counts = {"poisoned": rows.sum(), "dropped": dropped.sum(), "caught": (rows & dropped).sum()}
-        events = {"step_taken": stepped is not None, "huber_failed": defended.huber_failed}
-        self.latest |= {name: int(value) for name, value in (counts | events).items()}
-        self.latest |= {"delta": delta} if rows.any() else {}
-
-    def healthy(self) -> bool:
-        return all(bool(tensor.isfinite().all()) for tensor in self._live().values())
-
-    def metrics(self) -> dict[str, float]:
-        return dict(self.latest)
-
-    def policy(self) -> Policy:
-        layers: list[nn.Module] = [
-            Normalise(torch.tensor(self.mean), torch.tensor(self._std())),
-            nn.Hardtanh(-CLIP, CLIP),
-        ]
-        for weight, bias in self.network.layers(vector := self.vector.cpu()):
-            layers += [linear := nn.Linear(weight.shape[1], len(weight), device="meta"), nn.Tanh()]
-            linear.load_state_dict({"weight": weight.clone(), "bias": bias.clone()}, assign=True)
-        net = nn.Sequential(*layers[:-1]).requires_grad_(False)
-        if not isinstance(self.space, gym.spaces.Box):
-            return DiscretePolicy(net, self.mean.shape, self.actions, stochastic=True)
-        log_std = vector[-self.actions :] if self.recipe.learn_std else torch.full([self.actions], self.recipe.log_std)
-        low, high = torch.tensor(self.space.low), torch.tensor(self.space.high)
-        return ContinuousPolicy(net, self.mean.shape, low, high, "clip", std=log_std.exp())
-
-    def _live(self) -> dict[str, Tensor]:
-        arrays = {name: torch.from_numpy(getattr(self, name)) for name in ("seen", "mean", "variance", "totals")}
-        adam = {f"values_adam_{name}": tensor for name, tensor in self.values.optimiser.state.items()}
-        return arrays | adam | {"policy": self.vector, "values": self.values.flat.vector}
+    def _tensors(self) -> dict[str, Tensor]:
+        """Everything that training changes, sharing its memory."""
+        inputs = self.inputs
+        arrays = {"seen": inputs.seen, "mean": inputs.mean, "variance": inputs.variance, "totals": self.totals}
+        return {
+            **{name: torch.from_numpy(array) for name, array in arrays.items()},
+            **{f"values_adam_{name}": tensor for name, tensor in self.values.optimiser.state.items()},
+            "policy": self.vector,
+            "values": self.values.flat.vector,
+        }
 
     def state(self) -> dict[str, Array]:
         return {
             "step": np.array(self.step),
             "rng": np.array(json.dumps([rng.bit_generator.state for rng in (self.rng, self.attacker_rng)])),
-            **{name: tensor.cpu().numpy() for name, tensor in self._live().items()},
+            **as_arrays(self._tensors()),
             **self.collector.state(),
         }
 
     def restore(self, state: Mapping[str, Array]) -> None:
         self.step = int(state["step"])
         self.rng.bit_generator.state, self.attacker_rng.bit_generator.state = json.loads(str(state["rng"]))
-        for name, tensor in self._live().items():
-            tensor.copy_(torch.from_numpy(state[name]))
+        copy_into(self._tensors(), state)
         self.collector.restore(state)
 
     def close(self) -> None:
         self.collector.close()
+
+
+def _check_memory(recipe: TRPORecipe, inputs: int, actions: int) -> None:
+    policy, value = [inputs, *recipe.hidden, actions], [inputs, *recipe.value_hidden, 1]
+    memory.check_weights(memory.dense_weights(policy) + memory.dense_weights(value), "hidden or value_hidden")
+    memory.check_update(3 * recipe.batch_size * (sum(policy) + sum(value)), "batch_size, hidden or value_hidden")
+    if recipe.value_solver == "lbfgs":  # it keeps 25 vectors of 64-bit floats
+        memory.check_update(50 * memory.dense_weights(value), "value_hidden, or set value_solver = 'adam'")
+    else:  # all the minibatches' rows are drawn at once, as 64-bit integers
+        numbers = recipe.value_batch_size * (2 * recipe.value_steps + 3 * sum(value))
+        memory.check_update(numbers, "value_steps, value_batch_size or value_hidden")
+    if recipe.sever:  # an informed filter may assume up to a half, and then a round drops a quarter of the batch
+        memory.check_update(recipe.batch_size * 2 * (2 * recipe.sever.neighbours + 1), "batch_size or sever.neighbours")

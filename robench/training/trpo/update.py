@@ -8,15 +8,15 @@ import scipy.optimize
 import torch
 from torch import Tensor
 
-from robench.learning import advantages as estimates
+from robench.envs.stepper import Array
+from robench.learning.advantages import gae, standardised
 from robench.learning.distributions import Distribution
-from robench.learning.replay_buffer import Array
 from robench.nn.flat import FlatAdam, FlatVector
 from robench.nn.natural import Scores, TanhNetwork, conjugate_gradient
 from robench.specs.trpo import TRPORecipe
 from robench.training.trpo.sever import Filtered, sever, suspicious
 
-SHRINK = 0.7
+SHRINK = 0.7  # of the step, each time that the line search backtracks
 ACCEPTED_SHARE = 0.1  # of the gain that the gradient promises
 
 
@@ -32,10 +32,13 @@ class Batch(NamedTuple):
 
     @property
     def segments(self) -> Array:
+        """Each row's episode, numbered from 0."""
         return np.asarray(np.cumsum(self.stops) - self.stops)
 
 
 class Defended(NamedTuple):
+    """A batch's standardised advantages, and what the filter made of them."""
+
     advantages: Tensor
     filtered: Filtered
     huber_failed: bool
@@ -54,17 +57,18 @@ class Update:
 
     def advantages(self, rewards: Array, lam: float) -> Array:
         batch = self.batch
-        return estimates.gae(rewards, batch.values, batch.next_values, batch.stops, self.recipe.gamma, lam)
+        return gae(rewards, batch.values, batch.next_values, batch.stops, self.recipe.gamma, lam)
 
     def defended(self, rewards: Array) -> Defended:
+        """The advantages of `rewards`, after the recipe's defences."""
         recipe, raw = self.recipe, self.advantages(rewards, self.recipe.gae_lambda)
-        scaled, failed = estimates.standardised(raw, recipe.robust_scaling)
+        scaled, failed = standardised(raw, recipe.robust_scaling)
         advantages = torch.from_numpy(scaled).to(self.vector)
         if recipe.sever and suspicious(advantages, recipe.sever):
             segments = torch.from_numpy(self.batch.segments).to(advantages.device)
             return Defended(advantages, sever(self.scores, advantages, segments, recipe.sever, recipe.damping), failed)
-        if recipe.sever:
-            advantages = torch.from_numpy(estimates.standardised(raw, robust=False)[0]).to(self.vector)
+        if recipe.sever:  # not triggered, so exactly as plain TRPO
+            advantages = torch.from_numpy(standardised(raw, robust=False)[0]).to(self.vector)
         return Defended(advantages, Filtered(torch.ones_like(advantages, dtype=torch.bool)), failed)
 
     def full_step(self, defended: Defended) -> tuple[Tensor, Tensor]:
@@ -73,32 +77,36 @@ class Update:
 
         def fisher(direction: Tensor) -> Tensor:
             change = self.distribution.fisher(self.outputs, self.network.push(self.vector, self.trace, direction))
-            return (
-                self.network.pull(self.vector, self.trace, weights[:, None] * change) + self.recipe.damping * direction
-            )
+            product = self.network.pull(self.vector, self.trace, weights[:, None] * change)
+            return product + self.recipe.damping * direction
 
         gradient = self.scores.weighted(weights * defended.advantages)
         direction = conjugate_gradient(fisher, gradient, self.recipe.cg_steps, defended.filtered.direction)
         curvature = direction @ fisher(direction)
-        return gradient, direction * (2 * self.recipe.max_kl / curvature).sqrt() if curvature > 0 else 0 * gradient
+        if not curvature > 0:
+            return gradient, 0 * gradient
+        return gradient, direction * (2 * self.recipe.max_kl / curvature).sqrt()
 
     @cached_property
     def _log_probabilities(self) -> Tensor:
         return self.distribution.log_probability(self.outputs, self.batch.actions)
 
     def stepped(self, defended: Defended) -> tuple[Tensor, float] | None:
-        """New weights and their KL divergence over the whole batch, or None if no step gains within the limit."""
-        (gradient, step), kept = self.full_step(defended), defended.filtered.kept
-        for _ in range(self.recipe.backtracks):
-            outputs = self.network.forward(self.vector + step, self.batch.states)[-1] + self.batch.barred
-            ratios = self.distribution.log_probability(outputs, self.batch.actions) - self._log_probabilities
-            gain, kl = (
-                (ratios.expm1() * defended.advantages)[kept].mean(),
-                self.distribution.kl(self.outputs, outputs).mean(),
-            )
-            if kl <= self.recipe.max_kl and ACCEPTED_SHARE * (gradient @ step).abs() < gain < torch.inf:
+        """The line search: new weights and their KL divergence over the whole batch, or None if no step will do.
+
+        A step must gain enough, and keep to the KL limit. The `halving` search asks only for the gain.
+        """
+        recipe, batch = self.recipe, self.batch
+        shrink, kl_limit = (0.5, torch.inf) if recipe.line_search == "halving" else (SHRINK, recipe.max_kl)
+        gradient, step = self.full_step(defended)
+        for _ in range(recipe.backtracks):
+            outputs = self.network.forward(self.vector + step, batch.states)[-1] + batch.barred
+            log_ratios = self.distribution.log_probability(outputs, batch.actions) - self._log_probabilities
+            gain = (log_ratios.expm1() * defended.advantages)[defended.filtered.kept].mean()
+            kl = self.distribution.kl(self.outputs, outputs).mean()
+            if kl <= kl_limit and ACCEPTED_SHARE * (gradient @ step).abs() < gain < torch.inf:
                 return self.vector + step, float(kl)
-            step = SHRINK * step
+            step = shrink * step
         return None
 
 
@@ -123,7 +131,8 @@ class Values:
     def fit(self, states: Tensor, goals: Tensor, rng: np.random.Generator) -> None:
         recipe, vector = self.recipe, self.flat.vector
         if recipe.value_solver == "adam":
-            for rows in torch.from_numpy(rng.integers(len(states), size=(recipe.value_steps, recipe.value_batch_size))):
+            minibatches = rng.integers(len(states), size=(recipe.value_steps, recipe.value_batch_size))
+            for rows in torch.from_numpy(minibatches):
                 self.flat.gradient.copy_(self.loss(vector, states[rows], goals[rows])[1])
                 self.optimiser.step(recipe.value_lr)
             return
@@ -133,6 +142,5 @@ class Values:
             return float(value), gradient.double().cpu().numpy()
 
         start, limit = vector.double().cpu().numpy(), {"maxiter": recipe.value_steps}
-        vector.copy_(
-            torch.from_numpy(scipy.optimize.minimize(loss, start, jac=True, method="L-BFGS-B", options=limit).x)
-        )
+        found = scipy.optimize.minimize(loss, start, jac=True, method="L-BFGS-B", options=limit)
+        vector.copy_(torch.from_numpy(found.x))
