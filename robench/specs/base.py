@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -83,10 +84,16 @@ def _keys(model: type[Spec]) -> set[str]:
 
 def read_toml(path: Path) -> dict[str, Any]:
     """A TOML file's content."""
+    text = files.read_text(path, limit=4 << 20)
     try:
-        return tomllib.loads(files.read_text(path, limit=4 << 20))
+        return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path}: not valid TOML: {error}; correct that line") from None
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
+        # With escapes, so that a pasted curly quote or no-break space shows.
+        raise InputError(f"{path}: not valid TOML: {error}; correct the line {line[:80]!a}") from None
+    except RecursionError:
+        raise InputError(f"{path}: is nested too deeply; check that it is the right file") from None
 
 
 def write_toml(path: Path, spec: Spec) -> None:

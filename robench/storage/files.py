@@ -89,7 +89,7 @@ def read_json(path: Path) -> dict[str, Any]:
     """A file that holds one JSON object."""
     try:
         content = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: not valid JSON ({error}); correct or restore the file") from error
     if not isinstance(content, dict):
         raise InputError(f"{path}: expected a JSON object; check that it is the right file")

@@ -8,9 +8,10 @@ from safetensors.torch import load_file, save_file
 
 from robench.errors import InputError
 from robench.nn import weights
+from robench.specs.base import read_toml
 from robench.specs.card import read_card
 from robench.specs.manifest import Manifest
-from robench.storage import formats, records
+from robench.storage import files, formats, records
 from tests.support import ROOT
 
 RELEASED = ROOT / "tests/released"
@@ -83,3 +84,19 @@ def test_a_file_without_a_checksum_opens_unless_one_is_required():
     assert weights.load(Path("tensors")) == {"a": torch.ones(1)}
     with pytest.raises(InputError, match="checksum"):
         weights.load(Path("tensors"), require_checksum=True)
+
+
+@pytest.mark.parametrize(
+    ("read", "text", "cause"),
+    [
+        (read_toml, "a = 1\nb =\xa02\n", r"line 2.*'b =\\xa02'"),
+        (read_toml, "a = 1\nb = [1,\n", r"'b = \[1,'"),
+        (read_toml, "a = " + "[" * 5000, "nested too deeply"),
+        (files.read_json, "[" * 100_000, "not valid JSON"),
+    ],
+    ids=["no-break space", "cut off", "deep TOML", "deep JSON"],
+)
+def test_a_file_that_does_not_parse_is_refused_with_its_cause(read, text, cause):
+    files.write(Path("file"), text)
+    with pytest.raises(InputError, match=cause):
+        read(Path("file"))
