@@ -91,7 +91,7 @@ MOVED_NAMES = {
         "runner.playing": "BATCH_EPISODES BATCH_INPUTS HUGE_EPISODES HUGE_EPS Played",
         "runner.certifying": "CERTIFIED_EPISODES",
     },
-    "runner.playing": {"runner.certifying": "CONSTANT SAMPLED"},
+    "runner.playing": {"certificates.states": "CONSTANT", "runner.certifying": "SAMPLED"},
     "runner.threat_settings": {"runner.threat_settings": "exposures=for_agents"},
     "specs.manifest": {"specs.manifest": "Entry=AgentRecord Exposure=ThreatSettings Protocol=RunSettings"},
     "training.dqn": {"training.dqn.trainer": "NORMALISING_STEPS PIXEL_UNIT"},

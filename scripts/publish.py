@@ -6,7 +6,7 @@
 
 With --from, the runs are not made, but taken from the folders that the board's commands wrote earlier. A board keeps
 its CSV files, run.json, the Markdown, each task's main plot and any other that the docs link to. Of its weights and
-prepared attacks it keeps those that the zoo does not ship, so it can serve as a baseline.
+prepared attacks it keeps those that the zoo does not ship, so it can serve as a baseline. It keeps no witnesses.
 
 RELEASE is the folder of the SA-MDP paper's code. The CSV has that paper's Table 6, in the columns env, family, eps,
 attack and paper_mean.

@@ -2,9 +2,11 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 from tests.support import ROOT
 
+RELEASED = ROOT / "tests/released"
 PROGRAM = """
 import logging, os, random, signal, sys, warnings
 
@@ -41,11 +43,11 @@ import robench
 
 released = sys.argv[1]
 robench.train(f"{released}/ddpg.toml", out="trained")
-robench.run(
-    f"{released}/suite.toml", agent="trained", attack=["sarsa", "director", "learned"], episodes=2, jobs=1, out="run"
-)
+attacks = ["sarsa", "director", "learned", "search"]
+robench.run("suite.toml", agent="trained", attack=attacks, episodes=2, jobs=1, out="run")
+robench.verify("run")
 robench.check("run", "run")
-robench.certify(f"{released}/agents/dqn", suite=f"{released}/suite.toml")
+robench.certify(f"{released}/agents/dqn", suite="suite.toml")
 for name, value in state().items():
     if value != before[name]:
         print(name, "changed from", before[name], "to", value)
@@ -58,6 +60,8 @@ assert state()["allocator"] or not allocator._tuned, "the hook must notice what 
 
 
 def test_training_measuring_and_checking_change_no_setting_of_the_process():
-    done = subprocess.run([sys.executable, "-c", PROGRAM, ROOT / "tests/released"], capture_output=True, text=True)
+    suite = (RELEASED / "suite.toml").read_text().replace("steps = 4000", "steps = 1000")
+    Path("suite.toml").write_text(suite + "[budgets.standard.search]\nsteps = 200\n")
+    done = subprocess.run([sys.executable, "-c", PROGRAM, RELEASED], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout == ""

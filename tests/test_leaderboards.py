@@ -34,7 +34,7 @@ def test_a_board_is_complete_and_finds_its_weights_and_attacks(board):
         assert stored_agents.prepared(board, record).keys() == record.prepared.keys()
 
 
-def test_a_finished_run_is_published_slim_and_serves_as_a_baseline(monkeypatch):
+def test_a_finished_run_is_published_slim_and_serves_as_a_baseline(monkeypatch, blank_plots):
     monkeypatch.syspath_prepend(ROOT / "scripts")
     script = runpy.run_path(ROOT / "scripts/publish.py")
     monkeypatch.setattr(sys, "argv", ["publish.py", "mujoco-linf", "--from", "run"])
@@ -46,6 +46,6 @@ def test_a_finished_run_is_published_slim_and_serves_as_a_baseline(monkeypatch):
     script["main"]()
     board = Path("leaderboards/mujoco-linf")
     others = {path.name for path in board.iterdir() if path.suffix not in (".csv", ".md")}
-    assert others == {"run.json", "Reacher-v5.png"}
+    assert list(Path("run/witnesses").glob("*.npz")) and others == {"run.json", "Reacher-v5.png"}
     assert (board / "episodes.csv").read_bytes() == Path("run/episodes.csv").read_bytes()
     assert robench.check(board, agent="Reacher-v5/plain", jobs=1).passed

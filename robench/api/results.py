@@ -97,6 +97,7 @@ def report(*folders: StrPath, out: StrPath | None = None) -> Results:
         *folders: The folders of finished runs, which must have followed the same settings.
         out: The folder to write; by default the run's own, or `results/report` for several.
     """
+    from robench.reporting.folder import claim
     from robench.reporting.merging import merge
 
     if not folders:
@@ -110,4 +111,5 @@ def report(*folders: StrPath, out: StrPath | None = None) -> Results:
         if held.protocol != runs[0].manifest.protocol or not all(_covered(entry, merged) for entry in held.agents):
             raise InputError(f"{target}: holds other results, which would be lost; choose another --out")
     with files.exclusive(target):
+        claim(target)
         return Results(merge(_named_apart(_named_by_task_args(runs)), target, pdf=True))

@@ -11,7 +11,7 @@ from robench.progress import warn
 from robench.reporting import export, page, tables
 from robench.specs.base import FORMAT_VERSION, Spec, validate
 from robench.specs.manifest import MANIFEST, REPLAY, Manifest
-from robench.storage import files, records, replacing
+from robench.storage import files, records, replacing, witnesses
 from robench.storage.records import Run
 
 WRITTEN = ".robench-files.json"  # lists the files of the folder that robench may replace
@@ -32,7 +32,8 @@ def publish(run: Run, pdf: bool = False) -> Path:
     """Write every file of `run`, remove those that only the folder's earlier run had, and return the folder.
 
     On an error the earlier run stays whole. So it does if some of the work of `run` failed: then the files go to
-    the subfolder `FAILED_RUN`.
+    the subfolder `FAILED_RUN`. Weights, prepared attacks and witnesses have hashes for names, so those of both runs
+    lie side by side until the new run's tables are in place.
     """
     replacing.roll_back(run.folder)
     if any(record.failed for record in run.manifest.agents) and (run.folder / MANIFEST).exists():
@@ -43,6 +44,8 @@ def publish(run: Run, pdf: bool = False) -> Path:
     _write(run, pdf)
     for name in set().union(*map(replay_files, earlier)) - replay_files(run.manifest):
         _remove(run.folder / name, ["weights.safetensors", "agent.toml"])
+    with suppress(OSError):  # leftovers do no harm
+        witnesses.prune(run.folder, run.manifest.agents)
     if written := _written_files(run.folder / FAILED_RUN):
         _remove(run.folder / FAILED_RUN, written)
     return run.folder
@@ -51,6 +54,9 @@ def publish(run: Run, pdf: bool = False) -> Path:
 def claim(folder: Path) -> None:
     """Refuse, before any work, a folder in which a run would destroy the user's files. Hold its lock for this."""
     replacing.roll_back(folder)
+    for path in (folder / name for name in (".jobs", REPLAY, witnesses.WITNESSES, FAILED_RUN)):
+        if path.exists() and not path.is_dir():
+            files.require_ours(path, signature=None)
     files.require_ours(folder / ".jobs" / ".gitignore", "*\n")
     _require_replaceable(folder, OF_EVERY_RUN)
 

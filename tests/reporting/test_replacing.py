@@ -5,6 +5,7 @@ import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -36,7 +37,9 @@ def write_own(*names):
         files.write(OUT / name, "my own work")
 
 
-@pytest.mark.parametrize("name", [*folder.OF_EVERY_RUN, ".jobs/.gitignore", "tables.md/notes.txt"])
+@pytest.mark.parametrize(
+    "name", [*folder.OF_EVERY_RUN, ".jobs/.gitignore", "replay", "witnesses", "tables.md/notes.txt"]
+)
 def test_a_folder_is_refused_before_any_work_if_a_users_file_is_in_the_way(name, suite, refused):
     write_own(name)
     line = refused("run", "--suite", suite, "--agent", save_tracker(Path("agent")), "--jobs", 1, "--out", OUT)
@@ -144,3 +147,29 @@ def test_a_failed_run_is_written_beside_the_earlier_one_until_one_succeeds():
     written = folder.publish(replace(run, manifest=run.manifest.model_copy(update={"agents": failed})))
     assert records.load(written).manifest.agents == failed and before.items() < contents().items()
     assert folder.publish(run) == OUT and contents() == before and not written.exists()
+
+
+def test_witnesses_go_only_when_their_run_has_been_replaced(suite, monkeypatch):
+    def run(seed, attack="random"):
+        robench.run(suite, agent="agent", attack=attack, eps=0.1, episodes=2, seed=seed, jobs=1, out=OUT)
+        return {entry.file for entry in records.load_manifest(OUT).agents[0].witnesses}
+
+    save_tracker(Path("agent"))
+    write_own("witnesses/witness-mine.npz", "witnesses/.gitignore")
+    first = run(seed=0)
+    with pytest.raises(robench.RunError, match="failed-run"):
+        run(seed=1, attack=["random", "tests.support:Cheat"])
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(replacing, "replace_with_drafts", Mock(side_effect=KeyboardInterrupt))
+        run(seed=2)
+    assert first and len(robench.witness(OUT, "tracker", 0.1, 0).actions) == 10
+    last = run(seed=3)
+    assert set(replacing.names_in(OUT / "witnesses")) == last | {"witness-mine.npz", ".gitignore"} and last != first
+    assert (OUT / "witnesses/.gitignore").read_text() == "my own work"
+
+
+def test_a_report_copies_nothing_into_a_folder_that_it_refuses():
+    write_own("tables.md")
+    with pytest.raises(robench.InputError, match="robench did not write"):
+        robench.report(RELEASED / "run", out=OUT)
+    assert set(contents()) <= {"tables.md", files.LOCK}
