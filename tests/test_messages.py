@@ -6,10 +6,12 @@ from pathlib import Path
 
 import pytest
 
+import robench
 from robench import progress
 from robench.runner.execution.jobs import Job
 from robench.runner.execution.workers import Resources, Workers
 from robench.runner.provenance import differences
+from tests.support import Track, tracker
 
 LOGGER = logging.getLogger("robench")
 
@@ -53,6 +55,15 @@ def test_deprecations_are_shown_only_for_debugging(debug, shown, monkeypatch, re
     with progress.command_line():
         noisy()
     assert len(recwarn) == shown and recwarn[-1].category is UserWarning
+
+
+def test_a_call_from_python_shows_no_deprecation_either(suite, recwarn):
+    def make_env():
+        noisy()
+        return Track()
+
+    robench.certify(tracker(), 0.1, env=make_env, suite=suite)
+    assert {warning.category for warning in recwarn} == {UserWarning}
 
 
 def test_a_workers_messages_go_to_the_drivers_logger_and_its_deprecations_nowhere(capfd, monkeypatch):

@@ -9,7 +9,7 @@ from robench import importers, zoo
 from robench.api.setup import Files, many
 from robench.errors import InputError
 from robench.policies import Policy
-from robench.progress import warn
+from robench.progress import hidden_deprecations, warn
 from robench.specs.base import read_toml
 from robench.specs.card import CARD, Card
 from robench.storage import files
@@ -17,11 +17,13 @@ from robench.storage.files import StrPath
 from robench.training import registry
 
 
+@hidden_deprecations()
 def load_agent(path: StrPath, *, vecnormalize: StrPath | None = None) -> Policy:
     """The frozen policy of an agent's folder, a zoo name or a checkpoint. It takes raw observations."""
     return importers.open_policy(path, vecnormalize)
 
 
+@hidden_deprecations()
 def import_agent(
     file: StrPath,
     *,
@@ -40,7 +42,7 @@ def import_agent(
     if agent.card.policy is None:
         raise InputError(f"{file}: a module of your own cannot be stored without its code; give it as --agent instead")
     imported = (folder / CARD).exists() and read_toml(folder / CARD).get("source")
-    if not imported and any((folder / name).exists() for name in (CARD, zoo.WEIGHTS)):
+    if not imported and any((folder / name).exists() for name in (CARD, zoo.WEIGHTS, zoo.RELEASED_SARSA)):
         raise InputError(f"{folder}: holds an agent that was not imported, and would be lost; choose another --out")
     if imported:
         warn(f"{folder}: replacing the agent that was imported there before")
@@ -50,6 +52,7 @@ def import_agent(
     return card
 
 
+@hidden_deprecations()
 def train(recipe: StrPath, *, out: StrPath, changes: Mapping[str, Any] | None = None, device: str = "cpu") -> Card:
     """Train an agent into `out`, or go on from the checkpoint there. `changes` replace settings by dotted key."""
     return registry.train(recipe, Path(out), changes or {}, device).card

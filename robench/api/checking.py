@@ -10,7 +10,7 @@ from robench import gate
 from robench.errors import InputError, RobenchError
 from robench.gate import Tolerances, Verdict
 from robench.gate.verdict import Finding
-from robench.progress import warn
+from robench.progress import hidden_deprecations, warn
 from robench.specs.base import validate
 from robench.specs.manifest import MANIFEST
 from robench.storage import files, records
@@ -24,6 +24,7 @@ DEFAULTS = Tolerances()
 CHECK_MARK = ".check"
 
 
+@hidden_deprecations()
 def check(
     baseline: StrPath,
     run: StrPath | None = None,

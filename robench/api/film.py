@@ -12,6 +12,7 @@ from robench.api import selecting
 from robench.attacks import Attack, Target
 from robench.errors import InputError, RunError, describe, unknown
 from robench.nn import compute
+from robench.progress import hidden_deprecations
 from robench.reporting.text import number
 from robench.rollout import Episode, play
 from robench.runner import Plan, Workspace, stored_agents
@@ -28,6 +29,7 @@ FRAME_MILLISECONDS = 50
 
 
 @compute.one_thread()
+@hidden_deprecations()
 def replay(
     run: StrPath,
     *,

@@ -14,7 +14,7 @@ from robench.api.setup import AttackLike, Files, many
 from robench.errors import InputError
 from robench.importers import AgentLike, EnvLike
 from robench.nn import compute
-from robench.progress import warn
+from robench.progress import hidden_deprecations, warn
 from robench.reporting.folder import CERTIFICATES_START, claim, publish
 from robench.runner import Workspace
 from robench.runner import poison as poison_runner
@@ -29,6 +29,7 @@ from robench.storage.records import CERTIFICATES, CertificateRow, load_manifest
 
 
 @compute.one_thread()
+@hidden_deprecations()
 def run(
     suite: StrPath = DEFAULT_SUITE,
     *,
@@ -100,6 +101,7 @@ def _warn_of_replacing(folder: Path, keys: set[tuple[str, str]]) -> None:
 
 
 @compute.one_thread()
+@hidden_deprecations()
 def certify(
     agent: AgentLike | Sequence[AgentLike],
     eps: float | str | Sequence[float | str] | None = None,

@@ -13,7 +13,7 @@ from robench.api import selecting
 from robench.errors import InputError
 from robench.importers import AgentLike, EnvLike
 from robench.nn import compute, weights
-from robench.progress import progress, warn
+from robench.progress import hidden_deprecations, progress, warn
 from robench.reporting import text
 from robench.rollout import verification
 from robench.runner import stored_agents
@@ -78,6 +78,7 @@ class Verification:
 
 
 @compute.one_thread()
+@hidden_deprecations()
 def verify(run_dir: StrPath, *, agent: AgentLike | None = None, env: EnvLike | None = None) -> Verification:
     """Play every witness of a run with plain Gymnasium and the plain policy. A false one raises no error.
 
