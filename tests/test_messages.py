@@ -1,3 +1,4 @@
+import io
 import logging
 import sys
 import warnings
@@ -11,7 +12,7 @@ from robench import progress
 from robench.runner.execution.jobs import Job
 from robench.runner.execution.workers import Resources, Workers
 from robench.runner.provenance import differences
-from tests.support import Track, tracker
+from tests.support import Track, save_tracker, tracker
 
 LOGGER = logging.getLogger("robench")
 
@@ -39,6 +40,12 @@ def test_messages_reach_stderr_once_and_can_be_silenced_or_redirected(capsys, mo
     monkeypatch.setattr(LOGGER, "handlers", [*LOGGER.handlers, kept := BufferingHandler(9)])
     talk()
     assert capsys.readouterr().err == "" and [record.levelname for record in kept.buffer] == ["INFO", "WARNING"]
+
+
+def test_a_name_that_the_terminal_cannot_show_is_escaped(suite, command, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", narrow := io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
+    assert command("certify", "--suite", suite, "--agent", save_tracker(Path("agent"), name="日")).code == 0
+    assert b"\\u65e5" in narrow.buffer.getvalue()
 
 
 def noisy():

@@ -1,5 +1,6 @@
 """The list of commands, and how a failure becomes a message and an exit code."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -42,6 +43,8 @@ def _start(
 def main() -> None:
     """Every failure becomes one line and an exit code; ROBENCH_DEBUG=1 shows the traceback instead."""
     tune_allocator()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows cannot take every agent's name
+        sys.stdout.reconfigure(errors="backslashreplace")
     with progress.command_line():
         sys.exit(_exit_code())
 
