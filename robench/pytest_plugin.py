@@ -1,4 +1,7 @@
-"""The `robench_check` fixture. pytest loads this file in every run, so it imports nothing heavy until used."""
+"""The `robench_check` fixture. pytest loads this file in every run, so it imports nothing heavy until used.
+
+Annotations are quoted, since pytest 6 does not export these classes.
+"""
 
 import tempfile
 import warnings
@@ -18,7 +21,7 @@ PROTOCOL = {"suite", "budget", "episodes", "attack", "eps", "seed", "stochastic"
 PATHS = {"agent", "config", "vecnormalize", "suite"}
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def pytest_addoption(parser: "pytest.Parser") -> None:
     text = "accept each agent given to robench_check as its baseline, and make the baselines that are missing"
     parser.getgroup("robench").addoption("--robench-update", action="store_true", help=text)
 
@@ -31,7 +34,7 @@ def _from_root(root: Path, value: Any) -> Any:
 
 
 @pytest.fixture
-def robench_check(request: pytest.FixtureRequest, tmp_path: Path) -> Callable[..., "Verdict"]:
+def robench_check(request: "pytest.FixtureRequest", tmp_path: Path) -> Callable[..., "Verdict"]:
     """`robench.check`, failing the test on a regression. It also takes the options that shape a new baseline."""
     update, root = request.config.getoption("--robench-update"), request.config.rootpath
 
@@ -59,6 +62,8 @@ def robench_check(request: pytest.FixtureRequest, tmp_path: Path) -> Callable[..
             raise pytest.fail.Exception(str(error), pytrace=False) from None
         for warning in verdict.warnings:
             warnings.warn(warning, stacklevel=2)
+        if verdict.passed and verdict.undecided and not verdict.updated:
+            warnings.warn(f"{verdict}; strict=True would fail this test", stacklevel=2)
         if not (verdict.passed or verdict.updated):
             pytest.fail(str(verdict), pytrace=False)
         return verdict

@@ -1,14 +1,14 @@
-"""Intervals and tests on episode returns."""
+"""Intervals and tests on episode returns. SciPy is slow to import, so each function imports what it needs."""
 
-import math
 from collections.abc import Sequence
-from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-RESAMPLES = 2000
+RESAMPLES, SIGN_FLIPS = 2000, 2048
 CONFIDENCE = 0.95
+STAKES = np.array([0.15, 0.3, 0.6, 0.9])  # the shares of its wealth that a bettor risks on each round
 
 
 class Summary(NamedTuple):
@@ -22,53 +22,69 @@ class Summary(NamedTuple):
 
 def summarise(returns: Sequence[float]) -> Summary:
     """The mean with its 95% percentile bootstrap interval, the same on every call."""
+    from scipy.stats import bootstrap
+
     values = np.asarray(returns, dtype=float)
     mean = float(values.mean())
     if len(values) < 2:
         return Summary(mean, None, None, None)
-    means = values[np.random.default_rng(0).integers(len(values), size=(RESAMPLES, len(values)))].mean(axis=1)
-    low, high = np.quantile(means, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
+    low, high = bootstrap(
+        [values],
+        np.mean,
+        n_resamples=RESAMPLES,
+        confidence_level=CONFIDENCE,
+        method="percentile",
+        random_state=np.random.default_rng(0),
+    ).confidence_interval
     return Summary(mean, float(values.std(ddof=1)), min(float(low), mean), max(float(high), mean))
 
 
 def stratified_iqm(strata: Sequence[Sequence[float]]) -> tuple[float, float | None, float | None]:
     """The mean of the middle half of all values, and its 95% interval from resampling within each stratum.
 
-    This follows Agarwal et al. (NeurIPS 2021). Strata of one value each give no interval.
+    This follows Agarwal et al. (NeurIPS 2021). Strata of one value each give no interval. SciPy's bootstrap refuses
+    even one such stratum, so the resampling is done here.
     """
-    rng, cut = np.random.default_rng(0), sum(map(len, strata)) // 4
-    drawn = [np.vstack([values, rng.choice(values, (RESAMPLES, len(values)))]) for values in strata]
-    means = np.sort(np.hstack(drawn), axis=1)[:, cut : -cut or None].mean(axis=1)
+    from scipy.stats import trim_mean
+
+    iqm = float(trim_mean(np.concatenate(strata), 0.25))
     if all(len(values) == 1 for values in strata):
-        return float(means[0]), None, None
-    low, high = np.quantile(means[1:], [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
-    return float(means[0]), float(low), float(high)
+        return iqm, None, None
+    rng = np.random.default_rng(0)
+    resampled = np.hstack([rng.choice(values, (RESAMPLES, len(values))) for values in strata])
+    low, high = np.quantile(trim_mean(resampled, 0.25, axis=1), [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
+    return iqm, float(low), float(high)
 
 
-def drop_p_value(drops: Sequence[float]) -> float:
-    """The one-sided paired t-test's p-value that the mean drop is not positive. Without spread, its sign decides."""
-    from scipy.special import stdtr
+def evidence_of_gain(gains: ArrayLike, clips: Sequence[float] = (1.0,)) -> float:
+    """Evidence that independent `gains` tend to be positive: the mean wealth of bettors who start with 1.
 
-    values = np.asarray(drops, dtype=float)
-    spread = float(values.std(ddof=1)) if len(values) > 1 else 0.0
-    if spread == 0:
-        return float(values.mean() <= 0)
-    return float(stdtr(len(values) - 1, -values.mean() / spread * math.sqrt(len(values))))
-
-
-def holm(p_values: Sequence[float]) -> list[float]:
-    """P-values adjusted for their number by Holm's step-down method."""
-    adjusted, largest = [1.0] * len(p_values), 0.0
-    for rank, index in enumerate(np.argsort(p_values, kind="stable")):
-        adjusted[index] = largest = min(1.0, max(largest, (len(p_values) - rank) * p_values[index]))
-    return adjusted
+    There is one bettor for each of `STAKES` and `clips`. On each round it wins its stake times the gain, in units of
+    its clip and cut off at -1 and 1. If the clipped gains have a mean of at most 0, the chance that the evidence ever
+    reaches 1 / alpha is at most alpha, however often one looks (Ville's inequality). Raising any gain never lowers
+    the evidence, which does not hold for a t-test.
+    """
+    clipped = np.clip(np.asarray(gains, dtype=float) / np.array(clips)[:, None], -1, 1)
+    log_wealth = np.log1p(STAKES[:, None, None] * clipped).sum(axis=-1)
+    return float(np.exp(np.minimum(log_wealth, 500)).mean())
 
 
-def episodes_needed(drop: float, spread: float, alpha: float, power: float = 0.8) -> float:
-    """How many pairs, whose differences have the standard deviation `spread`, show a true `drop` as significant."""
-    if spread == 0:
-        return 2
-    if drop <= spread * 1e-6:
-        return math.inf
-    z_alpha, z_power = NormalDist().inv_cdf(1 - alpha), NormalDist().inv_cdf(power)
-    return max(2, math.ceil(((z_alpha + z_power) * spread / drop) ** 2 + z_alpha**2 / 2))  # Guenther's t correction
+def chance_of_gain(gains: ArrayLike) -> float:
+    """The p-value of a mean this high, if each gain were as likely to have the other sign. It is exact up to 11 gains.
+
+    Raising any gain never raises it.
+    """
+    from scipy.stats import permutation_test
+
+    values = np.asarray(gains, dtype=float)
+    if len(values) < 2:
+        return 0.5 if values.sum() > 0 else 1.0
+    test = permutation_test(
+        [values],
+        np.mean,
+        permutation_type="samples",
+        n_resamples=SIGN_FLIPS,
+        alternative="greater",
+        random_state=np.random.default_rng(0),
+    )
+    return float(test.pvalue)

@@ -1,28 +1,42 @@
+import itertools
+
 import numpy as np
 import pytest
-from scipy import stats as scipy_stats
 
 from robench import stats
 
 
-def test_the_interval_agrees_with_scipys_bootstrap():
-    values = np.random.default_rng(0).exponential(size=50)
-    expected = scipy_stats.bootstrap([values], np.mean, method="percentile", random_state=0).confidence_interval
-    assert stats.summarise(values)[2:] == pytest.approx(tuple(expected), rel=0.02)
+def test_the_interval_of_a_large_sample_is_the_normal_one():
+    values = np.random.default_rng(0).normal(size=400)
+    half_width = 1.96 * values.std() / 20
+    assert stats.summarise(values)[2:] == pytest.approx(values.mean() + half_width * np.array([-1, 1]), abs=0.01)
     assert stats.summarise([3.0]) == (3.0, None, None, None)
+    assert stats.summarise([3.0, 3.0]) == (3.0, 0, 3.0, 3.0)
 
 
-def test_the_p_value_agrees_with_scipys_paired_test():
-    old, new = np.random.default_rng(0).normal(size=(2, 12))
-    assert stats.drop_p_value(old - new) == pytest.approx(scipy_stats.ttest_rel(old, new, alternative="greater").pvalue)
-    assert [stats.drop_p_value([drop] * 3) for drop in (1.0, 0.0, -1.0)] == [0, 1, 1]
+def test_bets_on_a_fair_game_are_fair():
+    """Over all sequences of symmetric gains, however large, the mean evidence is exactly 1."""
+    sequences = itertools.product([-7, -0.3, 0.3, 7], repeat=4)
+    assert np.mean([stats.evidence_of_gain(gains, clips=(0.2, 1)) for gains in sequences]) == pytest.approx(1)
 
 
-def test_holm():
-    assert stats.holm([0.01, 0.04, 0.03, 0.005]) == pytest.approx([0.03, 0.06, 0.06, 0.02])
+def test_looking_after_every_round_keeps_the_error_below_alpha():
+    games = np.random.default_rng(0).standard_cauchy((300, 60))
+    alarms = [any(stats.evidence_of_gain(gains[:count]) >= 10 for count in range(1, 61)) for gains in games]
+    assert 0 < np.mean(alarms) <= 0.1
 
 
-def test_the_episodes_needed_give_the_stated_power():
-    count = stats.episodes_needed(drop=1, spread=2, alpha=0.0125)
-    draws = np.random.default_rng(0).normal(1, 2, (2000, count))
-    assert np.mean([stats.drop_p_value(drops) < 0.0125 for drops in draws]) == pytest.approx(0.8, abs=0.04)
+def test_the_chance_of_a_gain_counts_the_signs_that_give_as_much():
+    gains = np.random.default_rng(0).normal(0.5, 1, 8)
+    sums = np.array(list(itertools.product([-1, 1], repeat=8))) @ gains
+    assert stats.chance_of_gain(gains) == pytest.approx(np.mean(sums >= gains.sum() - 1e-9))
+    assert stats.chance_of_gain([2.0]) == 0.5
+
+
+@pytest.mark.parametrize("count", [6, 30])
+def test_raising_a_gain_never_weakens_the_case_for_one(count):
+    rng = np.random.default_rng(0)
+    for gains in rng.normal(0.3, 1, (5, count)):
+        raised = gains + 1000 * (rng.random(count) < 0.2)
+        assert stats.chance_of_gain(raised) <= stats.chance_of_gain(gains)
+        assert stats.evidence_of_gain(raised) >= stats.evidence_of_gain(gains)

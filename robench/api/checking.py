@@ -1,5 +1,6 @@
 """`check`. Comparing two stored runs needs no torch, so what does is imported late."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -14,6 +15,7 @@ from robench.progress import hidden_deprecations, warn
 from robench.specs.base import validate
 from robench.specs.manifest import MANIFEST
 from robench.storage import files, records
+from robench.storage.falsified import upgrade_falsified
 from robench.storage.files import StrPath
 from robench.storage.records import Run
 
@@ -22,6 +24,9 @@ if TYPE_CHECKING:
 
 DEFAULTS = Tolerances()
 CHECK_MARK = ".check"
+# How robench's own summaries begin, so that they are told from a user's notes that merely mention the command.
+JUNIT_START = re.compile(rb'<\?xml[^>]*>\s*<testsuites>\s*<testsuite [^>]*name="robench check"')
+MARKDOWN_START = re.compile(rb"## robench check (passed all|failed|left) \d")
 
 
 @hidden_deprecations()
@@ -38,6 +43,8 @@ def check(
     rate_tolerance: float = DEFAULTS.rate_tolerance,
     min_clean: float | None = None,
     min_worst: float | Mapping[float, float] | Mapping[str, float] | None = None,
+    max_episodes: int = DEFAULTS.max_episodes,
+    strict: bool = False,
     update: bool = False,
     env_args: Mapping[str, Any] | None = None,
     config: StrPath | Sequence[StrPath] | None = None,
@@ -47,9 +54,33 @@ def check(
     junit: StrPath | None = None,
     markdown: StrPath | None = None,
 ) -> Verdict:
-    """Judge a finished `run`, or an `agent` under the baseline's own protocol. A regression raises no error.
+    """Judge an `agent`, measured as the baseline's was, or a finished `run`. A regression raises no error.
 
-    The arguments are the options of `robench check`.
+    The verdict is true when nothing failed. Unless `strict`, some of its checks may then be `undecided`.
+
+    Args:
+        baseline: The folder of an earlier run.
+        run: The folder of a finished run to judge, in place of `agent`. Nothing is played then.
+        agent: One or several new agents: a folder, a zoo name, a checkpoint, a torch module or `package.module:name`.
+        env: The task of a checkpoint or module, as a Gymnasium id or a function. By default the baseline's.
+        against: The name of the baseline's agent that the new one succeeds, where that is unclear.
+        tolerance: The share of a return that may be lost. Early failures may rise by half of it.
+        alpha: The chance of error that the tests on returns may take: of any false alarm in the whole check, and of
+            passing a drop of twice the tolerance.
+        certificate_tolerance: The share by which the certified l2 may grow, and the certified return may fall.
+        rate_tolerance: How far the certified rate may fall.
+        min_clean: A floor on the mean clean return.
+        min_worst: A floor on the mean worst-case return: one for every eps, or a mapping from eps to floor.
+        max_episodes: The most seeds on which each side plays, the baseline's included, for a check that is undecided.
+        strict: Whether a check that stays undecided fails.
+        update: Whether to accept the new run as the baseline, even a regression.
+        env_args: Keyword arguments for the task. By default the baseline's.
+        config: The configuration file of a checkpoint that needs one, or one for each such agent.
+        vecnormalize: The VecNormalize statistics of a Stable-Baselines3 agent, or a file for each such agent.
+        jobs: How many processes play. By default one for each core.
+        out: The folder for the new run and the summaries.
+        junit: The file for the JUnit summary. By default junit.xml in `out`.
+        markdown: The file for the Markdown summary. By default summary.md in `out`.
     """
     if (run is None) == (no_agent := agent is None or (isinstance(agent, list | tuple) and not agent)):
         raise InputError("give either a run's folder or --agent, and not both")
@@ -62,18 +93,20 @@ def check(
         "rate_tolerance": rate_tolerance,
         "min_clean": min_clean,
         "min_worst": min_worst,
+        "max_episodes": max_episodes,
+        "strict": strict,
     }
     limits, folder = validate(Tolerances, settings, "options"), Path(out)
     if folder.resolve() == Path(baseline).resolve():
         raise InputError(f"{folder}: --out would overwrite the baseline; choose another, and use --update-baseline")
     summaries = Path(junit or folder / "junit.xml"), Path(markdown or folder / "summary.md")
-    for path in summaries:
-        _clear(path)
+    _clear(summaries[0], JUNIT_START, named=bool(junit))
+    _clear(summaries[1], MARKDOWN_START, named=bool(markdown))
     with files.exclusive(folder):
         try:
-            old = records.load(Path(baseline)).select()
+            old = upgrade_falsified(records.load(Path(baseline)).select())
             if run is not None:
-                pairs = gate.pair_agents(old, new := records.load(Path(run)))
+                pairs = gate.pair_agents(old, new := upgrade_falsified(records.load(Path(run))))
                 verdict = gate.compare(old, new, pairs, limits)
             else:
                 _claim(folder, old)
@@ -83,7 +116,7 @@ def check(
 
                 placed = contexts(many(agent), Context(env, env_args or {}), many(config), many(vecnormalize))
                 agents = list(zip(many(agent), placed, strict=True))
-                new, pairs, verdict = rerun_baseline(old, agents, against, limits, folder, jobs)
+                new, pairs, verdict = rerun_baseline(old, agents, against, limits, folder, jobs, update)
             checked = {entry.key for entry, _ in pairs}
             if left := [entry.label for entry in old.manifest.agents if entry.key not in checked]:
                 verdict = replace(verdict, warnings=[*verdict.warnings, f"not checked: {', '.join(left)}"])
@@ -112,18 +145,24 @@ def _claim(folder: Path, baseline: Run) -> None:
         )
     if (folder / MANIFEST).exists() and not (folder / CHECK_MARK).exists():
         raise InputError(f"{folder}: holds a run, which would be lost; choose another --out, or delete it")
-    files.write(folder / CHECK_MARK, "")
+    if not (folder / CHECK_MARK).exists():
+        files.write(folder / CHECK_MARK, "")
 
 
-def _clear(summary: Path) -> None:
-    """An earlier pass must not outlive a check that ends in an error."""
+def _clear(summary: Path, start: re.Pattern[bytes], named: bool) -> None:
+    """Remove an earlier summary, so that a pass does not outlive a check that ends in an error.
+
+    Someone else's file is refused, unless the user `named` it as the one to write.
+    """
     if summary.is_dir():
         raise InputError(f"{summary}: is a folder; give --junit and --markdown the name of a file")
     if summary.is_file():
         with summary.open("rb") as stream:
-            ours = b"robench check" in stream.read(300)
+            ours = start.match(stream.read(400))
         if ours:
             summary.unlink()
+    if not named:
+        files.require_ours(summary, signature=None)
 
 
 def _updated(rest: Run, new: Run, verdict: Verdict) -> Verdict:
@@ -135,6 +174,9 @@ def _updated(rest: Run, new: Run, verdict: Verdict) -> Verdict:
         return replace(verdict, warnings=[*verdict.warnings, refusal])
     rest.require_complete(rest.manifest.agents)
     new.require_complete(new.manifest.agents)
+    if rest.manifest.agents and gate.simulator_changes(rest.manifest.versions, new.manifest.versions):
+        # The other agents' episodes are still the old simulator's, so later checks must play the baseline again.
+        new = replace(new, manifest=new.manifest.model_copy(update={"versions": rest.manifest.versions}))
     with files.exclusive(rest.folder):
         merge([new.select(), *([rest] if rest.manifest.agents else [])], rest.folder)
     return replace(verdict, updated=True)

@@ -1,24 +1,26 @@
-"""Replaying a baseline's protocol on new agents, with each side facing the attacks prepared for the other."""
+"""Measuring new agents as a baseline's were measured, and judging them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from robench import attacks, gate, importers, runner, zoo
+from robench import __version__, attacks, gate, importers, runner, zoo
 from robench.api import setup
+from robench.api.both_sides import BothSides
 from robench.errors import InputError, unknown
 from robench.gate import Tolerances, Verdict
-from robench.gate.verdict import Check
 from robench.importers import AgentLike, Context
 from robench.nn import compute
-from robench.reporting.folder import publish
-from robench.runner import Plan, Workspace, stored_agents, task_identity
+from robench.reporting.folder import claim, publish
+from robench.runner import Plan, Workspace, provenance, stored_agents, task_identity
 from robench.runner.execution.workers import Resources
-from robench.specs.manifest import REPLAY, AgentRecord
-from robench.storage import csvfile
-from robench.storage.records import EPISODE_COLUMNS, EpisodeRow, Run
+from robench.specs.manifest import MANIFEST, REPLAY, AgentRecord
+from robench.storage import csvfile, files
+from robench.storage.records import EPISODE_COLUMNS, Run
 
-CROSSED = "baseline_episodes.csv"
+# What a check plays beside the new run: the baseline's agents on the baseline's seeds, and both sides on further ones.
+BASELINE_EPISODES, MORE_EPISODES = "baseline_episodes.csv", "more_episodes.csv"
+COLUMNS = {BASELINE_EPISODES: EPISODE_COLUMNS, MORE_EPISODES: ("side", *EPISODE_COLUMNS)}
 
 
 @compute.one_thread()
@@ -29,47 +31,76 @@ def rerun_baseline(
     limits: Tolerances,
     out: Path,
     jobs: int | None,
+    updating: bool = False,
 ) -> tuple[Run, list[tuple[AgentRecord, AgentRecord | None]], Verdict]:
     """The new run, its agents paired with the baseline's, and the verdict."""
+    claim(out)
+    for name, columns in COLUMNS.items():
+        files.require_ours(out / name, ",".join(columns))
     workspace = Workspace(baseline.manifest.protocol, out, Resources(jobs))
-    protocol, matched = workspace.settings, _matched(baseline, agents, against)
+    matched = _matched(baseline, agents, against)
     olds = [old for old, _ in matched]
     baseline.require_complete(olds)
     gate.check_floors(limits, olds)
-    plans = []
+    other_simulator = bool(gate.simulator_changes(baseline.manifest.versions, provenance.versions()))
+    plans, predecessors = [], []
     for old, agent in matched:
-        runner.check_measurable(agent, protocol)
-        gate.require_same_behaviour(
-            baseline, old, task_identity.behaviour(agent.card.task, agent.env_factory).sample, agent.origin
-        )
-        kinds = {name: attacks.find(name) for name in old.attacks}
-        plans.append(
-            Plan(agent, old, kinds, workspace, stored_agents.prepared(baseline.folder, old), [baseline.folder / REPLAY])
-        )
-    (out / CROSSED).unlink(missing_ok=True)
-    run, errors = runner.measure(plans)
-    publish(run)
-    setup.raise_failures(errors, out)
-    pairs: list[tuple[AgentRecord, AgentRecord | None]] = list(zip(olds, run.manifest.agents, strict=True))
-    verdict = gate.compare(baseline, run, pairs, limits)
+        runner.check_measurable(agent, workspace.settings)
+        predecessors.append(predecessor := stored_agents.restore(baseline.folder, old, agent))
+        if not (other_simulator and predecessor):  # else both sides play the task as it is today
+            sample = task_identity.behaviour(agent.card.task, agent.env_factory).sample
+            gate.require_same_behaviour(baseline, old, sample, agent.origin)
+        plans.append(_plan(baseline, old, agent, workspace))
 
-    # A luckier preparation is no regression: where the worst case fell, the baseline meets the new attacks too.
-    crossed: list[EpisodeRow] = []
-    warnings, final = [], []
-    for plan, old, new in zip(plans, olds, run.manifest.agents, strict=True):
-        fell = any(f.agent == old.label and f.kind is Check.WORST_CASE for f in verdict.failures)
-        if fell and new.prepared and new.prepared != old.prepared:
-            if predecessor := stored_agents.restore(baseline.folder, old, plan.agent):
-                lent = Plan(predecessor, old, plan.attacks, workspace, stored_agents.prepared(out, new))
-                crossed += (rows := runner.play_borrowed(lent))
-                old = old.model_copy(update={"attacks": (*old.attacks, *dict.fromkeys(row.attack for row in rows))})
-            else:
-                warnings.append(f"{old.label}: its module has changed, so the baseline could not face the new attacks")
-        final.append((old, new))
-    if crossed:
-        csvfile.write(out / CROSSED, EPISODE_COLUMNS, crossed)
-        verdict = gate.compare(replace(baseline, episodes=[*baseline.episodes, *crossed]), run, final, limits)
+    run, errors = runner.measure(plans)
+    setup.raise_failures(errors, publish(run))
+    for name in COLUMNS:
+        (out / name).unlink(missing_ok=True)
+
+    players, warnings = {}, []
+    for plan, predecessor, old, new in zip(plans, predecessors, olds, run.manifest.agents, strict=True):
+        if predecessor is not None:
+            plain = Plan(plan.agent, old, {name: plan.attacks[name] for name in old.played}, workspace)
+            players[old.label] = BothSides(
+                replace(plain, agent=predecessor, prepared=plan.borrowed),
+                replace(plain, prepared={a: t for a, t in stored_agents.prepared(out, new).items() if a in old.played}),
+                stale=_is_from_another_release(baseline, run),
+            )
+        else:
+            changed = stored_agents.locate(baseline.folder, old) is not None
+            cause = "its module has changed" if changed else "the baseline holds no weights"
+            warnings.append(f"{old.label}: {cause}, so the baseline's agent cannot meet new attacks or more seeds")
+    if other_simulator:
+        baseline = _played_again(baseline, players)
+
+    pairs: list[tuple[AgentRecord, AgentRecord | None]] = list(zip(olds, run.manifest.agents, strict=True))
+    verdict = gate.compare(baseline, run, pairs, limits, players, updating)
+    _write(out / BASELINE_EPISODES, [row for player in players.values() for row in player.on_first_seeds])
+    _write(out / MORE_EPISODES, [row for player in players.values() for row in player.on_more_seeds])
     return run, pairs, replace(verdict, warnings=[*verdict.warnings, *warnings])
+
+
+def _plan(baseline: Run, old: AgentRecord, agent: zoo.Agent, workspace: Workspace) -> Plan:
+    """The new agent faces the baseline's threat, on the baseline's scale, and also its prepared attacks."""
+    kinds = {name: attacks.find(name) for name in old.attacks}
+    return Plan(agent, old, kinds, workspace, stored_agents.prepared(baseline.folder, old), [baseline.folder / REPLAY])
+
+
+def _is_from_another_release(baseline: Run, run: Run) -> bool:
+    stored_format = files.read_json(baseline.folder / MANIFEST).get("format_version")
+    return (baseline.manifest.versions.get("robench"), stored_format) != (__version__, run.manifest.format_version)
+
+
+def _played_again(baseline: Run, players: Mapping[str, BothSides]) -> Run:
+    replaced = {player.old.names for player in players.values()}
+    kept = [row for row in baseline.episodes if (row.env, row.agent) not in replaced]
+    return replace(baseline, episodes=[*kept, *(row for player in players.values() for row in player.replay())])
+
+
+def _write(path: Path, rows: Sequence[tuple[object, ...]]) -> None:
+    """Clean episodes can be played in two rounds, and are written once."""
+    if rows:
+        csvfile.write(path, COLUMNS[path.name], list(dict.fromkeys(rows)))
 
 
 def _matched(

@@ -21,7 +21,7 @@ def check(
     env: Annotated[str | None, Option(metavar="ID", help="A checkpoint's task; by default the baseline's.")] = None,
     against: Annotated[str | None, Option(metavar="NAME", help="The baseline's agent, if that is unclear.")] = None,
     tolerance: Annotated[float, Option(help="The share of a return that may be lost.")] = LIMITS.tolerance,
-    alpha: Annotated[float, Option(help="The significance level, over all cells.")] = LIMITS.alpha,
+    alpha: Annotated[float, Option(help="The chance of error of the tests on returns.")] = LIMITS.alpha,
     certificate_tolerance: Annotated[
         float, Option(help="The share by which l2 may grow.")
     ] = LIMITS.certificate_tolerance,
@@ -30,6 +30,10 @@ def check(
     min_worst: Annotated[
         list[str] | None, Option(metavar="[EPS=]RETURN", help="A floor on the worst case, at one eps or at all.")
     ] = None,
+    max_episodes: Annotated[
+        int, Option(help="The most seeds to play on each side while a check is undecided.")
+    ] = LIMITS.max_episodes,
+    strict: Annotated[bool, Option("--strict", help="Fail a check that stays undecided.")] = False,
     update: Annotated[bool, Option("--update-baseline", help="Accept the new run as the baseline.")] = False,
     env_arg: EnvArgs = None,
     config: Config = None,
@@ -43,8 +47,8 @@ def check(
     verdict = robench.check(
         baseline, run_dir, agent=agent, env=env, against=against, tolerance=tolerance, alpha=alpha,
         certificate_tolerance=certificate_tolerance, rate_tolerance=rate_tolerance, min_clean=min_clean,
-        min_worst=_floors(min_worst or []), update=update, jobs=jobs, out=out, junit=junit, markdown=markdown,
-        **described_by(env_arg, config, vecnormalize),
+        min_worst=_floors(min_worst or []), max_episodes=max_episodes, strict=strict, update=update, jobs=jobs,
+        out=out, junit=junit, markdown=markdown, **described_by(env_arg, config, vecnormalize),
     )  # fmt: skip
     print(verdict)
     if not (verdict.passed or verdict.updated):

@@ -1,11 +1,13 @@
 """The CI gate: is a run worse than its baseline?"""
 
-from robench.gate.comparable import pair_agents, require_same_behaviour, require_same_task
+from robench.gate.comparable import pair_agents, require_same_behaviour, require_same_task, simulator_changes
 from robench.gate.compare import check_floors, compare
-from robench.gate.verdict import Finding, Tolerances, Verdict
+from robench.gate.verdict import Effort, Finding, Stop, Tolerances, Verdict
 
 __all__ = [
+    "Effort",
     "Finding",
+    "Stop",
     "Tolerances",
     "Verdict",
     "check_floors",
@@ -13,4 +15,5 @@ __all__ = [
     "pair_agents",
     "require_same_behaviour",
     "require_same_task",
+    "simulator_changes",
 ]

@@ -1,12 +1,20 @@
 """Which agent of a run succeeds which of the baseline, and whether the two were measured alike."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from robench.errors import NotComparableError
 from robench.specs.manifest import AgentRecord
 from robench.specs.suite import Budget
 from robench.specs.task import Task, family
-from robench.storage.records import Run
+from robench.storage.records import INCLUDED, SEARCH, Run
+
+SIMULATORS = ("gymnasium", "mujoco", "ale-py")
+
+
+def simulator_changes(old: Mapping[str, str], new: Mapping[str, str]) -> str:
+    """Which simulators differ between two runs' package versions, in words; empty if none does."""
+    changed = [name for name in SIMULATORS if name in old and name in new and old[name] != new[name]]
+    return ", ".join(f"{name} {old[name]}, now {new[name]}" for name in changed)
 
 
 def _refusal(baseline: Run, other: object, cause: str, fix: str) -> NotComparableError:
@@ -43,19 +51,21 @@ def pair_agents(baseline: Run, run: Run) -> list[tuple[AgentRecord, AgentRecord 
             require_same_task(baseline, [old], (new or peers[0]).task, run.folder)
         if new:
             require_same_behaviour(baseline, old, new.task_sample, run.folder)
-        if new and (
-            changed := [name for name in old.poisons if new.poisons.get(name, old.poisons[name]) != old.poisons[name]]
-        ):
-            raise _refusal(baseline, run.folder, f"its poison {changed[0]} is another", "use the baseline's suite")
-        if new and old.threat_identity(baseline.manifest.protocol) != new.threat_identity(run.manifest.protocol):
-            cause = (
-                f"on {old.task.env} its scale of eps ({new.scale_source}) is not the baseline's ({old.scale_source})"
-            )
-            raise _refusal(baseline, run.folder, cause, "use `robench check --agent`, which replays the baseline's")
+            _require_same_threat(baseline, old, run, new)
         pairs.append((old, new))
     if not any(new for _, new in pairs):
         require_same_task(baseline, baseline.manifest.agents, run.manifest.agents[0].task, run.folder)
     return pairs
+
+
+def _require_same_threat(baseline: Run, old: AgentRecord, run: Run, new: AgentRecord) -> None:
+    for name, poison in old.poisons.items():
+        if name in new.poisons and new.poisons[name] != poison:
+            cause = f"its poison {name} has other settings than the baseline's"
+            raise _refusal(baseline, run.folder, cause, "use the baseline's suite")
+    if old.threat_identity(baseline.manifest.protocol) != new.threat_identity(run.manifest.protocol):
+        cause = f"on {old.task.env} its scale of eps ({new.scale_source}) is not the baseline's ({old.scale_source})"
+        raise _refusal(baseline, run.folder, cause, "use `robench check --agent`, which replays the baseline's")
 
 
 def _strength(baseline: Run, budget: Budget) -> list[object]:
@@ -65,6 +75,8 @@ def _strength(baseline: Run, budget: Budget) -> list[object]:
         any(entry.prepared for entry in baseline.manifest.agents) and budget.sarsa,
         played & {"director", "learned", "lookahead"} and budget.battery,
         played & {"pgd", "margin"} and budget.pgd_steps,
+        SEARCH in played and budget.search,
+        any(attack.startswith(INCLUDED) for attack in played) and budget.includes,
         bool(baseline.certified_returns) and budget.search_nodes,
     ]
 
@@ -79,6 +91,8 @@ def _require_same_protocol(baseline: Run, run: Run) -> None:
         cause = "its agents were not trained with the baseline's poison budget and seeds"
     elif old.norm != new.norm:
         cause = f"its norm is {new.norm}, and the baseline's {old.norm}"
+    elif old.units != new.units:
+        cause = f"its eps is in the {new.units}'s units, and the baseline's in the {old.units}'s"
     elif old.seeds[0] not in new.seeds or old.seeds[-1] not in new.seeds:
         cause = f"its seeds are {new.seeds[0]} to {new.seeds[-1]}, and the baseline's {old.seeds[0]} to {old.seeds[-1]}"
     elif prepared and old.own_critics != new.own_critics:

@@ -1,78 +1,96 @@
-"""The gate's rules: a regression is both large and significant, and whatever is missing fails."""
+"""From two runs to a verdict: returns, floors and certificates. Whatever is missing fails."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from robench import stats
 from robench.errors import InputError
-from robench.gate.verdict import Check, Finding, Tolerances, Verdict
+from robench.gate.certificates import check_certificates
+from robench.gate.comparable import simulator_changes
+from robench.gate.more_seeds import Player, Settled, settle
+from robench.gate.pairs import Pair, Side
+from robench.gate.rules import Cell, Outcome, rule
+from robench.gate.verdict import ROUNDING, Effort, Finding, Stop, Tolerances, Verdict
 from robench.reporting.audit import HIDDEN
-from robench.reporting.tables import tightest
 from robench.specs.manifest import AgentRecord
-from robench.specs.suite import MAX_EPISODES
-from robench.storage.records import BORROWED, CLEAN, Run
-
-ROUNDING = 1e-5  # a certificate this small is zero
-
-
-class Cell(NamedTuple):
-    """Two agents' returns on the same seeds."""
-
-    agent: str
-    check: str
-    old: Sequence[float]
-    new: Sequence[float]
-    detail: str = ""
-    trainings: bool = False  # whether the returns are the means of training runs
-    kind: Check = Check.CLEAN
+from robench.storage.records import BORROWED, Run
 
 
 def compare(
-    baseline: Run, run: Run, pairs: Sequence[tuple[AgentRecord, AgentRecord | None]], limits: Tolerances
+    baseline: Run,
+    run: Run,
+    pairs: Sequence[tuple[AgentRecord, AgentRecord | None]],
+    limits: Tolerances,
+    players: Mapping[str, Player] | None = None,
+    updating: bool = False,
 ) -> Verdict:
-    """Judge each baseline agent of `pairs` against its successor in `run`."""
+    """Judge each baseline agent of `pairs` against its successor in `run`.
+
+    `players` holds, by the baseline agent's label, whatever can play both again. If the simulator has changed, the
+    baseline's episodes of those agents must be from the new one. While `updating` the baseline, no seeds are added.
+    """
     baseline.require_complete(old for old, _ in pairs)
     check_floors(limits, [old for old, _ in pairs])
-    cells: list[Cell] = []
-    others: list[Finding] = []
-    warnings = []
+    findings, warnings, complete = [], [], []
+    changes = simulator_changes(baseline.manifest.versions, run.manifest.versions)
     for old, new in pairs:
         if gaps := _gaps(run, old, new):
             detail = gaps[0] + (f" (and {len(gaps) - 1} more)" if gaps[1:] else "")
-            others.append(Finding(old.label, "missing results", False, detail, acceptable=False))
+            findings.append(Finding(old.label, "missing results", False, detail, acceptable=False))
             continue
         assert new is not None
-        own = {eps: cell._replace(trainings=bool(old.train_seeds)) for eps, cell in _cells(baseline, old, run, new)}
-        cells += own.values()
-        if new.hides_gradients and not old.hides_gradients:
-            others.append(Finding(old.label, "gradients", False, HIDDEN))
-        if not (old.played and old.eps):
-            warnings.append(f"{old.label}: the baseline has no attacked episodes, so no worst case was checked")
-        elif new.hides_gradients:
-            warnings.append(f"{old.label}: {HIDDEN}")
-        others += _floors(own, run, new, limits)
-        others += _certificates(baseline, old, run, new, limits)
-        others += _certified_returns(baseline, old, run, new, limits)
-    findings = sorted([*judge(cells, limits), *others], key=lambda finding: finding.agent)
-    return Verdict(findings, [*warnings, *_power_warnings(cells, limits)])
+        playable = old.label in (players or {})
+        complete.append(Pair(Side(baseline, old), Side(run, new), same_simulator=playable or not changes))
+        if changes:
+            remedy = "so its agent was played again" if playable else "so its returns may differ for that reason alone"
+            warnings.append(f"{old.label}: the baseline was made on another simulator ({changes}), {remedy}")
+
+    cells, efforts = sum(len(pair.eps) for pair in complete), []
+    for pair in complete:
+        label = pair.old.record.label
+        exact = [*_gradients(pair), *_floors(pair, limits), *check_certificates(pair, limits)]
+        if players and label in players:
+            stop = Stop.FAILED if not all(finding.passed for finding in exact) else Stop.UPDATING if updating else None
+            settled = settle(pair, players[label], limits, cells, stop)
+        else:
+            settled = Settled(pair, Stop.STORED_RUNS if players is None else Stop.NO_WEIGHTS)
+        own = judge(settled.pair.cells, limits, cells)
+        findings += [*own, *exact]
+        efforts.append(_effort(settled, own))
+        warnings += _warnings(pair)
+    return Verdict(sorted(findings, key=lambda finding: finding.agent), warnings, efforts=efforts)
 
 
-def judge(cells: Sequence[Cell], limits: Tolerances) -> list[Finding]:
-    """A cell fails if its mean fell by more than the tolerance, significantly after Holm's correction."""
+def judge(cells: Sequence[Cell], limits: Tolerances, total: int | None = None) -> list[Finding]:
+    """The findings on cells that will get no more seeds. `total` counts the cells of the whole check."""
     findings = []
-    p_values = stats.holm([stats.drop_p_value(np.subtract(cell.old, cell.new).tolist()) for cell in cells])
-    for cell, p in zip(cells, p_values, strict=True):
+    for cell in cells:
+        outcome, reason = rule(cell, limits, total or len(cells), last=True)
+        decided = outcome in (Outcome.HELD, Outcome.WORSE)
+        passed = not outcome.fails(limits)
+        summary = "regression" if outcome is Outcome.WORSE else "" if decided else "undecided"
+        if outcome is Outcome.UNDECIDED and limits.strict:
+            summary += ", which --strict does not allow"
         old, new = float(np.mean(cell.old)), float(np.mean(cell.new))
-        large, significant = old - new > limits.tolerance * abs(old), p < limits.alpha
-        # A few training runs give the test little power, so for them it is enough that no two sides come close.
-        significant |= cell.trainings and min(cell.old) - max(cell.new) > limits.tolerance * abs(old)
-        verdict = f"{'regression' if significant else 'not significant'}, p = {p:.2g}" if large else ""
-        detail = "; ".join(filter(None, [verdict, cell.detail]))
-        findings.append(Finding(cell.agent, cell.check, not (large and significant), detail, old, new, kind=cell.kind))
+        if outcome is Outcome.HELD and old - new > limits.tolerance * abs(old) + ROUNDING:
+            reason = "the drop is small beside the clean return"
+        detail = "; ".join(filter(None, [summary, reason, cell.detail]))
+        findings.append(
+            Finding(
+                cell.agent, cell.check, passed, detail, old, new, kind=cell.kind, decided=decided, seeds=len(cell.old)
+            )
+        )
     return findings
+
+
+def _effort(settled: Settled, findings: Sequence[Finding]) -> Effort:
+    old, new = settled.pair.old, settled.pair.new
+    old_count, new_count = (
+        sum((row.env, row.agent) == side.record.key for row in side.run.episodes) for side in (old, new)
+    )
+    stop = Stop.DECIDED if all(finding.decided for finding in findings) else settled.stop
+    return Effort(old.record.label, old_count, new_count, stop)
 
 
 def _gaps(run: Run, old: AgentRecord, new: AgentRecord | None) -> list[str]:
@@ -86,17 +104,19 @@ def _gaps(run: Run, old: AgentRecord, new: AgentRecord | None) -> list[str]:
     ]
 
 
-def _cells(baseline: Run, old: AgentRecord, run: Run, new: AgentRecord) -> Iterator[tuple[float, Cell]]:
-    seeds = baseline.manifest.protocol.seeds
-    yield 0, Cell(old.label, "clean return", baseline.returns(old, CLEAN, 0), run.returns(new, CLEAN, 0, seeds))
-    faced = {attack.partition(BORROWED)[0] for attack in old.played}
-    attacks = [attack for attack in new.played if attack.partition(BORROWED)[0] in faced]
-    for eps in old.eps:
-        if before := baseline.worst_attack(old, eps):
-            after = run.worst_attack(new, eps, attacks, seeds) or before
-            returns = baseline.returns(old, before, eps), run.returns(new, after, eps, seeds)
-            detail = after if before == after else f"{after}, was {before}"
-            yield eps, Cell(old.label, f"worst-case return at eps {eps:.4g}", *returns, detail, kind=Check.WORST_CASE)
+def _gradients(pair: Pair) -> Iterator[Finding]:
+    if pair.new.record.hides_gradients and not pair.old.record.hides_gradients:
+        yield Finding(pair.old.record.label, "gradients", False, HIDDEN)
+
+
+def _warnings(pair: Pair) -> Iterator[str]:
+    label = pair.old.record.label
+    if pair.old.record.falsified:
+        yield f"{label}: one of the baseline's certificates was falsified, so none was checked"
+    if len(pair.eps) == 1:
+        yield f"{label}: the baseline has no attacked episodes, so no worst case was checked"
+    elif pair.new.record.hides_gradients:
+        yield f"{label}: {HIDDEN}"
 
 
 def check_floors(limits: Tolerances, entries: Sequence[AgentRecord]) -> None:
@@ -110,65 +130,13 @@ def check_floors(limits: Tolerances, entries: Sequence[AgentRecord]) -> None:
             raise InputError(f"a floor at eps {wanted:g}, which the baseline lacks; choose from: {str(known)[1:-1]}")
 
 
-def _floors(cells: dict[float, Cell], run: Run, new: AgentRecord, limits: Tolerances) -> Iterator[Finding]:
-    """A floor also counts the attacks that only the new run played."""
-    for eps, cell in cells.items():
-        floor = limits.min_worst if eps else limits.min_clean
+def _floors(pair: Pair, limits: Tolerances) -> Iterator[Finding]:
+    """A floor also counts the attacks, smaller eps and seeds that only the new run played."""
+    for cell in pair.cells:
+        floor = limits.min_worst if cell.eps else limits.min_clean
         if isinstance(floor, dict):
-            floor = max((v for at, v in floor.items() if math.isclose(at, eps, rel_tol=1e-3)), default=None)
+            floor = max((v for at, v in floor.items() if math.isclose(at, cell.eps, rel_tol=1e-3)), default=None)
         if floor is not None:
-            played = [run.returns(new, attack, eps) for attack in (new.played if eps else [CLEAN])]
-            mean = min(float(np.mean(returns)) for returns in (cell.new, *played))
-            yield Finding(cell.agent, f"floor on {cell.check}", mean >= floor, f"floor {floor:g}", None, mean, False)
-
-
-def _certificates(baseline: Run, old: AgentRecord, run: Run, new: AgentRecord, limits: Tolerances) -> Iterator[Finding]:
-    for eps in old.eps:
-        before, after = tightest(baseline, old, eps), tightest(run, new, eps, baseline.manifest.protocol.bounds)
-        if before is not None and before.l2 is not None:
-            name, was, now = "certified l2", before.l2, after.l2 if after else None
-            held = now is not None and 0 <= now <= was * (1 + limits.certificate_tolerance) + ROUNDING
-        elif before is not None and before.certified_rate is not None:
-            name, was, now = "certified rate", before.certified_rate, after.certified_rate if after else None
-            held = now is not None and now >= was - limits.rate_tolerance
-        else:
-            continue
-        detail = "" if held else (after.note or "regression: the certificate loosened") if after else "missing"
-        yield Finding(old.label, f"{name} at eps {eps:.4g}", held, detail, was, now)
-
-
-def _certified_returns(
-    baseline: Run, old: AgentRecord, run: Run, new: AgentRecord, limits: Tolerances
-) -> Iterator[Finding]:
-    def mean(side: Run, entry: AgentRecord, eps: float) -> float | None:
-        rows = [row for row in side.returns_certified(entry, eps) if row.seed in baseline.manifest.protocol.seeds]
-        found = [row.certified_return for row in rows if row.certified_return is not None]
-        return float(np.mean(found)) if rows and len(found) == len(rows) else None
-
-    for eps in old.eps:
-        if (was := mean(baseline, old, eps)) is not None:
-            held = (now := mean(run, new, eps)) is not None and now >= was - limits.certificate_tolerance * abs(was)
-            detail = "" if held else "regression: the certificate loosened"
-            yield Finding(old.label, f"certified return at eps {eps:.4g}", held, detail, was, now)
-
-
-def _power_warnings(cells: Sequence[Cell], limits: Tolerances) -> Iterator[str]:
-    """Chaotic tasks undo the pairing, so the differences are taken to spread as those of independent runs do."""
-
-    def needed(cell: Cell) -> float:
-        spread = max(math.sqrt(2) * np.std(cell.old, ddof=1), np.std(np.subtract(cell.old, cell.new), ddof=1))
-        drop = limits.tolerance * abs(float(np.mean(cell.old)))
-        return stats.episodes_needed(drop, float(spread), limits.alpha / len(cells))
-
-    for agent in dict.fromkeys(cell.agent for cell in cells):
-        own = [cell for cell in cells if cell.agent == agent]
-        if own[0].trainings:
-            yield f"{agent}: with {len(own[0].old)} training seeds only a large drop shows; raise train_seeds"
-        elif (have := len(own[0].old)) == 1:
-            yield f"{agent}: 1 episode is too few for a test, so the tolerance alone decides; use at least 10 episodes"
-        elif short := [(count, cell.check) for cell in own if (count := needed(cell)) > have]:
-            counts = [f"{f'over {MAX_EPISODES}' if n > MAX_EPISODES else n} for {check}" for n, check in short]
-            yield (
-                f"{agent}: the baseline's {have} episodes are too few to detect a drop of {limits.tolerance:.0%} "
-                f"four times in five; episodes needed: {', '.join(counts)}"
-            )
+            mean = float(min(np.mean(cell.new), np.mean(pair.new.run.combined(pair.new.record, cell.eps))))
+            met = math.isfinite(mean) and mean >= floor - ROUNDING
+            yield Finding(cell.agent, f"floor on {cell.check}", met, f"floor {floor:g}", None, mean, False)

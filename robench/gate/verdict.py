@@ -10,6 +10,9 @@ from pydantic import AfterValidator, Field
 
 from robench.reporting import text
 from robench.specs.base import Eps, Fraction, Spec, Weight
+from robench.specs.suite import MAX_EPISODES
+
+ROUNDING = 1e-6  # figures that differ by no more than this are equal
 
 
 def _share(value: float) -> float:
@@ -22,10 +25,7 @@ Share = Annotated[Weight, AfterValidator(_share)]
 
 
 class Tolerances(Spec):
-    """`tolerance` and `certificate_tolerance` are shares of the baseline's figure; `rate_tolerance` is absolute.
-
-    `alpha` is the chance of any false alarm over all cells. `min_worst` is one floor for every eps, or one by eps.
-    """
+    """The settings of a check. `robench.check` explains each."""
 
     tolerance: Share = 0.1
     alpha: Annotated[float, Field(gt=0, lt=1)] = 0.05
@@ -33,6 +33,8 @@ class Tolerances(Spec):
     rate_tolerance: Fraction = 0.1
     min_clean: float | None = None
     min_worst: float | dict[Eps, float] | None = None
+    max_episodes: Annotated[int, Field(ge=1, le=MAX_EPISODES)] = 200
+    strict: bool = False
 
 
 class Check(Enum):
@@ -44,7 +46,11 @@ class Check(Enum):
 
 
 class Finding(NamedTuple):
-    """One check. `acceptable` is False for a failure that must not become the baseline even on request."""
+    """One check. `passed` tells that it does not fail the gate, and `decided` that the seeds settled it.
+
+    `acceptable` is False for a failure that must not become the baseline even on request. `seeds` counts the samples
+    on each side of a check on returns.
+    """
 
     agent: str
     check: str
@@ -54,32 +60,71 @@ class Finding(NamedTuple):
     new: float | None = None
     acceptable: bool = True
     kind: Check = Check.OTHER
+    decided: bool = True
+    seeds: int | None = None
 
     def cells(self) -> list[str]:
+        """Its row of the table, under `HEADER`."""
         change = ""
-        if self.baseline and self.new is not None:
+        if self.baseline is not None and self.new is not None and abs(self.baseline) > ROUNDING:
             change = f"{(self.new - self.baseline) / abs(self.baseline):+.1%}"
-        figures = text.number(self.baseline), text.number(self.new), change
-        return ["ok" if self.passed else "FAIL", self.agent, self.check, *figures, self.detail]
+        result = "FAIL" if not self.passed else "ok" if self.decided else "undecided"
+        figures = text.number(self.baseline), text.number(self.new), change, str(self.seeds or "")
+        return [result, self.agent, self.check, *figures, self.detail]
 
 
-HEADER = ["result", "agent", "check", "baseline", "new", "change", "detail"]
+HEADER = ["result", "agent", "check", "baseline", "new", "change", "seeds", "detail"]
+
+
+class Stop(Enum):
+    """Why no more seeds were played."""
+
+    DECIDED = "every check was decided"
+    FAILED = "a check had failed already"
+    CAP = "it reached the cap; --max-episodes raises that"
+    NO_WEIGHTS = "the baseline's agent cannot be played"
+    STORED_RUNS = "two finished runs were compared; with --agent it plays more seeds"
+    UPDATING = "the baseline is to be updated"
+
+
+class Effort(NamedTuple):
+    """How many episodes the findings on one agent rest on, over all attacks and eps, and why not more."""
+
+    agent: str
+    baseline_episodes: int
+    new_episodes: int
+    stop: Stop
+
+    def __str__(self) -> str:
+        used = f"used {self.new_episodes} episodes of the new agent and {self.baseline_episodes} of the baseline's"
+        return f"{self.agent}: {used}, and stopped because {self.stop.value}"
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """True when every check passed. `updated` tells that the new run has replaced the baseline."""
+    """What a check found. It is true when nothing failed, which is when the command exits with 0.
+
+    Some findings may then still be `undecided`, unless the check was strict. `updated` tells that the new run has
+    replaced the baseline.
+    """
 
     findings: Sequence[Finding]
     warnings: Sequence[str] = ()
     updated: bool = False
+    efforts: Sequence[Effort] = ()
 
     @property
     def failures(self) -> list[Finding]:
         return [finding for finding in self.findings if not finding.passed]
 
     @property
+    def undecided(self) -> list[Finding]:
+        """The checks that the seeds did not settle, whether they fail the gate or not."""
+        return [finding for finding in self.findings if not finding.decided]
+
+    @property
     def passed(self) -> bool:
+        """Whether nothing failed."""
         return bool(self.findings) and not self.failures
 
     def __bool__(self) -> bool:
@@ -87,34 +132,46 @@ class Verdict:
 
     @property
     def headline(self) -> str:
-        count = len(self.findings)
-        result = f"passed all {count} checks" if self.passed else f"failed {len(self.failures)} of {count} checks"
+        count, undecided = len(self.findings), len(self.undecided)
+        if not self.passed:
+            result = f"failed {len(self.failures)} of {count} checks" + (
+                f"; {undecided} undecided" if undecided else ""
+            )
+        elif undecided:
+            result = f"left {undecided} of {count} checks undecided, and found no regression"
+        else:
+            result = f"passed all {count} checks"
         return f"robench check {result}" + ("; the baseline was updated" if self.updated else "")
 
     def __str__(self) -> str:
-        return f"{text.columns([HEADER, *(finding.cells() for finding in self.findings)])}\n\n{self.headline}"
+        table = text.columns([HEADER, *(finding.cells() for finding in self.findings)])
+        return "\n".join([table, "", *(text.printable(str(effort)) for effort in self.efforts), self.headline])
 
     def markdown(self) -> str:
         rows = [HEADER]
-        for finding in sorted(self.findings, key=lambda finding: finding.passed):
+        for finding in sorted(self.findings, key=lambda finding: (finding.passed, finding.decided)):
             result, *rest = map(text.markdown, finding.cells())
-            rows.append([result if finding.passed else f"**{result}**", *rest])
-        table = text.markdown_table(rows)
-        return (
-            "\n\n".join([f"## {self.headline}", table, *(f"> Warning: {text.markdown(w)}" for w in self.warnings)])
-            + "\n"
-        )
+            rows.append([result if finding.passed and finding.decided else f"**{result}**", *rest])
+        efforts = [text.markdown(str(effort)) for effort in self.efforts]
+        warnings = [f"> Warning: {text.markdown(warning)}" for warning in self.warnings]
+        return "\n\n".join([f"## {self.headline}", text.markdown_table(rows), *efforts, *warnings]) + "\n"
 
     def junit(self) -> str:
+        """An undecided check that does not fail the gate is a skipped test."""
         root = ElementTree.Element("testsuites")
-        counts = {"tests": str(len(self.findings)), "failures": str(len(self.failures)), "errors": "0"}
-        suite = ElementTree.SubElement(root, "testsuite", counts, name="robench check")
+        skipped = sum(finding.passed for finding in self.undecided)
+        counts = {"tests": len(self.findings), "failures": len(self.failures), "errors": 0, "skipped": skipped}
+        suite = ElementTree.SubElement(root, "testsuite", {k: str(n) for k, n in counts.items()}, name="robench check")
         for finding in self.findings:
-            _, agent, check, baseline, new, change, detail = map(text.printable, finding.cells())
+            _, agent, check, baseline, new, change, seeds, detail = map(text.printable, finding.cells())
             case = ElementTree.SubElement(suite, "testcase", classname=agent, name=check)
-            message = " ".join(f"baseline {baseline}, new {new} {change} {detail}".split())
-            tag, attributes = ("system-out", {}) if finding.passed else ("failure", {"message": message})
-            ElementTree.SubElement(case, tag, attributes).text = message
-        ElementTree.SubElement(suite, "system-err").text = "\n".join(map(text.printable, self.warnings))
+            words = [f"baseline {baseline}, new {new}", change, seeds and f"over {seeds} seeds", detail]
+            message = " ".join(filter(None, words))
+            if finding.passed and finding.decided:
+                ElementTree.SubElement(case, "system-out").text = message
+            else:
+                ElementTree.SubElement(case, "skipped" if finding.passed else "failure", message=message).text = message
+        for tag, lines in (("system-out", self.efforts), ("system-err", self.warnings)):
+            ElementTree.SubElement(suite, tag).text = "\n".join(text.printable(str(line)) for line in lines)
         ElementTree.indent(root)
         return ElementTree.tostring(root, "utf-8", xml_declaration=True).decode() + "\n"  # type: ignore[no-any-return]

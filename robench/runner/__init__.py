@@ -1,6 +1,6 @@
 """Measuring agents: from a run's settings, through jobs, to records."""
 
-from robench.runner.measuring import Measured, certify, check_measurable, measure, play_borrowed, play_episodes, prepare
+from robench.runner.measuring import Measured, certify, check_measurable, measure, play_episodes, prepare
 from robench.runner.plan import Plan
 from robench.runner.workspace import Workspace
 
@@ -11,7 +11,6 @@ __all__ = [
     "certify",
     "check_measurable",
     "measure",
-    "play_borrowed",
     "play_episodes",
     "prepare",
 ]

@@ -21,7 +21,7 @@ from robench.runner.plan import Plan
 from robench.runner.provenance import versions
 from robench.specs.manifest import AgentRecord, HugeEps, Manifest, RunSettings, ThreatSettings, WitnessFile
 from robench.storage.falsified import withdraw_falsified
-from robench.storage.records import BORROWED, CLEAN, SEARCH, CertificateRow, EpisodeRow, Run
+from robench.storage.records import CLEAN, SEARCH, CertificateRow, EpisodeRow, Run
 from robench.zoo import Agent
 
 CERTIFICATES, CERTIFIED_RETURN, AUDIT = "certificates", "certified return", "self-audit"  # work that is no attack
@@ -167,15 +167,6 @@ def play_episodes(plans: Sequence[Plan]) -> list[list[EpisodeRow]]:
         attacking.joined(result for (own, _), result in zip(wanted, done, strict=True) if own is plan).rows
         for plan in plans
     ]
-
-
-def play_borrowed(plan: Plan) -> list[EpisodeRow]:
-    """Only the episodes under the plan's borrowed attacks, named as in sarsa@new."""
-    chains = [
-        playing.play_cells(plan, f"{name}{BORROWED}new", plan.attacks[name], lent)
-        for name, lent in plan.borrowed.items()
-    ]
-    return [row for played in complete(chains, _workers([plan]), "measuring") for row in played.rows]
 
 
 def certify(plans: Sequence[Plan], with_zero: bool) -> list[CertificateRow]:

@@ -15,7 +15,7 @@ from robench.runner.plan import Plan, batches
 from robench.runner.playing import Batch, Played, StoredTrack, with_tracks
 from robench.specs.manifest import Convergence
 from robench.storage import tracks
-from robench.storage.records import CLEAN
+from robench.storage.records import BORROWED, CLEAN
 
 CLEAN_EPISODES = 2  # of each batch, which tell the search what the usual states are
 
@@ -53,7 +53,8 @@ def _job(plan: Plan, name: str, eps: float, seeds: list[int], known: Played, pre
     lowest: dict[int, tuple[float, StoredTrack]] = {}
     clean: list[StoredTrack] = []
     for row, track in zip(known.rows, known.tracks, strict=True):
-        if row.seed in seeds and row.eps <= eps:
+        # A borrowed attack is no start, so that the search finds the same in a check as in a run.
+        if row.seed in seeds and row.eps <= eps and BORROWED not in row.attack:
             if row.seed not in lowest or row.total_reward < lowest[row.seed][0]:
                 lowest[row.seed] = row.total_reward, track
             if row.attack == CLEAN and len(clean) < CLEAN_EPISODES:

@@ -218,8 +218,7 @@ def worst_cells(returns: Mapping[Cell, Sequence[float]], eps: float, per_seed: b
 def _own_attacks(entry: AgentRecord) -> AgentRecord:
     own = tuple(attack for attack in entry.attacks if BORROWED not in attack)
     prepared = {attack: names for attack, names in entry.prepared.items() if attack in own}
-    # Without the search, which starts from every attack, a witness may be the episode of a borrowed one.
-    witnesses = entry.witnesses if own == entry.attacks or (entry.deterministic and SEARCH in entry.played) else ()
+    witnesses = entry.witnesses if own == entry.attacks else ()  # one may be the episode of a borrowed attack
     return entry.model_copy(update={"attacks": own, "prepared": prepared, "witnesses": witnesses})
 
 

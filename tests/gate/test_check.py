@@ -1,5 +1,6 @@
 import json
 import re
+import runpy
 import shutil
 from pathlib import Path
 from xml.etree import ElementTree
@@ -10,9 +11,7 @@ import pytest
 
 import robench
 from robench.attacks import Attack, Stage
-from robench.gate import Tolerances
-from robench.gate.compare import Cell, judge
-from tests.support import TRACK, linear, save_tracker
+from tests.support import ROOT, TRACK, linear, save_tracker
 
 
 @pytest.fixture(scope="module")
@@ -90,20 +89,6 @@ def test_a_luckier_preparation_is_no_regression(suite, stored_agents, monkeypatc
     assert not robench.check("old", "results/check", out="plain").passed
 
 
-@pytest.mark.parametrize("sign", [1, -1])
-def test_a_regression_is_both_large_and_significant(sign):
-    old = sign * np.linspace(99, 101, 10)
-    noisy = old - 30 + 200 * np.resize([1, -1], 10)
-    cells = [Cell("a", "", old, new) for new in (old - 30, old - 5, noisy, old + 30)]
-    assert [finding.passed for finding in judge(cells, Tolerances())] == [False, True, True, True]
-
-
-def test_false_alarms_stay_below_alpha_over_many_cells():
-    rng = np.random.default_rng(0)
-    trials = [judge([Cell("a", "", *rng.normal(1, 3, (2, 10))) for _ in range(20)], Tolerances()) for _ in range(400)]
-    assert np.mean([not all(finding.passed for finding in trial) for trial in trials]) < 0.08
-
-
 @pytest.mark.parametrize("side", ["old", "new"])
 @pytest.mark.parametrize(
     ("name", "change"),
@@ -137,7 +122,9 @@ def test_an_attack_or_eps_that_was_left_out_fails(check):
     [
         lambda content: content["protocol"].update(action_mode="stochastic"),
         lambda content: content["protocol"].update(seed=3),
+        lambda content: content["protocol"].update(units="agent"),
         lambda content: content["protocol"]["budget"]["sarsa"].update(updates=1),
+        lambda content: content["protocol"]["budget"].update(search={"steps": 1}),
         lambda content: content["agents"][0]["scale"].update(state=[1, 1]),
         lambda content: content["agents"][0]["task"].update(env="Hopper-v4"),
         lambda content: content["agents"][0]["task"].update(args={"offset": 3}),
@@ -159,6 +146,24 @@ def test_a_loosened_certificate_fails_past_its_tolerance(check):
     assert [check().code, check("new", "--certificate-tolerance", 0.4).code] == [1, 0]
 
 
+@pytest.mark.parametrize("kind", ["bounds", "return"])
+def test_a_falsified_certificate_fails_and_is_never_gated_on(check, kind):
+    edit_manifest(lambda content: content["agents"][0].update(falsified=kind))
+    assert (result := check()).code == 1 and re.search("FAIL .* sound certificates", result.out)
+    assert not any(row.new for row in robench.check("old", "new").findings if row.check.startswith("certified"))
+    verdict = robench.check("new", "old")
+    assert verdict.passed and not any("certified" in finding.check for finding in verdict.findings)
+    assert "falsified" in verdict.warnings[0]
+
+
+def test_an_accepted_run_equals_a_fresh_one_although_it_also_met_the_baselines_attacks(check, suite):
+    agent = save_tracker(Path("other"), (1.3, 0.2))
+    assert check("--agent", agent, "--jobs", 1, "--update-baseline").code == 0
+    robench.run(suite, agent=agent, eps=[1 / 30, 0.1], jobs=1, out="fresh")
+    accepted, fresh = (pd.read_csv(f"{folder}/episodes.csv").drop(columns="agent") for folder in ("old", "fresh"))
+    assert "search" in set(fresh.attack) and accepted.equals(fresh)
+
+
 def test_floors(check):
     floors = [
         ("--min-clean", 9),
@@ -168,11 +173,6 @@ def test_floors(check):
         ("--min-worst", "7=0"),
     ]
     assert [check("new", *floor).code for floor in floors] == [0, 1, 1, 0, 2]
-
-
-def test_too_few_episodes_give_a_warning_with_the_number_needed(check):
-    assert "too few" not in check().err
-    assert re.search(r"6 episodes are too few.* \d+ for clean return", check("new", "--tolerance", 0.001).err)
 
 
 @pytest.mark.parametrize("options", [{"sep": ";", "decimal": ","}, {"decimal": ","}, {"sep": "\t"}])
@@ -205,3 +205,9 @@ def test_the_fixture_makes_a_missing_baseline_only_if_it_meets_the_floors(suite,
     result = pytester.runpytest_subprocess()
     result.assert_outcomes(passed=1, failed=1)
     result.stdout.fnmatch_lines(["*bad: no baseline here*--robench-update*"])
+
+
+def test_the_plugin_loads_without_the_classes_that_pytest_6_lacks(monkeypatch):
+    for name in ("Parser", "FixtureRequest"):
+        monkeypatch.delattr(pytest, name)
+    assert "robench_check" in runpy.run_path(str(ROOT / "robench" / "pytest_plugin.py"))

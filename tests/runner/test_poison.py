@@ -39,7 +39,7 @@ def test_the_filter_saves_what_the_poison_ruins(suite):
     episodes = pd.read_csv("run/episodes.csv")
     shutil.copytree("run", "worse")
     episodes.assign(**{"return": episodes["return"] * (0.1 + 0.3 * episodes.train_seed)}).to_csv("worse/episodes.csv")
-    assert not robench.check("run", "worse").passed  # though two seeds give a t-test no power
+    assert not robench.check("run", "worse").passed  # though two seeds are too few for any test
     Path("worse/run.json").write_text(Path("run/run.json").read_text().replace('"delta": 64.0', '"delta": 1.0'))
     with pytest.raises(robench.NotComparableError, match="poison flip"):
         robench.check("run", "worse")

@@ -1,0 +1,105 @@
+"""`check --agent` on a one-step task whose returns the agent sets: more seeds, simulators, and the output folder."""
+
+import json
+import shutil
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pandas as pd
+import pytest
+
+import robench
+from robench.gate import Stop
+from tests.support import linear
+
+TASK = "tests.gate.test_more_seeds:Lottery"
+
+
+class Lottery(gym.Env):
+    """Pays 100 times the action, and noise that the least change of the action draws anew, as a chaotic task does."""
+
+    observation_space = gym.spaces.Box(-1, 1, (1,))
+    action_space = gym.spaces.Box(-2, 2, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.first_seed = seed or 0
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        noise = np.random.default_rng([self.first_seed, int(abs(action[0]) * 1e7)]).normal()
+        return np.ones(1, np.float32), 100 * float(action[0]) + 25 * noise, True, False, {}
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lottery")
+    suite = folder / "suite.toml"
+    suite.write_text(
+        f'attacks = ["action"]\neps_multiples = [1]\n[[tasks]]\nenv = "{TASK}"\neps = 0.1\nscale.state = [1]'
+    )
+    robench.run(suite, agent=linear(1), env=TASK, attack="action", jobs=1, out=folder / "run")
+    return folder / "run"
+
+
+@pytest.fixture
+def check(stored):
+    shutil.copytree(stored, "old")
+    return lambda weight, **options: robench.check("old", agent=linear(weight), jobs=1, **options)
+
+
+def test_both_sides_play_the_same_further_seeds_until_it_is_decided(check):
+    verdict = check(0.8)
+    clean, more = verdict.findings[0], pd.read_csv("results/check/more_episodes.csv")
+    assert not clean.passed and clean.decided and clean.seeds > 10
+    for side, folder, mean in (("baseline", "old", clean.baseline), ("new", "results/check", clean.new)):
+        played = pd.concat([pd.read_csv(f"{folder}/episodes.csv"), more[more.side == side]])
+        assert list(played[played.attack == "none"].seed) == list(range(clean.seeds))
+        assert played[played.attack == "none"]["return"].mean() == pytest.approx(mean)
+    assert verdict.efforts[0].new_episodes == len(played) and f"used {len(played)} episodes" in str(verdict)
+
+    assert check(1, strict=True).passed and not Path("results/check/more_episodes.csv").exists()
+
+
+def test_a_nudged_agent_passes_on_more_seeds_and_is_undecided_without_them(check):
+    verdict = check(1 + 1e-6, strict=True)
+    assert verdict.passed and verdict.findings[1].seeds > 10
+    assert check(1 + 1e-6, max_episodes=10).efforts[0].stop is Stop.CAP
+    shutil.rmtree("old/replay")
+    verdict = check(1 + 1e-6, strict=True)
+    assert not verdict.passed and verdict.undecided and verdict.efforts[0].stop is Stop.NO_WEIGHTS
+
+
+def test_on_another_simulator_the_baselines_agent_is_played_again(check):
+    """The old simulator paid 50 less, which would let a far worse agent pass."""
+    episodes, manifest = pd.read_csv("old/episodes.csv"), json.loads(Path("old/run.json").read_text())
+    episodes.assign(**{"return": episodes["return"] - 50}).to_csv("old/episodes.csv", index=False)
+    manifest["versions"]["mujoco"] = "0.9"
+    Path("old/run.json").write_text(json.dumps(manifest))
+    assert not check(0.6)
+    verdict = check(1, strict=True)
+    assert verdict.passed and verdict.findings[0].baseline == verdict.findings[0].new
+    assert "mujoco 0.9" in verdict.warnings[0] and "played again" in verdict.warnings[0]
+
+    as_folders = robench.check("old", check(1.2) and "results/check", out="other")
+    assert len(as_folders.undecided) == 2 and "mujoco 0.9" in as_folders.warnings[0]
+
+
+def test_attacks_that_a_release_has_made_stronger_are_no_regression(check):
+    episodes, manifest = pd.read_csv("old/episodes.csv"), json.loads(Path("old/run.json").read_text())
+    episodes.loc[episodes.attack != "none", "return"] += 1000
+    episodes.to_csv("old/episodes.csv", index=False)
+    assert not check(1)
+    manifest["versions"]["robench"] = "0.0.1"
+    Path("old/run.json").write_text(json.dumps(manifest))
+    assert check(1, strict=True) and not check(0.6)
+
+
+@pytest.mark.parametrize("name", ["summary.md", "junit.xml", "baseline_episodes.csv", "more_episodes.csv", "tables.md"])
+def test_a_file_that_robench_did_not_write_is_never_destroyed(check, name):
+    Path("mine").mkdir()
+    Path("mine", name).write_text(notes := "## robench check notes")
+    with pytest.raises(robench.InputError, match=name):
+        check(1, out="mine")
+    assert Path("mine", name).read_text() == notes
