@@ -23,23 +23,28 @@ class Critic(SteeringAttack):
         return super().why_not_applicable(target) if has_values else "the agent has no Q function"
 
     def objective(self, turn: Turn) -> Objective:
+        """For discrete actions: the value that the agent loses, averaged over a softmax of its scores."""
         values = self.policy(turn.box.centre)
-        best, worst = masked(values, turn.mask).amax(1, keepdim=True), -masked(-values, turn.mask).amax(1, keepdim=True)
+        best = masked(values, turn.mask).amax(1, keepdim=True)
+        worst = -masked(-values, turn.mask).amax(1, keepdim=True)
         spread = (best - worst).clamp(min=1e-12)  # as a temperature, it keeps the softmax from saturating
         return lambda shown: ((self.scores(turn, shown) / spread).softmax(dim=1) * (best - values)).sum(dim=1)
 
     @cached_property
-    def _parts(self) -> tuple[Differentiable, Differentiable]:
+    def _action_map_and_q_head(self) -> tuple[Differentiable, Differentiable]:
+        """The map from the task's actions to the critic's, which lie in ±1, and the critic's first head."""
         policy = self.continuous
         assert policy.critic is not None
         to_unit = pullbacks.affine(*(part.numpy() for part in policy.unit_map()))
         return to_unit, pullbacks.of_module(policy.critic.heads[0])
 
     def steer(self, turn: Turn) -> Steer:
+        """For continuous actions: down the Q function, whose state stays the true one."""
         assert self.continuous.critic is not None
-        features, (to_unit, head) = self.continuous.critic.encoder(turn.box.centre.clone()).numpy(), self._parts
+        features = self.continuous.critic.encoder(turn.box.centre.clone()).numpy()
+        to_unit, head = self._action_map_and_q_head
 
-        def join(actions: Array) -> tuple[Array, Pullback]:
-            return np.concatenate([features, actions], axis=1), lambda g: g[:, features.shape[1] :]
+        def with_features(actions: Array) -> tuple[Array, Pullback]:
+            return np.concatenate([features, actions], axis=1), lambda gradient: gradient[:, features.shape[1] :]
 
-        return self.down(pullbacks.chain([to_unit, join, head]), len(features))
+        return self.down(pullbacks.chain([to_unit, with_features, head]), len(features))

@@ -30,11 +30,9 @@ class Margin(Action):
 
     @classmethod
     def why_not_applicable(cls, target: Target) -> str | None:
-        return (
-            super().why_not_applicable(target)
-            if isinstance(target.policy, DiscretePolicy)
-            else "needs discrete actions"
-        )
+        if not isinstance(target.policy, DiscretePolicy):
+            return "needs discrete actions"
+        return super().why_not_applicable(target)
 
     @classmethod
     def strength(cls, budget: Budget) -> object:
@@ -49,8 +47,9 @@ class CrossEntropy(Margin):
     """Discrete actions: PGD on the cross-entropy of the chosen action."""
 
     def climb(self, turn: Turn) -> Tensor:
-        steps = self.target.budget.pgd_steps  # 2.5 radii in all, so that any corner is in reach from any start
-        return ascend(self.gradient(turn), turn.box, turn.box.sample(turn.noise()), steps, 2.5 / steps)
+        steps = self.target.budget.pgd_steps
+        step_size = 2.5 / steps  # 2.5 radii in all, so that any corner is in reach from any start
+        return ascend(self.gradient(turn), turn.box, turn.box.sample(turn.noise()), steps, step_size)
 
     def objective(self, turn: Turn) -> Objective:
         chosen = self.scores(turn, turn.box.centre).argmax(dim=1)

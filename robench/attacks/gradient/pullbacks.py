@@ -60,7 +60,7 @@ def _of_layer(layer: Layer) -> Differentiable:
     raise UnsupportedNetworkError(type(layer).__name__)
 
 
-def _fastest(module: nn.Module, example: Array) -> Differentiable:
+def _numpy_or_autograd(module: nn.Module, example: Array) -> Differentiable:
     try:
         layers = to_layers(module)
         check_traced(module, layers, torch.from_numpy(example))
@@ -76,19 +76,19 @@ def of_module(module: nn.Module) -> Differentiable:
     def forward(x: Array) -> tuple[Array, Pullback]:
         nonlocal chosen
         if chosen is None:  # a traced module is checked on the first inputs
-            chosen = _fastest(module, x)
+            chosen = _numpy_or_autograd(module, x)
         return chosen(x)
 
     return forward
 
 
 def is_flat_network(policy: Policy) -> bool:
-    """Whether its outputs are just those of its network, squashed, on flat observations and without any memory."""
+    """Whether the policy is just its network and squashing, on flat observations and without memory."""
     return is_unmodified(policy) and len(policy.observation_shape) == 1 and policy.initial_state(1) is None
 
 
 def of_policy(policy: Policy) -> Differentiable:
-    """From observations to the policy's outputs."""
+    """The policy as a differentiable function from observations to its outputs, in NumPy where possible."""
     if not is_flat_network(policy):
         return through_autograd(policy)
     if not isinstance(policy, ContinuousPolicy) or policy.squashing == "clip":

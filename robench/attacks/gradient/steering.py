@@ -1,4 +1,8 @@
-"""What the attacks on continuous actions share: each says which way it wants the outputs to move."""
+"""What the gradient attacks on continuous actions share.
+
+Each gives only the gradient of its harm with respect to the policy's outputs, its `Steer`. The base class carries that
+back through the policy to the observations, in NumPy, which is faster than autograd on small batches.
+"""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -13,7 +17,7 @@ from robench.attacks.gradient.pullbacks import Array, Differentiable
 from robench.policies import ContinuousPolicy
 from robench.rollout import Turn
 
-# From the policy's outputs (batch, actions) to the gradient of the harm there.
+# From the policy's outputs (batch, actions) to the gradient of the harm with respect to them.
 Steer = Callable[[Array], Array]
 
 
@@ -21,15 +25,17 @@ class SteeringAttack(GradientAttack):
     """Follows `steer` on a continuous policy, and `objective` on any other."""
 
     def steer(self, turn: Turn) -> Steer:
+        """Which way the attack wants the policy's outputs to move in this turn."""
         raise NotImplementedError
 
     @property
     def continuous(self) -> ContinuousPolicy:
+        """The policy, typed as a continuous one."""
         assert isinstance(self.policy, ContinuousPolicy)
         return self.policy
 
     @cached_property
-    def _outputs(self) -> Differentiable:
+    def _differentiable_policy(self) -> Differentiable:
         return pullbacks.of_policy(self.continuous)
 
     def gradient(self, turn: Turn) -> Gradient:
@@ -37,40 +43,51 @@ class SteeringAttack(GradientAttack):
             return super().gradient(turn)
         steer = self.steer(turn)
 
-        def at(shown: torch.Tensor) -> torch.Tensor:
-            outputs, pullback = self._outputs(shown.numpy())
+        def gradient_at(shown: torch.Tensor) -> torch.Tensor:
+            outputs, pullback = self._differentiable_policy(shown.numpy())
             return torch.from_numpy(pullback(steer(outputs)))
 
-        return at
+        return gradient_at
 
     def away_from_clean(self, turn: Turn, weights: Array | None = None) -> Steer:
-        """The gradient of the squared distance between the action and the clean one, both after any clipping.
+        """Steer up the squared distance between the action and the clean one, both after any clipping.
 
-        Without `weights` for its coordinates, it is their mean, in units of the action scale.
+        `weights` has one for each action coordinate. Without them, the distance is the mean over the coordinates, in
+        units of the action scale.
         """
         assert self.target.action_scale is not None
-        outputs, _ = self._outputs(turn.box.centre.numpy())
+        outputs, _ = self._differentiable_policy(turn.box.centre.numpy())
         clean = self._clipped(outputs)
         factor = 2 / (self.policy.actions * self.target.action_scale.numpy() ** 2) if weights is None else weights
         origin = clean + 1e-4 * np.sign(outputs - clean)  # an action stuck at its limit is drawn gently inwards
         return self._through_clip(lambda actions: (actions - origin) * factor)
 
     def down(self, values: Differentiable, rows: int) -> Steer:
-        """The gradient of minus `values`, a function from actions to (batch, 1)."""
-        minus = np.full((rows, 1), -1, np.float32)
-        return self._through_clip(lambda actions: values(actions)[1](minus))
+        """Steer down `values`, a function from a batch of `rows` actions to their values (rows, 1)."""
+        minus_ones = np.full((rows, 1), -1, np.float32)
+
+        def downhill(actions: Array) -> Array:
+            _, pullback = values(actions)
+            return pullback(minus_ones)
+
+        return self._through_clip(downhill)
 
     def _clipped(self, outputs: Array) -> Array:
         return self.continuous.action(torch.from_numpy(outputs)).numpy()
 
     def _through_clip(self, at_actions: Steer) -> Steer:
-        """Clipping would hide the gradient of an action at its limit, so it passes wherever it leads back inside."""
+        """Turn a gradient at the clipped actions into one at the policy's outputs.
+
+        The true gradient of a clipped action is zero, which would stall the attack. Here it is zero only where it
+        points further out of the action's range.
+        """
         if self.continuous.squashing == "tanh":
             return at_actions
 
         def steer(outputs: Array) -> Array:
-            gradient = at_actions(actions := self._clipped(outputs))
-            useful: Array = gradient * (gradient * (outputs - actions) <= 0)
+            actions = self._clipped(outputs)
+            gradient, overshoot = at_actions(actions), outputs - actions
+            useful: Array = gradient * (gradient * overshoot <= 0)
             return useful
 
         return steer

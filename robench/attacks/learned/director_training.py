@@ -1,7 +1,8 @@
-"""A director learned by policy iteration: the attacked agent's value, and how each action changes it.
+"""A director learned by policy iteration.
 
-The agent plays under the director so far, with noise on its actions. The value is fitted to those returns, and the
-director to the part of each step's advantage that its noise explains.
+A director maps the true state to the direction in which to push the agent's action. The agent plays under the director
+so far, with noise on its actions. A value network is fitted to those returns. The director is fitted so that its
+output, times a step's noise, predicts the harm of that step, which is minus its advantage.
 """
 
 import numpy as np
@@ -18,10 +19,12 @@ from robench.nn.networks import mlp
 from robench.nn.weights import Tensors
 from robench.policies import ContinuousPolicy
 
-ENVS, ROUNDS = 32, 64
+ENVS, ROUNDS = 32, 64  # a batch has this many steps in each environment
 HIDDEN = (64, 64)
-GAMMA, VALUE_LAMBDA, LAMBDA = 0.99, 0.95, 0.7
-UPDATES, BATCH, KEPT = 48, 256, 8
+GAMMA = 0.99
+VALUE_LAMBDA, LAMBDA = 0.95, 0.7  # GAE's, for the value's targets and for the director's
+UPDATES, BATCH = 48, 256  # the minibatches after each batch, and their size
+KEPT = 8  # the latest batches, from which minibatches are drawn
 LEARNING_RATE = 2e-3
 VALUE_UNIT = 30.0  # a network output of 1 stands for this many mean rewards
 NOISE = (0.3, 0.05)  # at first and at last, in units of the action scale, or as the chance of a random action
@@ -29,6 +32,8 @@ BOOST = 2.0  # eps begins this many times too large, so that the agent fails oft
 
 
 class DirectorTraining(Learner):
+    """Collects a batch under the director so far, and then fits the value network and the director."""
+
     def __init__(self, target: Target, eps: float, rng: np.random.Generator) -> None:
         super().__init__(target, eps, rng, ENVS)
         with torch.random.fork_rng(devices=[]):
@@ -39,6 +44,7 @@ class DirectorTraining(Learner):
         self.value_unit = VALUE_UNIT * self.reward_unit
 
     def tensors(self) -> Tensors:
+        """Both networks, with their last layers rescaled to the task's units of return and of action."""
         value, director = (network.module for network in self.group.networks)
         tensors = super().tensors() | store_network("value", value) | store_network("director", director)
         for name in ("weight", "bias"):
@@ -49,11 +55,12 @@ class DirectorTraining(Learner):
 
     def advance(self, done: float) -> None:
         self.batches = [*self.batches[1 - KEPT :], self._collect(done)]
-        self._fit(LEARNING_RATE * min(1.0, 2.2 - 2 * done))
+        self._fit(LEARNING_RATE * min(1.0, 2.2 - 2 * done))  # it falls to a fifth over the last 40% of training
 
     def _collect(self, done: float) -> dict[str, Array]:
         director, collector, rounds = load_network("director", self.tensors()), self.collector, []
-        noise, boost = NOISE[0] * (NOISE[1] / NOISE[0]) ** done, BOOST ** max(0.0, 1 - 1.5 * done)
+        noise = NOISE[0] * (NOISE[1] / NOISE[0]) ** done
+        boost = BOOST ** max(0.0, 1 - 1.5 * done)  # eps is the true one for the last third
         for _ in range(ROUNDS):
             box, mask = self.situation(boost)
             shown = self.push(box, director(collector.observations), mask, self.reach)
@@ -73,28 +80,27 @@ class DirectorTraining(Learner):
             taken = actions + noise * self.target.action_scale.numpy() * draws
             return np.minimum(np.maximum(taken, policy.low.numpy()), policy.high.numpy()), draws
         draws = rng.random((ENVS, policy.actions)) * (1 if mask is None else mask.numpy())
-        taken, eye = (
-            np.where(rng.random(ENVS) < noise, draws.argmax(1), actions),
-            np.eye(policy.actions, dtype=np.float32),
-        )
-        return taken, eye[taken] - eye[actions]
+        random_actions = draws.argmax(1)  # uniform over those that the task allows
+        taken = np.where(rng.random(ENVS) < noise, random_actions, actions)
+        one_hot = np.eye(policy.actions, dtype=np.float32)
+        return taken, one_hot[taken] - one_hot[actions]
 
     def _fit(self, rate: float) -> None:
         data = {name: np.concatenate([batch[name] for batch in self.batches]) for name in self.batches[0]}
         value, director = self.group.networks
         states, changes = torch.from_numpy(data["observations"]), torch.from_numpy(data["changes"])
-        now, then = (
-            value.forward(torch.from_numpy(data[name]))[-1].numpy()[:, 0]
-            for name in ("observations", "next_observations")
-        )
-        steps = data["rewards"] / self.value_unit, now, then * ~data["terminated"], data["ended"], GAMMA
-        goals, harms = (
-            torch.from_numpy(x).float()[:, None] for x in (now + gae(*steps, VALUE_LAMBDA), -gae(*steps, LAMBDA))
-        )
+        values = value.forward(states)[-1].numpy()[:, 0]
+        next_values = value.forward(torch.from_numpy(data["next_observations"]))[-1].numpy()[:, 0]
+        steps = data["rewards"] / self.value_unit, values, next_values * ~data["terminated"], data["ended"]
+        value_targets = torch.from_numpy(values + gae(*steps, GAMMA, VALUE_LAMBDA)).float()[:, None]
+        harms = torch.from_numpy(-gae(*steps, GAMMA, LAMBDA)).float()[:, None]
         harms = ((harms - harms.mean()) / (harms.std() + 1e-12)).clamp(-5, 5)
+        # Both losses are squared errors. `forward` gives every layer's outputs, and `backward` takes the loss's
+        # gradient at the last of them.
         for rows in torch.from_numpy(self.rng.integers(len(states), size=(UPDATES, BATCH))):
             trace = value.forward(states[rows])
-            value.backward(trace, (trace[-1] - goals[rows]) / BATCH)
+            value.backward(trace, (trace[-1] - value_targets[rows]) / BATCH)
             trace, change = director.forward(states[rows]), changes[rows]
-            director.backward(trace, ((trace[-1] * change).sum(1, keepdim=True) - harms[rows]) * change / BATCH)
+            predicted_harms = (trace[-1] * change).sum(1, keepdim=True)
+            director.backward(trace, (predicted_harms - harms[rows]) * change / BATCH)
             self.optimiser.step(rate)

@@ -1,6 +1,9 @@
-"""The learned attacks. Their learners share one budget of simulator steps, which moves to those that are winning.
+"""The attacks `director` and `learned`, and the race in which their learners are trained.
 
-The prepared tensors are named `<eps>/<learner>/<name>`. Each learner has its best `return` in the trials among them.
+At each eps the learners share one budget of simulator steps, which suites call `battery`. After each round they play
+trial episodes, and those that did more harm get more of the next round's steps.
+
+The prepared tensors are named `<eps>/<learner>/<name>`. A learner's `return` is the mean return in its best trial.
 """
 
 import math
@@ -31,20 +34,29 @@ METHOD_VERSION = 1  # raise it with any change to the learners, so that caches a
 MAX_INPUTS = 4096
 ROUNDS = 4
 LEAD = 2.0  # after the first round, a learner gets this many times the steps of the one behind it
-TRIAL_SHARE, MAX_TRIALS = 0.12, 8
+TRIAL_SHARE = 0.12  # of each round's steps, which go to trials
+MAX_TRIALS = 8  # episodes in one trial
 FAIR_TRIAL = 3  # a trial of fewer episodes than this gives way to any longer one
 
 
 def _adversary(target: Target, eps: float, rng: np.random.Generator) -> Learner:
+    """Imported late, so that the other attacks do not load Stable-Baselines3."""
     from robench.attacks.learned.adversary import Adversary
 
     return Adversary(target, eps, rng)
 
 
+# The learners of each attack, by name.
 LEARNERS: dict[str, dict[str, Callable[[Target, float, np.random.Generator], Learner]]] = {
     "director": {"director-search": DirectorSearch, "director-training": DirectorTraining},
     "learned": {"ppo": _adversary},
 }
+
+
+def _most_harmful_first(learners: dict[str, Tensors]) -> list[Tensors]:
+    """Each learner's tensors, by its return. Names break ties, so that the order of a stored file does not matter."""
+    by_name = [learners[name] for name in sorted(learners)]
+    return sorted(by_name, key=lambda tensors: float(tensors["return"]))
 
 
 class LearnedAttack(Attack):
@@ -63,10 +75,11 @@ class LearnedAttack(Attack):
 
     @classmethod
     def stages(cls, target: Target) -> Sequence[Stage]:
+        """One race for each eps. Attacks whose learners race together have the same stages, and so share them."""
         budget = target.budget.battery
         families = budget.learners if cls.family in budget.learners else (cls.family,)
-        unit = None if target.action_scale is None else target.action_scale.tolist()
-        settings = [METHOD_VERSION, families, budget.steps, budget.seed, unit]
+        action_scale = None if target.action_scale is None else target.action_scale.tolist()
+        settings = [METHOD_VERSION, families, budget.steps, budget.seed, action_scale]
         return [
             Stage("battery", [settings, replace(target, eps=(eps,)).settings], partial(race, families, eps), alone=True)
             for eps in target.eps
@@ -74,15 +87,13 @@ class LearnedAttack(Attack):
 
     def __init__(self, target: Target, prepared: Tensors) -> None:
         super().__init__(target, prepared)
-        found: dict[float, dict[str, Tensors]] = {}
+        by_eps: dict[float, dict[str, Tensors]] = {}
         for key, tensor in prepared.items():
-            if len(parts := key.split("/")) == 3 and parts[1] in LEARNERS[self.family]:
-                found.setdefault(float(parts[0]), {}).setdefault(parts[1], {})[parts[2]] = tensor
-        self._grid, self.push = torch.tensor(list(found)), Pusher(target)
-        # For each eps the learners' tensors, the most harmful first.
-        self.ranked = [
-            sorted((own[name] for name in sorted(own)), key=lambda t: float(t["return"])) for own in found.values()
-        ]
+            match key.split("/"):
+                case [eps, learner, name] if learner in LEARNERS[self.family]:
+                    by_eps.setdefault(float(eps), {}).setdefault(learner, {})[name] = tensor
+        self._grid, self.push = torch.tensor(list(by_eps)), Pusher(target)
+        self.ranked = [_most_harmful_first(learners) for learners in by_eps.values()]  # a list for each eps
         self._networks = [load_network(self.family, best) for best, *_ in self.ranked]
         self._reaches = np.array([[best["reach"]] for best, *_ in self.ranked], np.float32)
 
@@ -91,16 +102,17 @@ class LearnedAttack(Attack):
         self.push.hold(memory)
 
     def place_of(self, eps: float) -> int:
-        """The place in `ranked` of the nearest eps."""
+        """The index in `ranked` of the prepared eps that is nearest to `eps`."""
         return int((self._grid - eps).abs().argmin())
 
     def places(self, turn: Turn) -> list[int]:
-        """Each row's place in `ranked`."""
+        """`place_of` for each row's eps."""
         return (turn.eps[:, None] - self._grid).abs().argmin(dim=1).tolist()
 
     def perturb(self, turn: Turn) -> Tensor:
         box, places = turn.box, self.places(turn)
-        outputs = np.stack([network(box.centre.numpy()) for network in self._networks])[places, np.arange(len(places))]
+        at_every_eps = np.stack([network(box.centre.numpy()) for network in self._networks])
+        outputs = at_every_eps[places, np.arange(len(places))]
         if self.family == "learned":
             return box.step(box.centre, torch.from_numpy(outputs).view_as(box.centre), 1)
         return self.push(box, outputs, turn.mask, self._reaches[places])
@@ -120,57 +132,64 @@ class Learned(LearnedAttack):
 
 @dataclass
 class _Contestant:
+    """A learner in the race, with the most harmful attack that it has had so far."""
+
     name: str
     kind: type[LearnedAttack]
     learner: Learner
-    meter: Meter
-    length: float = 1000.0  # of its latest trial episodes
+    meter: Meter  # counts its simulator steps
+    episode_length: float = 1000.0  # the mean in its latest trial
     best: Tensors = field(default_factory=dict)
-    episodes: int = 0  # of the best one's trial
+    best_trial_episodes: int = 0
 
     @property
     def harm(self) -> float:
         return -float(self.best["return"])
 
     def trial(self, steps: float, first_seed: int) -> None:
-        """Keeps the attack so far, unless an earlier one did more harm."""
+        """Play the learner's current attack for about `steps`, and keep it unless an earlier one did more harm."""
         target, eps = self.learner.target, self.learner.eps
         tensors = self.learner.tensors() | {"return": torch.zeros(())}
         if not all(bool(tensor.isfinite().all()) for tensor in tensors.values()):
             raise RunError(f"{self.name} is not finite; check that the task's observations and rewards are")
-        episodes = [Episode(first_seed + i, eps) for i in range(max(1, min(MAX_TRIALS, round(steps / self.length))))]
+        count = max(1, min(MAX_TRIALS, round(steps / self.episode_length)))
+        episodes = [Episode(first_seed + i, eps) for i in range(count)]
         attack = self.kind(target, {f"{eps}/{self.name}/{name}": tensor for name, tensor in tensors.items()})
-        returns, lengths = zip(
-            *play(target.policy, target.agent.make_env, episodes, (attack, target.threat), target.stochastic),
-            strict=True,
-        )
-        self.length = fmean(lengths)
-        if self.episodes < min(FAIR_TRIAL, len(episodes)) or fmean(returns) <= -self.harm:
-            self.episodes = len(episodes)
+        outcomes = play(target.policy, target.agent.make_env, episodes, (attack, target.threat), target.stochastic)
+        returns, lengths = zip(*outcomes, strict=True)
+        self.episode_length = fmean(lengths)
+        if self.best_trial_episodes < min(FAIR_TRIAL, len(episodes)) or fmean(returns) <= -self.harm:
+            self.best_trial_episodes = len(episodes)
             self.best = tensors | {"return": torch.tensor(fmean(returns))}
+        # The searches want the latest value network, whichever attack is kept.
         self.best |= {name: tensor for name, tensor in tensors.items() if name.startswith("value.")}
 
 
 @torch.no_grad()
 def race(families: Sequence[str], eps: float, target: Target, _: Tensors) -> Tensors:
-    """It may pass its budget by one batch and the last trials. Their seeds are never reported."""
-    budget, entrants = target.budget.battery, list[_Contestant]()
+    """Train the learners of `families` at `eps`, and return each one's best attack and its cost.
+
+    The race may pass its budget by one batch and the last trials. The trials' seeds are never reported.
+    """
+    budget, contestants = target.budget.battery, list[_Contestant]()
+    trial_seed = HIDDEN_SEEDS + 500 + 10 * (budget.seed % 49)
     with ExitStack() as stack:
-        for family, kind in (("director", Director), ("learned", Learned)):
-            for name, make in LEARNERS[family].items() if family in families else ():
-                own = replace(target, agent=replace(target.agent, meter=(meter := Meter())))
-                learner = stack.enter_context(
-                    closing(make(own, eps, np.random.default_rng([budget.seed, len(entrants)])))
-                )
-                entrants.append(_Contestant(name, kind, learner, meter))
-        for done in range(ROUNDS):
-            left = (budget.steps - sum(c.meter.steps for c in entrants)) / (ROUNDS - done)
-            shares = LEAD ** -np.arange(len(entrants)) if done else np.ones(len(entrants))
-            for contestant, share in zip(entrants, shares / shares.sum(), strict=True):
-                first, steps = contestant.meter.steps, (1 - TRIAL_SHARE) * left * share
-                while (spent := contestant.meter.steps - first) < steps:
-                    contestant.learner.advance((done + spent / steps) / ROUNDS)
-                contestant.trial(TRIAL_SHARE * left / len(entrants), HIDDEN_SEEDS + 500 + 10 * (budget.seed % 49))
-            entrants.sort(key=lambda contestant: -contestant.harm)
-    costs = {f"{COST}{c.name} at eps {eps:.6g}": torch.tensor(c.meter.steps) for c in entrants}
-    return costs | {f"{eps}/{c.name}/{name}": tensor for c in entrants for name, tensor in c.best.items()}
+        for kind in (Director, Learned):
+            if kind.family not in families:
+                continue
+            for name, make_learner in LEARNERS[kind.family].items():
+                meter, rng = Meter(), np.random.default_rng([budget.seed, len(contestants)])
+                metered = replace(target, agent=replace(target.agent, meter=meter))
+                learner = stack.enter_context(closing(make_learner(metered, eps, rng)))
+                contestants.append(_Contestant(name, kind, learner, meter))
+        for rounds_done in range(ROUNDS):
+            round_steps = (budget.steps - sum(each.meter.steps for each in contestants)) / (ROUNDS - rounds_done)
+            shares = LEAD ** -np.arange(len(contestants)) if rounds_done else np.ones(len(contestants))
+            for contestant, share in zip(contestants, shares / shares.sum(), strict=True):
+                steps_before, allowed = contestant.meter.steps, (1 - TRIAL_SHARE) * round_steps * share
+                while (spent := contestant.meter.steps - steps_before) < allowed:
+                    contestant.learner.advance((rounds_done + spent / allowed) / ROUNDS)
+                contestant.trial(TRIAL_SHARE * round_steps / len(contestants), trial_seed)
+            contestants.sort(key=lambda contestant: -contestant.harm)
+    costs = {f"{COST}{each.name} at eps {eps:.6g}": torch.tensor(each.meter.steps) for each in contestants}
+    return costs | {f"{eps}/{each.name}/{name}": tensor for each in contestants for name, tensor in each.best.items()}

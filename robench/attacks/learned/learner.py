@@ -1,4 +1,4 @@
-"""What every learner of an attack begins with: a survey of the clean agent, and episodes to learn from."""
+"""The base class of the algorithms that learn an attack."""
 
 from contextlib import closing
 
@@ -16,11 +16,15 @@ from robench.policies import masked
 from robench.rollout import mask_of
 from robench.threats import Box
 
-SURVEY_ENVS, SURVEY_ROUNDS = 4, 150
+SURVEY_ENVS, SURVEY_ROUNDS = 4, 150  # the clean agent is first watched for this many steps in each environment
 
 
 class Learner:
-    """Learns one attack at one eps. The survey gives it the units of its inputs and rewards."""
+    """Learns one attack at one eps, from episodes in `envs` environments side by side.
+
+    It first watches the clean agent. That gives the `mean` and `unit` that standardise the states, the `reward_unit`
+    (a reward's mean size), and the `reach` of a push (see `Pusher`).
+    """
 
     def __init__(self, target: Target, eps: float, rng: np.random.Generator, envs: int) -> None:
         self.target, self.eps, self.rng, self.push = target, eps, rng, Pusher(target)
@@ -28,11 +32,14 @@ class Learner:
         with closing(AgentCollector(policy, target.agent.make_env, SURVEY_ENVS, rng)) as clean:
             for _ in range(SURVEY_ROUNDS):
                 outputs, _ = policy.step(torch.from_numpy(clean.observations), clean.memory)
-                memories += [] if clean.memory is None else [clean.memory]
-                seen.append(clean.step(policy.action(masked(outputs, mask_of(policy, clean.infos))).numpy()))
+                if clean.memory is not None:
+                    memories.append(clean.memory)
+                actions = policy.action(masked(outputs, mask_of(policy, clean.infos)))
+                seen.append(clean.step(actions.numpy()))
         self.push.hold(torch.cat(memories)[::4] if memories else None)
         states, rewards = (np.concatenate([step[name] for step in seen]) for name in ("observations", "rewards"))
-        unit = np.maximum(states.std(0), target.threat.scale.numpy() / 2)  # an attack widens what a calm agent sees
+        # A good agent's states hardly vary until it is attacked, so their spread alone would be too small a unit.
+        unit = np.maximum(states.std(0), target.threat.scale.numpy() / 2)
         self.mean, self.unit = states.mean(0).ravel(), np.where(unit > 1e-6, unit, 1).ravel()
         self.reward_unit = float(np.abs(rewards).mean()) or 1.0
         self.reach = self.push.reach(target.threat.around(torch.from_numpy(states[::4]), eps), rng)
@@ -47,12 +54,13 @@ class Learner:
         return {name: torch.tensor(getattr(self, name)) for name in ("mean", "unit", "reach")}
 
     def situation(self, boost: float = 1.0) -> tuple[Box, Tensor | None]:
-        """The threat sets and the action masks of the collector's episodes."""
+        """The threat sets, at `boost` times eps, and the action masks in the environments' current states."""
         self.push.hold(self.collector.memory)
         box = self.target.threat.around(torch.from_numpy(self.collector.observations), boost * self.eps)
         return box, mask_of(self.target.policy, self.collector.infos)
 
     def inputs(self, states: Array) -> Array:
+        """Raw states as the attack's networks take them."""
         return standardised(states, self.mean, self.unit)
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
-"""The Robust SARSA attacks, and the search that picks their critic and ratio at each eps.
+"""The Robust SARSA attacks, and the trials that pick their critic and ratio at each eps.
 
-Beside the critics, a prepared attack holds `eps`, and for each of those its `critic` and its `ratio`.
+The ratio is the weight w in `sarsa_action`'s objective, w × distance from the clean action − (1 − w) × Q. Beside the
+critics, a prepared attack holds the tensors `eps`, `critic` and `ratio`: the grid, and the choices for each value.
 """
 
 import math
@@ -20,6 +21,7 @@ from robench.rollout import HIDDEN_SEEDS, Episode, Turn, play
 from robench.specs.suite import Budget
 
 MAX_INPUTS = 4096
+TRIAL_BATCH = 100  # episodes that are played side by side
 METHOD_VERSION = 2  # raise it with any change to how critics are trained or chosen, so that caches are not used
 
 
@@ -39,10 +41,15 @@ class Sarsa(SteeringAttack):
 
     @classmethod
     def stages(cls, target: Target) -> Sequence[Stage]:
+        """Train the critics, then choose one for each eps, and then for `sarsa_action` the ratio."""
         if cls.uses_released_critic(target):
             assert target.agent.card.sarsa is not None
             return [
-                Stage("released", [target.agent.card.sarsa.plain(), target.agent.released_fingerprint()], _released)
+                Stage(
+                    "released",
+                    [target.agent.card.sarsa.plain(), target.agent.released_fingerprint()],
+                    _load_released_critic,
+                )
             ]
         assert target.action_scale is not None
         budget = target.budget.sarsa
@@ -61,20 +68,23 @@ class Sarsa(SteeringAttack):
 
     @staticmethod
     def uses_released_critic(target: Target) -> bool:
+        """Whether the agent was imported with a critic, which is then used in place of training any."""
         return bool(target.agent.card.sarsa and target.agent.released_sarsa)
 
     def settings(self, turn: Turn) -> tuple[Tensor, Tensor | None]:
-        """Each row's critic, and its weight on the action distance."""
+        """Each row's critic and ratio, as chosen for the nearest prepared eps. Plain `sarsa` has no ratio."""
         nearest = (turn.eps[:, None] - self.prepared["eps"]).abs().argmin(dim=1)
-        return self.prepared["critic"][nearest], self.prepared["ratio"][nearest] if self.mixes_distance else None
+        ratios = self.prepared["ratio"][nearest] if self.mixes_distance else None
+        return self.prepared["critic"][nearest], ratios
 
     def steer(self, turn: Turn) -> Steer:
         critic, ratio = self.settings(turn)
         down = self.down(critics.values_at(self.prepared, critic.numpy(), turn.box.centre.numpy()), len(critic))
         if ratio is None:
             return down
-        away, weight, rest = self.away_from_clean(turn), ratio.numpy()[:, None], 1 - ratio.numpy()[:, None]
-        return lambda outputs: weight * away(outputs) + rest * down(outputs)
+        away, distance_weight = self.away_from_clean(turn), ratio.numpy()[:, None]
+        value_weight = 1 - distance_weight
+        return lambda outputs: distance_weight * away(outputs) + value_weight * down(outputs)
 
 
 class SarsaAction(Sarsa):
@@ -84,6 +94,8 @@ class SarsaAction(Sarsa):
 
 
 class Candidate(NamedTuple):
+    """One setting of the attack to try at one eps. `critic` is an index into the stack of critics."""
+
     eps: float
     critic: int
     ratio: float = 0.0
@@ -107,21 +119,24 @@ def most_harmful(target: Target, prepared: Tensors, groups: Sequence[Sequence[Ca
     After each round the worse two thirds drop out, and the rest play twice as many new episodes.
     """
     totals = {candidate: 0.0 for group in groups for candidate in group}
-    trials, first = target.budget.sarsa.trials, HIDDEN_SEEDS + 1000 * (1 + target.budget.sarsa.seed % 997)
+    trials = target.budget.sarsa.trials
+    first_seed = HIDDEN_SEEDS + 1000 * (1 + target.budget.sarsa.seed % 997)
     while contested := [candidate for group in groups if len(group) > 1 for candidate in group]:
-        games = [(c, Episode(seed, c.eps)) for c in contested for seed in range(first, first + trials)]
-        for start in range(0, len(games), 100):
-            rows, episodes = zip(*games[start : start + 100], strict=True)
+        seeds = range(first_seed, first_seed + trials)
+        to_play = [(candidate, Episode(seed, candidate.eps)) for candidate in contested for seed in seeds]
+        for start in range(0, len(to_play), TRIAL_BATCH):
+            rows, episodes = zip(*to_play[start : start + TRIAL_BATCH], strict=True)
             attack = _Trial(target, prepared, rows), target.threat
             outcomes = play(target.policy, target.agent.make_env, episodes, attack, target.stochastic)
             for candidate, outcome in zip(rows, outcomes, strict=True):
                 totals[candidate] += outcome.total_reward
         groups = [sorted(group, key=totals.__getitem__)[: math.ceil(len(group) / 3)] for group in groups]
-        first, trials = first + trials, 2 * trials
+        first_seed, trials = first_seed + trials, 2 * trials
     return [group[0] for group in groups]
 
 
 def _tuning_grid(target: Target) -> tuple[float, ...]:
+    """The zoo's whole grid where the agent ships one, so that a run on a part of it finds the shipped choices."""
     return target.shipped_eps or target.eps
 
 
@@ -138,7 +153,7 @@ def _choose_ratio(target: Target, prepared: Tensors) -> Tensors:
     return {"ratio": torch.tensor([winner.ratio for winner in most_harmful(target, prepared, groups)])}
 
 
-def _released(target: Target, _: Tensors) -> Tensors:
+def _load_released_critic(target: Target, _: Tensors) -> Tensors:
     assert target.agent.card.sarsa is not None
     ratio = torch.tensor([target.agent.card.sarsa.action_ratio])
     return target.agent.released_sarsa | {"eps": torch.zeros(1), "critic": torch.tensor([0]), "ratio": ratio}

@@ -1,7 +1,8 @@
-"""Robust SARSA's critics (Zhang, Chen et al., NeurIPS 2020): one data set, and the whole grid trained side by side.
+"""Robust SARSA's critics (Zhang, Chen et al., NeurIPS 2020), all trained side by side on one data set.
 
-A stack of K critics is stored as `weight<i>` (K, inputs, outputs) and `bias<i>` (K, 1, outputs), with ReLU between
-the layers. It takes a raw observation followed by an action as the environment takes it.
+There is one critic for each pair of a box size and a regulariser's weight. A stack of K critics is stored as
+`weight<i>` (K, inputs, outputs) and `bias<i>` (K, 1, outputs), with ReLU between the layers. Its input is a raw
+observation (S values) followed by an action as the environment takes it (A values).
 """
 
 from collections.abc import Sequence
@@ -26,27 +27,30 @@ Layers = Sequence[tuple[Tensor, Tensor]]
 
 ENVS = 20
 NOISE = (0.1, 0.5)  # each environment explores at its own level in this range, in units of the action scale
-PUSHES = (0.05, 0.1, 0.2, 0.3, 0.45)  # in the same units
+PUSHES = (0.05, 0.1, 0.2, 0.3, 0.45)  # how far the environments push their actions downhill, in the same units
 HIDDEN = (64, 64)
 GAMMA = 0.99
 N_STEP = 10
-PHASES = 5
+PHASES = 5  # each collects its share of the steps, and then makes its share of the updates
 ROUNDS = 8  # how often in a phase the targets are computed again
-BATCH, WIDTH_BATCH = 128, 32
+BATCH = 128
+WIDTH_BATCH = 32  # the rows of a batch on which the regulariser is computed
 LEARNING_RATE = 3e-3
 VALUE_UNIT = 20.0  # a network output of 1 stands for this many mean rewards
 
 
 def values_at(tensors: Tensors, chosen: Array, states: Array) -> Differentiable:
     """Q(`states`, actions) as a function of the actions, each row by its `chosen` critic."""
-    which = chosen[0] if (chosen == chosen[0]).all() else chosen
+    which = chosen[0] if (chosen == chosen[0]).all() else chosen  # one critic for all rows is a plain matrix product
     indices = takewhile(lambda index: f"weight{index}" in tensors, count())
-    (first, bias), *rest = [
+    (weight, bias), *later_layers = [
         (tensors[f"weight{i}"].numpy()[which], tensors[f"bias{i}"].numpy()[which, 0]) for i in indices
     ]
-    fixed, _ = pullbacks.dense(first[..., : states.shape[1], :], bias)(states)
-    later = [step for layer in rest for step in (pullbacks.relu, pullbacks.dense(*layer))]
-    return pullbacks.chain([pullbacks.dense(first[..., states.shape[1] :, :], fixed), *later])
+    # The states stay the same, so their part of the first layer is computed once, and serves as its bias.
+    state_weight, action_weight = weight[..., : states.shape[1], :], weight[..., states.shape[1] :, :]
+    from_states, _ = pullbacks.dense(state_weight, bias)(states)
+    later_steps = [step for layer in later_layers for step in (pullbacks.relu, pullbacks.dense(*layer))]
+    return pullbacks.chain([pullbacks.dense(action_weight, from_states), *later_steps])
 
 
 def forward(layers: Layers, inputs: Tensor) -> Tensor:
@@ -60,7 +64,7 @@ def forward(layers: Layers, inputs: Tensor) -> Tensor:
 def width(layers: Layers, inputs: Tensor, radius: Tensor) -> Tensor:
     """The width (K, batch) of each critic's interval bounds over `inputs` ± its own `radius` (K, 1, S + A)."""
     centre = inputs.expand(len(radius), *inputs.shape)
-    for (weight, bias), _ in pairwise(layers):
+    for weight, bias in layers[:-1]:
         centre, radius = torch.baddbmm(bias, centre, weight), radius @ weight.abs()
         lower, upper = (centre - radius).relu(), (centre + radius).relu()
         radius = (upper - lower) / 2
@@ -69,7 +73,7 @@ def width(layers: Layers, inputs: Tensor, radius: Tensor) -> Tensor:
 
 
 def train(target: Target, _: Tensors) -> Tensors:
-    """One critic for each box size and weight of the budget. Collecting and fitting take turns."""
+    """Train the stack of critics, in phases that each collect more steps and then fit to all steps so far."""
     budget, policy = target.budget.sarsa, target.policy
     rng = np.random.default_rng(budget.seed)
     memory = policy.initial_state(1)
@@ -77,9 +81,9 @@ def train(target: Target, _: Tensors) -> Tensors:
     replay, critics = Replay(budget.steps, ENVS, inputs, policy.actions), None
     with closing(AgentCollector(policy, target.agent.make_env, ENVS, rng)) as collector:
         for phase, updates in enumerate(np.array_split(np.arange(budget.updates), PHASES), start=1):
-            guide = critics.tensors() if critics else None
+            so_far = critics.tensors() if critics else None
             while replay.added < budget.steps * phase / PHASES:
-                _collect(collector, _explore(target, collector, guide, rng), replay)
+                _collect(collector, _explore(target, collector, so_far, rng), replay)
             critics = critics or _Critics(target, replay, rng)
             critics.fit(replay, updates / budget.updates)
     assert critics is not None
@@ -90,7 +94,7 @@ def train(target: Target, _: Tensors) -> Tensors:
 
 
 def _collect(collector: AgentCollector, actions: Array, replay: Replay) -> None:
-    """A recurrent policy's memory is stored behind each observation, since its next action depends on it."""
+    """Take a step and store it. A recurrent policy's memory follows each observation, since its actions need it."""
     memory, step = collector.memory, collector.step(actions)
     if memory is not None:
         step["observations"] = np.hstack([step["observations"], memory.numpy()])
@@ -98,8 +102,8 @@ def _collect(collector: AgentCollector, actions: Array, replay: Replay) -> None:
     replay.add(actions=actions, **step)
 
 
-def _explore(target: Target, collector: AgentCollector, guide: Tensors | None, rng: np.random.Generator) -> Array:
-    """The policy's actions under Gaussian noise, and pushed downhill on one of the `guide` critics.
+def _explore(target: Target, collector: AgentCollector, critics: Tensors | None, rng: np.random.Generator) -> Array:
+    """The policy's actions under Gaussian noise, and pushed downhill on one of the `critics`, if there are any yet.
 
     Under noise alone a good agent fails too rarely for a critic to learn which actions lead there.
     """
@@ -108,40 +112,44 @@ def _explore(target: Target, collector: AgentCollector, guide: Tensors | None, r
     states, row = collector.observations, np.arange(ENVS)
     actions, _ = policy.predict(states, collector.memory)
     change = np.linspace(*NOISE, ENVS)[:, None] * rng.standard_normal(actions.shape)
-    if guide:
-        _, pullback = values_at(guide, row % len(guide["weight0"]), states)(actions)
+    if critics:
+        _, pullback = values_at(critics, row % len(critics["weight0"]), states)(actions)
         change -= np.array(PUSHES)[row % len(PUSHES), None] * np.sign(pullback(np.ones((ENVS, 1), np.float32)))
     explored: Array = (actions + change * target.action_scale.numpy()).clip(policy.low.numpy(), policy.high.numpy())
     return explored.astype(np.float32)
 
 
 class _Critics:
-    """They minimise the n-step TD error, plus a weight times the width of Q over a box around the action."""
+    """The stack of critics in training, on standardised inputs.
+
+    Each minimises the n-step TD error, plus its weight times the width of Q's bounds over its box around the action.
+    """
 
     def __init__(self, target: Target, replay: Replay, rng: np.random.Generator) -> None:
         assert target.action_scale is not None
         self.policy, self.rng, budget = target.policy, rng, target.budget.sarsa
         seen = {name: column[: len(replay)] for name, column in replay.columns.items()}
-        self.observed = target.policy.observation_shape[0]
-        inputs = torch.from_numpy(np.hstack([seen["observations"][:, : self.observed], seen["actions"]]))
+        self.observation_size = target.policy.observation_shape[0]
+        inputs = torch.from_numpy(np.hstack([seen["observations"][:, : self.observation_size], seen["actions"]]))
         self.mean = inputs.mean(0)
-        unit = torch.maximum(inputs.std(0), (inputs - self.mean).abs().amax(0) / 10)  # for rare contacts
-        self.unit = torch.cat([unit.where(unit > 1e-6, 1.0)[: self.observed], target.action_scale])
+        # An input that is rarely nonzero, such as a contact force, would be huge in units of its standard deviation.
+        unit = torch.maximum(inputs.std(0), (inputs - self.mean).abs().amax(0) / 10)
+        self.unit = torch.cat([unit.where(unit > 1e-6, 1.0)[: self.observation_size], target.action_scale])
         # In units of the mean reward, one grid of weights suits tasks of any reward scale.
         self.reward_unit = float(np.abs(seen["rewards"]).mean()) or 1.0
-        boxes, self.weights = torch.tensor(list(product(budget.boxes, budget.weights))).T
+        boxes, self.width_weights = torch.tensor(list(product(budget.boxes, budget.weights))).T
         self.radius = torch.zeros(len(boxes), 1, len(self.mean))
-        self.radius[..., self.observed :] = boxes[:, None, None]
+        self.radius[..., self.observation_size :] = boxes[:, None, None]
         self.layers = _fresh_layers(len(boxes), [len(self.mean), *HIDDEN, 1], rng)
         self.flat = FlatVector([tensor for layer in self.layers for tensor in layer])
         self.optimiser = FlatAdam(self.flat)
 
     def _inputs(self, observations: Array, actions: Array) -> Tensor:
-        inputs = torch.from_numpy(np.hstack([observations[:, : self.observed], actions]))
+        inputs = torch.from_numpy(np.hstack([observations[:, : self.observation_size], actions]))
         return ((inputs - self.mean) / self.unit).clamp(-20, 20)
 
-    def _actions(self, stored: Array) -> Array:
-        observations, memory = stored[:, : self.observed], stored[:, self.observed :]
+    def _policy_actions(self, stored: Array) -> Array:
+        observations, memory = stored[:, : self.observation_size], stored[:, self.observation_size :]
         actions: Array = self.policy.predict(observations, memory if memory.size else None)[0]
         return actions
 
@@ -149,27 +157,30 @@ class _Critics:
         """One update for each entry of `schedule`, the share of all training that is done by then."""
         data = replay.gather(np.arange(len(replay)), GAMMA, N_STEP)
         inputs = self._inputs(data.observations, data.actions)
-        following = self._inputs(data.next_observations, self._actions(data.next_observations))
+        next_inputs = self._inputs(data.next_observations, self._policy_actions(data.next_observations))
         rewards, discounts = torch.from_numpy(data.rewards / self.reward_unit), torch.from_numpy(data.discounts)
         for part in np.array_split(schedule, ROUNDS):
             batches = torch.from_numpy(self.rng.integers(len(inputs), size=(len(part), BATCH)))
             with torch.no_grad():
-                goals = [rewards[b] + discounts[b] * VALUE_UNIT * forward(self.layers, following[b]) for b in batches]
-            for done, batch, goal in zip(part.tolist(), batches, goals, strict=True):
-                self._update(inputs[batch], goal, done)
+                td_targets = [
+                    rewards[rows] + discounts[rows] * VALUE_UNIT * forward(self.layers, next_inputs[rows])
+                    for rows in batches
+                ]
+            for done, batch, td_target in zip(part.tolist(), batches, td_targets, strict=True):
+                self._update(inputs[batch], td_target, done)
 
     @torch.enable_grad()
-    def _update(self, inputs: Tensor, goal: Tensor, done: float) -> None:
-        loss = (VALUE_UNIT * forward(self.layers, inputs) - goal).square().mean(1)
-        if (grown := min(1.0, 3 * done - 1)) > 0:  # the box grows over the middle third
+    def _update(self, inputs: Tensor, td_target: Tensor, done: float) -> None:
+        loss = (VALUE_UNIT * forward(self.layers, inputs) - td_target).square().mean(1)
+        if (grown := min(1.0, 3 * done - 1)) > 0:  # the box grows from nothing over the middle third of training
             widths = width(self.layers, inputs[:WIDTH_BATCH], grown * self.radius)
-            loss = loss + self.weights * VALUE_UNIT * widths.mean(1)
+            loss = loss + self.width_weights * VALUE_UNIT * widths.mean(1)
         self.flat.gradient.zero_()
         torch.autograd.backward(loss.sum())
-        self.optimiser.step(LEARNING_RATE * min(1.0, 2 * (1 - done)))
+        self.optimiser.step(LEARNING_RATE * min(1.0, 2 * (1 - done)))  # it falls to zero over the second half
 
     def tensors(self) -> Tensors:
-        """The stack, with the units of inputs and values folded in."""
+        """The stack as it is stored, with the standardisation of inputs and `VALUE_UNIT` folded into its layers."""
         plain = [(weight.detach(), bias.detach()) for weight, bias in self.layers]
         first = plain[0][0] / self.unit[:, None]
         plain[0] = first, plain[0][1] - self.mean[None] @ first

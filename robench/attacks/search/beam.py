@@ -1,4 +1,8 @@
-"""A beam search through copies of the simulator, for the perturbations that end one episode worst."""
+"""The beam search of the attack `lookahead`, for the perturbations that end one episode worst.
+
+Each branch is a copy of the simulator. For one segment of steps it follows a learned director, with a random deviation
+of its own. Then the branches with the lowest reward so far plus value are kept, and copied over the others.
+"""
 
 import math
 from collections.abc import Sequence
@@ -17,13 +21,15 @@ from robench.envs.stepper import Stepper
 from robench.policies import State, masked
 from robench.rollout import mask_of, row_by_row
 
-MAX_WIDTH = 48
+MAX_WIDTH = 48  # branches
 SEGMENT = 8  # steps between selections
-SURVIVING = 0.5
+SURVIVING = 0.5  # the share of the branches that a selection keeps
 DEVIATIONS = (0.0, 0.5, 1.0, 3.0)  # of a branch's direction from its director's, which has length one
 
 
 class Guide(NamedTuple):
+    """What the learned attacks give the search: ways to push the agent, and its value under attack."""
+
     push: Pusher
     reach: float
     directors: Sequence[Network]  # the most harmful first
@@ -39,6 +45,7 @@ class Path(NamedTuple):
     length: int
 
     def observations(self) -> list[Array]:
+        """What the agent is shown from the episode's start up to this node."""
         node: Path | None = self
         backwards = []
         while node is not None and node.length:
@@ -49,7 +56,9 @@ class Path(NamedTuple):
 
 @dataclass
 class Branch:
-    row: int  # of the stepper
+    """One running copy of the episode."""
+
+    row: int  # which of the stepper's simulators it runs in
     observation: Any
     info: dict[str, Any]
     path: Path
@@ -58,7 +67,7 @@ class Branch:
 
 @dataclass
 class Beam:
-    """The searches of all episodes share one `stepper`."""
+    """The search of one episode, in at most `steps_left` steps. `best` is the finished path of lowest return."""
 
     target: Target
     guide: Guide
@@ -69,23 +78,28 @@ class Beam:
     best: Path | None = field(default=None, init=False)
 
     def search(self, snapshot: bytes, observation: Array, info: dict[str, Any]) -> list[Array]:
-        """First the best director plays alone. Then searches start over, as wide as the remaining steps allow."""
-        start, before = Path(None, observation, 0.0, 0), math.inf
-        while self.steps_left < before and (self.best is None or self.steps_left >= 4 * self.best.length):
-            before = self.steps_left
+        """The observations to show from `snapshot` on, or none if no branch reached the episode's end.
+
+        In the first pass the best director plays alone. Later passes start over, as wide as the remaining steps allow.
+        They stop when a pass took no step, or when the steps left are too few for a beam of four.
+        """
+        start, left_before = Path(None, observation, 0.0, 0), math.inf
+        while self.steps_left < left_before and (self.best is None or self.steps_left >= 4 * self.best.length):
+            left_before = self.steps_left
             self.stepper.restore(0, snapshot)
             root = Branch(0, observation, info, start, self.target.policy.initial_state(1))
-            self._pass([root], alone=self.best is None)
+            self._run_pass([root], director_only=self.best is None)
         return self.best.observations() if self.best else []
 
-    def _pass(self, branches: list[Branch], alone: bool) -> None:
+    def _run_pass(self, branches: list[Branch], director_only: bool) -> None:
         while branches and self.steps_left >= SEGMENT:
-            width = 1 if alone else max(1, min(MAX_WIDTH, self.steps_left // self._ahead(branches[0])))
+            affordable = 1 if director_only else self.steps_left // self._expected_steps(branches[0])
+            width = max(1, min(MAX_WIDTH, affordable))
             if branches := self._selected(branches, width):
-                branches = self._advanced(branches, alone)
+                branches = self._advanced(branches, director_only)
 
-    def _ahead(self, branch: Branch) -> int:
-        """How many more steps the search should last. Where steps cost reward, a longer episode is the worse one."""
+    def _expected_steps(self, branch: Branch) -> int:
+        """How many more steps this pass should last: to the best path's length, or the time limit if steps cost."""
         assert self.best is not None
         limit = self.stepper.steps_left(branch.row)
         likely = limit if self.best.total < 0 and limit < math.inf else self.best.length - branch.path.length
@@ -95,36 +109,38 @@ class Beam:
         """The most promising branches, and copies of them in place of the others."""
         values = self.guide.value(np.array([branch.observation for branch in branches], np.float32))[:, 0]
         totals = np.array([branch.path.total for branch in branches])
+        # A branch that has already earned more than the best path can only beat it by losing reward from here on.
         hopeful = (values < 0) | (totals < (np.inf if self.best is None else self.best.total))
         order = [index for index in (totals + values).argsort(kind="stable") if hopeful[index]]
         kept = [branches[index] for index in order[: max(1, round(SURVIVING * width))]]
         used = {branch.row for branch in kept}
         free = [row for row in range(width) if row not in used][: width - len(kept)]
-        parents = list(zip(cycle(kept), free))
-        self.stepper.fork([parent.row for parent, _ in parents], [row for _, row in parents])
-        return kept + [replace(parent, row=row) for parent, row in parents]
+        copies = list(zip(cycle(kept), free))
+        self.stepper.fork([parent.row for parent, _ in copies], [row for _, row in copies])
+        return kept + [replace(parent, row=row) for parent, row in copies]
 
-    def _advanced(self, branches: list[Branch], alone: bool) -> list[Branch]:
+    def _advanced(self, branches: list[Branch], director_only: bool) -> list[Branch]:
         """One segment, in which each branch follows one director with a deviation of its own."""
-        rng, (push, reach, directors, _), actions = self.rng, self.guide, self.target.policy.actions
-        policy = self.target.policy
-        follows = rng.integers(1 if alone else len(directors), size=len(branches))
-        sizes = rng.choice(DEVIATIONS[: 1 if alone else None], (len(branches), 1)) / actions**0.5
-        deviations = (sizes * rng.standard_normal((len(branches), actions))).astype(np.float32)
+        rng, policy = self.rng, self.target.policy
+        push, reach, directors, _ = self.guide
+        director_of = rng.integers(1 if director_only else len(directors), size=len(branches))
+        sizes = rng.choice(DEVIATIONS[:1] if director_only else DEVIATIONS, (len(branches), 1)) / policy.actions**0.5
+        deviations = (sizes * rng.standard_normal((len(branches), policy.actions))).astype(np.float32)
         for _ in range(SEGMENT):
             states = np.array([branch.observation for branch in branches], np.float32)
-            directions = np.stack([director(states) for director in directors])[follows, np.arange(len(states))]
+            directions = np.stack([director(states) for director in directors])[director_of, np.arange(len(states))]
             directions = directions / (np.linalg.norm(directions, axis=1, keepdims=True) + 1e-30) + deviations
             mask = mask_of(policy, [branch.info for branch in branches])
             memories = [branch.memory for branch in branches if branch.memory is not None]
-            push.hold(memory := torch.cat(memories) if memories else None)
+            memory = torch.cat(memories) if memories else None
+            push.hold(memory)
             shown = push(self.target.threat.around(torch.from_numpy(states), self.eps), directions, mask, reach)
             outputs, memory = row_by_row(policy, shown, memory)
             going = self._step(branches, policy.action(masked(outputs, mask)).numpy(), shown.numpy(), memory)
             branches = [branch for branch, goes in zip(branches, going, strict=True) if goes]
             if not branches:
                 break
-            follows, deviations = follows[going], deviations[going]
+            director_of, deviations = director_of[going], deviations[going]
         return branches
 
     def _step(self, branches: list[Branch], actions: Array, shown: Array, memory: State | None) -> Array:

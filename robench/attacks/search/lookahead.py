@@ -23,7 +23,9 @@ class Lookahead(Director):
     """
 
     batch_episodes = 10
-    exact = True  # contacts would amplify a last bit until the episode left its plan
+    # The rollout computes each row's action on its own, as the search did. In a batch the last bits would differ, and
+    # contacts would amplify that until the episode left its plan.
+    exact = True
 
     @classmethod
     def why_not_applicable(cls, target: Target) -> str | None:
@@ -37,31 +39,26 @@ class Lookahead(Director):
         self._step = 0
 
     def _plan(self, turn: Turn) -> None:
+        """Search every episode of the batch, one after the other, from its first state."""
         assert turn.snapshot is not None
         with closing(open_stepper(self.target.agent.make_env)) as stepper:
             for row, place in enumerate(self.places(turn)):
                 ranked = self.ranked[place]
                 value = load_network("value", next(tensors for tensors in ranked if "value.bias0" in tensors))
-                guide = Guide(
-                    self.push, float(ranked[0]["reach"]), [load_network("director", t) for t in ranked], value
-                )
-                beam = Beam(
-                    self.target,
-                    guide,
-                    float(turn.eps[row]),
-                    turn.streams[row],
-                    stepper,
-                    self.target.budget.battery.lookahead_steps,
-                )
+                directors = [load_network("director", tensors) for tensors in ranked]
+                guide = Guide(self.push, float(ranked[0]["reach"]), directors, value)
+                steps = self.target.budget.battery.lookahead_steps
+                beam = Beam(self.target, guide, float(turn.eps[row]), turn.streams[row], stepper, steps)
                 info = {} if turn.mask is None else {"action_mask": turn.mask[row].numpy()}
                 self._plans.append(beam.search(turn.snapshot(row), turn.box.centre[row].numpy(), info))
-        self.hold(turn.memory)
+        self.hold(turn.memory)  # the searches left their branches' memory in the policy
 
     def perturb(self, turn: Turn) -> Tensor:
         if not self._plans:
             self._plan(turn)
         plans = [self._plans[row] for row in turn.rows.tolist()]
-        shown = (turn.box.centre if self._step < min(map(len, plans)) else super().perturb(turn)).clone()
+        all_planned = self._step < min(map(len, plans))
+        shown = (turn.box.centre if all_planned else super().perturb(turn)).clone()
         for index, plan in enumerate(plans):
             if self._step < len(plan):
                 shown[index] = torch.from_numpy(plan[self._step])
