@@ -1,13 +1,13 @@
 """How often the gate raises a false alarm, how often it catches a worse agent, and at what cost.
 
 A zoo agent and a copy whose weights are nudged by 1e-7 each have their attacks prepared at the standard budget. Both
-play a pool of real episodes: clean, under both preparations, and under the search. A trial draws seeds from that pool
-with replacement, makes a baseline of the first 10, and runs the real gate at its defaults, which draws more as it
-needs them. Certificates are left out.
+play a pool of real episodes: clean, and under every attack and the search with both preparations. A trial draws seeds
+from that pool with replacement, makes a baseline of the first 10, and runs the real gate at its defaults, which draws
+more as it needs them. Certificates are left out.
 
 The two agents are equally good, but their means over a small pool differ by chance. So each draw also tosses a coin
-for which of them stands as the baseline on that seed. That evens out a lucky preparation too, so one case tosses the
-coin only once for a whole trial. Worse agents are made by lowering the new side's returns.
+for which of them stands as the baseline on that seed. One case tosses it only once a trial, which leaves the
+pool's chance difference in. Worse agents are made by lowering the new side's returns.
 
 Time is CPU time on one core: the episodes that a trial played, at what they cost in the pool. Preparing the new
 agent's attacks and certifying it come on top, and cost the same however many seeds are played.
@@ -37,7 +37,7 @@ from robench.runner.execution.schedule import complete
 from robench.runner.execution.workers import Resources, Workers
 from robench.specs.manifest import AgentRecord, Manifest, RunSettings
 from robench.specs.suite import DEFAULT_SUITE
-from robench.storage.records import BORROWED, CLEAN, EpisodeRow, Run
+from robench.storage.records import BORROWED, CLEAN, SEARCH, EpisodeRow, Run
 
 AGENTS = ("Hopper-v5/convex", "Walker2d-v5/plain")
 Returns = dict[tuple[str, float], float]  # of one agent on one seed, by attack and eps
@@ -118,15 +118,19 @@ def play_pool(name: str, size: int, scratch: Path) -> Pool:
         seconds[attack] = (time.process_time() - began) / (2 * (len(played.old) - count))
         count = len(played.old)
 
+    prepared = dict.fromkeys([*plans[0].prepared, SEARCH], ())  # the search depends on the others' preparations
+
     def by_seed(rows: Sequence[EpisodeRow], seed: int, own: str) -> Returns:
-        label = {attack: attack + own for attack in plans[0].prepared}
+        label = {attack: attack + own for attack in prepared}
         return {(label.get(row.attack, row.attack), row.eps): row.total_reward for row in rows if row.seed == seed}
 
     card = plan.agent.card
     threat = plan.threat.model_copy(update={"attacks": tuple(plan.playable)}).model_dump()
     return Pool(
         settings,
-        AgentRecord(**threat, agent=card.name, method=card.method, task=card.task, deterministic=True),
+        AgentRecord(
+            **threat, agent=card.name, method=card.method, task=card.task, deterministic=True, prepared=prepared
+        ),
         [(by_seed(played.old, seed, FROM_BASELINE), by_seed(played.new, seed, FROM_NEW)) for seed in range(size)],
         seconds,
     )
@@ -162,7 +166,7 @@ class PoolPlayer:
         rows = self.rows(side, self.pool.record.eps, self.pool.settings.seeds)
         rows = [row for row in rows if borrows or not row.attack.endswith((FROM_BASELINE, FROM_NEW))]
         attacks = tuple(dict.fromkeys(row.attack for row in rows if row.attack != CLEAN))
-        prepared = {name: (side[1:],) for name in attacks if (name + side, rows[-1].eps) in self.pool.seeds[0][0]}
+        prepared = dict.fromkeys(self.pool.record.prepared, (side[1:],))
         record = self.pool.record.model_copy(update={"attacks": attacks, "prepared": prepared, "weights_sha256": side})
         return Run(Manifest(protocol=self.pool.settings, agents=(record,), versions={}), rows, [], Path(side))
 
@@ -170,9 +174,12 @@ class PoolPlayer:
         self.played.update((side, row) for row in rows)
         return rows
 
-    def cross(self) -> Sequence[EpisodeRow]:
+    def cross(self, thorough: bool) -> Sequence[EpisodeRow]:
         rows = self.rows(FROM_BASELINE, self.pool.record.eps, self.pool.settings.seeds)
-        return self.count(FROM_BASELINE, [row for row in rows if row.attack.endswith(FROM_NEW)])
+        if thorough:  # the search needs the episodes of the attacks without a preparation again
+            self.count(FROM_BASELINE, [row for row in rows if row.attack not in self.pool.record.prepared])
+        rows = [row for row in rows if row.attack.endswith(FROM_NEW) and (thorough or row.attack != SEARCH + FROM_NEW)]
+        return self.count(FROM_BASELINE, rows)
 
     def play(self, eps: Sequence[float], seeds: range) -> Played:
         return Played(*(self.count(side, self.rows(side, eps, seeds)) for side in (FROM_BASELINE, FROM_NEW)))
@@ -220,7 +227,7 @@ def report(pool: Pool, trials: int, stored_runs: bool) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--agent", action="append", help=f"a zoo agent; by default {' and '.join(AGENTS)}")
-    parser.add_argument("--pool", type=int, default=30, help="seeds in the pool")
+    parser.add_argument("--pool", type=int, default=20, help="seeds in the pool")
     parser.add_argument("--trials", type=int, default=500)
     parser.add_argument("--stored-runs", action="store_true", help="compare two finished runs, playing nothing more")
     parser.add_argument("--out", type=Path, default=Path("results/gate-benchmark"), help="keeps the pools for reuse")

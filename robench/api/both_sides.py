@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from robench import runner
+from robench.attacks import Search
 from robench.gate.more_seeds import Played
 from robench.gate.pairs import FROM_NEW
 from robench.nn import weights
@@ -28,18 +29,22 @@ class BothSides:
         self.stale = False
         return rows
 
-    def cross(self) -> Sequence[EpisodeRow]:
-        replayed = self.replay() if self.stale else []
+    def cross(self, thorough: bool) -> Sequence[EpisodeRow]:
+        replayed = self.replay() if self.stale and thorough else []
         lent = {
-            name: tensors
+            name
             for name, tensors in self.new.prepared.items()
             if weights.fingerprint(tensors) != weights.fingerprint(self.old.prepared.get(name, {}))
         }
         if not lent:
             return replayed
-        kinds = {name: self.old.attacks[name] for name in (each.removeprefix(INCLUDED) for each in lent)}
-        (played,) = runner.play_episodes([replace(self.old, attacks=kinds, prepared=self.new.prepared)])
-        rows = [row._replace(attack=row.attack + FROM_NEW) for row in played if row.attack in lent]
+        plan = replace(self.old, prepared=self.new.prepared)
+        searches = {name for name, kind in plan.attacks.items() if issubclass(kind, Search)} if thorough else set()
+        if not searches:  # which would need the episodes of all other attacks
+            needed = {name.removeprefix(INCLUDED) for name in lent}
+            plan = replace(plan, attacks={name: kind for name, kind in plan.attacks.items() if name in needed})
+        (played,) = runner.play_episodes([plan])
+        rows = [row._replace(attack=row.attack + FROM_NEW) for row in played if row.attack in lent | searches]
         self.on_first_seeds += rows
         return [*replayed, *rows]
 

@@ -24,8 +24,11 @@ class Played(NamedTuple):
 class Player(Protocol):
     """Plays a baseline's agent and its successor."""
 
-    def cross(self) -> Sequence[EpisodeRow]:
-        """The baseline agent's episodes on the baseline's seeds, under the attacks prepared for its successor."""
+    def cross(self, thorough: bool) -> Sequence[EpisodeRow]:
+        """The baseline agent's episodes on the baseline's seeds, under the attacks prepared for its successor.
+
+        Unless `thorough`, it leaves out what is slow, such as the search.
+        """
 
     def play(self, eps: Sequence[float], seeds: range) -> Played:
         """Both agents' episodes: clean, and at each of `eps` under every attack as it was prepared for either."""
@@ -42,10 +45,10 @@ def settle(pair: Pair, player: Player, limits: Tolerances, cells: int, stop: Sto
     `cells` counts those of the whole check. With a reason to `stop`, no further seed is played.
     """
     # A luckier preparation is no regression: unless the worst case holds, the baseline meets the new attacks too.
-    if any(
-        cell.kind is Check.WORST_CASE and rule(cell, limits, cells).outcome is not Outcome.HELD for cell in pair.cells
-    ):
-        pair = replace(pair, old=pair.old.with_episodes(player.cross()))
+    clean, *worst_cases = (rule(cell, limits, cells).outcome for cell in pair.cells)
+    if any(outcome is not Outcome.HELD for outcome in worst_cases):
+        may_pass = stop is None and clean is not Outcome.WORSE
+        pair = replace(pair, old=pair.old.with_episodes(player.cross(thorough=may_pass)))
     while True:
         ruled = [(cell, rule(cell, limits, cells, last=_at_cap(cell, limits)).outcome) for cell in pair.cells]
         wanting = [cell for cell, outcome in ruled if _wants_more(cell, outcome, limits)]

@@ -4,7 +4,7 @@ Several chains may ask for the same attack. They then share its jobs, each of wh
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from robench.attacks import Search
 from robench.nn import weights
@@ -69,5 +69,20 @@ def _search(plan: Plan, name: str) -> Chain[Attacked]:
     earlier = [n for n in plan.playable if n.startswith(INCLUDED) or not issubclass(plan.all_attacks[n], Search)]
     before = yield from play_all(plan, earlier)
     prepared = {attack: before[attack].preparation.tensors for attack in GUIDING if attack in before}
-    played, convergence, repeatable = yield from searching.search(plan, name, joined(before.values()), prepared)
-    return Attacked(played, Preparation({}, ()), _episode_costs(name, played), convergence, repeatable)
+    known = joined(before.values())
+    played, convergence, repeatable = yield from searching.search(plan, name, known, prepared)
+    costs = _episode_costs(name, played)
+    if repeatable and any(BORROWED in row.attack for row in known.rows):
+        # What it finds depends much on the preparations that it starts from, so it is borrowed along with them.
+        guides = {attack: plan.borrowed.get(attack, own) for attack, own in prepared.items()}
+        again = (yield from searching.search(plan, name, _as_the_lenders(known), guides)).played
+        played += replace(again, rows=[row._replace(attack=f"{name}{BORROWED}{plan.lender}") for row in again.rows])
+    return Attacked(played, Preparation({}, ()), costs, convergence, repeatable)
+
+
+def _as_the_lenders(played: Played) -> Played:
+    """The episodes with each borrowed attack in the place of the agent's own, and under its name."""
+    replaced = {row.attack.partition(BORROWED)[0] for row in played.rows if BORROWED in row.attack}
+    kept = [index for index, row in enumerate(played.rows) if row.attack not in replaced]
+    rows = [played.rows[index]._replace(attack=played.rows[index].attack.partition(BORROWED)[0]) for index in kept]
+    return replace(played, rows=rows, tracks=[played.tracks[index] for index in kept])

@@ -11,6 +11,8 @@ import pytest
 
 import robench
 from robench.attacks import Attack, Stage
+from robench.attacks.search.attack import Found
+from robench.runner import searching
 from tests.support import ROOT, TRACK, linear, save_tracker
 
 
@@ -51,7 +53,7 @@ def contents(folder):
 def test_a_nudged_agent_passes_and_also_faces_the_baselines_attacks(check):
     before = contents("old")
     assert check("--agent", save_tracker(Path("nudged"), (1 + 1e-7, 0.1), "other"), "--jobs", 1).code == 0
-    assert {"sarsa", "sarsa@baseline"} <= set(pd.read_csv("results/check/episodes.csv").attack)
+    assert {"sarsa", "sarsa@baseline", "search@baseline"} <= set(pd.read_csv("results/check/episodes.csv").attack)
     assert contents("old") == before
 
 
@@ -87,6 +89,22 @@ def test_a_luckier_preparation_is_no_regression(suite, stored_agents, monkeypatc
     assert robench.check("old", agent=new, jobs=1).passed
     assert set(pd.read_csv("results/check/baseline_episodes.csv").attack) == {"lucky@new"}
     assert not robench.check("old", "results/check", out="plain").passed
+
+
+def test_a_search_that_a_luckier_preparation_helped_is_no_regression_and_no_cover(suite, monkeypatch):
+    """This search only keeps the best episode that it starts from."""
+    monkeypatch.setitem(robench.attacks.ATTACKS, "lucky", Lucky)
+    monkeypatch.setattr(searching, "find_worst", lambda _, problem: Found(problem.known, None))
+    unlucky, lucky = linear(1, 0), linear(1 + 1e-6, 0)
+    for name, old, new in (("unlucky", unlucky, lucky), ("lucky", lucky, unlucky)):
+        robench.run(suite, agent=old, env=TRACK, attack=["lucky", "search"], eps=0.5, jobs=1, out=name)
+        assert robench.check(name, agent=new, jobs=1, strict=True, out=f"{name}-check")
+
+    def means(path):
+        return pd.read_csv(path).groupby("attack")["return"].mean()
+
+    crossed, borrowed = means("unlucky-check/baseline_episodes.csv"), means("lucky-check/episodes.csv")
+    assert crossed["search@new"] == borrowed["search@baseline"] == borrowed["lucky@baseline"] < borrowed["search"] - 1
 
 
 @pytest.mark.parametrize("side", ["old", "new"])

@@ -43,7 +43,7 @@ class Tables:
     def __init__(self, old, new):
         self.old, self.new = old, new
 
-    def cross(self):
+    def cross(self, thorough):
         return []
 
     def play(self, eps, seeds):
