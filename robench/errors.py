@@ -10,7 +10,7 @@ class RobenchError(Exception):
 
 
 class InputError(RobenchError):
-    """A file, name or setting that cannot be used as given."""
+    """A file, name or setting that cannot be used as given. A command then exits with 2."""
 
     exit_code = 2
 
@@ -24,7 +24,7 @@ class UnsupportedNetworkError(InputError):
 
 
 class RunError(RobenchError):
-    """Work that began on valid input and could not finish."""
+    """Work that began on valid input and could not finish. A command then exits with 3."""
 
 
 def describe(error: BaseException) -> str:

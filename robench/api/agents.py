@@ -54,5 +54,12 @@ def import_agent(
 
 @hidden_deprecations()
 def train(recipe: StrPath, *, out: StrPath, changes: Mapping[str, Any] | None = None, device: str = "cpu") -> Card:
-    """Train an agent into `out`, or go on from the checkpoint there. `changes` replace settings by dotted key."""
+    """Train an agent, or go on from the checkpoint in `out`. It returns the agent's card, as in `agent.toml`.
+
+    Args:
+        recipe: A name from `list_recipes`, or a TOML file.
+        out: The agent's folder.
+        changes: Settings that replace the recipe's, by dotted key, such as `{"robust.eps.steps": 50_000}`.
+        device: The torch device to train on, such as `cuda`.
+    """
     return registry.train(recipe, Path(out), changes or {}, device).card

@@ -11,6 +11,7 @@ Table = list[list[str]]
 
 
 def list_agents() -> Table:
+    """The zoo's agents, with their methods, training steps and clean returns, as rows of text after a header."""
     rows = [["agent", "method", "steps", "clean return"]]
     for name, folder in zoo_folders().items():
         card = read_card(folder)
@@ -20,11 +21,13 @@ def list_agents() -> Table:
 
 
 def list_suites() -> Table:
+    """The built-in suites, with their budgets, as rows of text after a header."""
     suites = [(load_poison_suite if is_poison(name) else load_suite)(name) for name in builtin_suites()]
     return [["suite", "budgets", "description"], *([s.name, ", ".join(s.budgets), s.description] for s in suites)]
 
 
 def list_attacks() -> Table:
+    """The built-in attacks, with a line on each, as rows of text after a header."""
     from robench.attacks import ATTACKS
 
     return [
@@ -34,5 +37,6 @@ def list_attacks() -> Table:
 
 
 def list_recipes() -> Table:
+    """The built-in recipes, with their training steps, as rows of text after a header."""
     steps = {name: read_toml(path)["steps"] for name, path in builtin_recipes().items()}
     return [["recipe", "steps"], *([name, f"{count:,}"] for name, count in steps.items())]

@@ -55,11 +55,37 @@ def run(
 ) -> Results:
     """Attack and certify agents, and write the run's folder. Calling it again resumes.
 
-    `agent` is a folder, a zoo name, a checkpoint, a torch module or `package.module:factory`; without one, the zoo
-    is measured. `env` is a Gymnasium id or a function that makes the task. These two, `attack` and `eps` take one
-    value or a list. The other arguments are the options of `robench run`.
+    Args:
+        suite: A name from `list_suites`, or a TOML file. It gives the attacks, the budgets, and each task's scale and
+            eps.
+        agent: One agent or a list: a folder, a zoo name, a checkpoint, a torch module or `package.module:factory`. By
+            default the zoo's agents on the suite's tasks. A poison suite takes the names of its own agents.
+        env: The task, as a Gymnasium id or a function that makes it: one for all agents, or a list with one for each.
+            Without `agent`, it picks among the zoo's tasks.
+        attack: One attack or a list, in place of the suite's: a name from `list_attacks`, `package.module:Class`, or
+            a subclass of `Attack`.
+        eps: One value or a list, in place of the suite's grid, such as 0.075 or "1/255". It multiplies the scale. For
+            a poison suite it is the share of rewards that are corrupted.
+        episodes: How many episodes to play for each agent, attack and eps, in place of the budget's.
+        seed: The first episode's seed. The others count up from it.
+        budget: How much work to do: `quick`, `standard`, `paper`, `full`, or another that the suite defines.
+        units: What eps multiplies: the `task`'s scale, which is the same for all agents, or each `agent`'s own
+            normaliser, as some papers have it.
+        stochastic: Whether actions are sampled from the policy, which must then be Gaussian or categorical.
+        own_critics: Whether to train SARSA critics even for an agent that was imported with one.
+        env_args: Keyword arguments for the task.
+        config: The SA-DDPG JSON or RL Zoo YAML file of a checkpoint that needs one, or a list with one for each.
+        vecnormalize: The VecNormalize statistics of a Stable-Baselines3 agent, or a list with those of each.
+        bounds: One or more bound methods for the certificates, in place of the suite's. `output_bounds` names them.
+        jobs: How many processes to use; by default one for each core. The results do not depend on it.
+        cluster: The address of a Dask scheduler to do the jobs on, in place of local processes.
+        device: The torch device to use, such as `cuda`.
+        timeout: The seconds after which one job counts as hanging.
+        out: The run's folder; by default `results/<suite>`.
 
-    If some of the work fails, the rest is finished and written before RunError is raised.
+    Raises:
+        InputError: If a file, name or setting cannot be used.
+        RunError: If some of the work failed. The rest is finished and written first.
     """
     resources, grid = Resources(jobs, cluster, device, timeout), setup.eps_of(many(eps))
     if is_poison(suite):

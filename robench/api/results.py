@@ -23,28 +23,39 @@ def _frame(rows: Sequence[tuple[object, ...]], columns: Sequence[str]) -> "DataF
 
 @dataclass(frozen=True)
 class Results:
-    """Prints as the ranked table. The data frames have the columns of the CSV files of the same names."""
+    """A finished run. It prints as the ranked table.
+
+    Its tables are pandas DataFrames, with the columns of the CSV files of the same names.
+
+    Attributes:
+        run: The records from which the tables are made.
+    """
 
     run: records.Run
 
     @property
     def folder(self) -> Path:
+        """The run's folder, which holds `report.html`."""
         return self.run.folder
 
     @property
     def leaderboard(self) -> "DataFrame":
+        """The mean return and its interval, for each agent, attack and eps."""
         return _frame(tables.leaderboard(self.run), tables.LeaderboardRow._fields)
 
     @property
     def episodes(self) -> "DataFrame":
+        """The return and length of every episode."""
         return _frame(self.run.episodes, records.EPISODE_COLUMNS)
 
     @property
     def certificates(self) -> "DataFrame":
+        """How far the actions can move, for each agent, eps and bound method."""
         return _frame(self.run.certificates, records.CertificateRow._fields)
 
     @property
     def certified_returns(self) -> "DataFrame":
+        """For discrete actions, a lower bound on the return, for each agent, eps and seed."""
         return _frame(self.run.certified_returns, records.ReturnRow._fields)
 
     def __repr__(self) -> str:

@@ -41,7 +41,15 @@ def witness(run_dir: StrPath, agent: str | None, eps: float | str, seed: int) ->
 
 
 class Checked(NamedTuple):
-    """One witness. `fault` says why it is false, and `drifted` that it was checked step by step."""
+    """The result of playing one witness again.
+
+    Attributes:
+        agent: The agent, as `<env>/<name>`.
+        eps: The attack's budget.
+        seed: The episode's seed.
+        fault: Why the witness is false, or None if it holds.
+        drifted: Whether this CPU's rounding led the episode elsewhere, so that it was checked step by step.
+    """
 
     agent: str
     eps: float
@@ -52,16 +60,22 @@ class Checked(NamedTuple):
 
 @dataclass(frozen=True)
 class Verification:
-    """True when every witness holds. It prints as a summary."""
+    """What `verify` found. It is true when every witness holds, and prints as a summary.
+
+    Attributes:
+        checked: One result for each agent, eps and seed.
+    """
 
     checked: Sequence[Checked]
 
     @property
     def failures(self) -> list[Checked]:
+        """The witnesses that do not hold."""
         return [each for each in self.checked if each.fault]
 
     @property
     def passed(self) -> bool:
+        """Whether there were witnesses, and all of them hold."""
         return bool(self.checked) and not self.failures
 
     def __bool__(self) -> bool:

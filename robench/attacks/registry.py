@@ -28,7 +28,11 @@ ATTACKS: dict[str, type[Attack]] = {
 
 
 def find(name: str) -> type[Attack]:
-    """The attack called `name` in `ATTACKS`, or a user's own as `package.module:Class`."""
+    """The class of an attack. `robench.attacks.ATTACKS` maps the built-in names to theirs.
+
+    Args:
+        name: A built-in name, or a user's own as `package.module:Class`.
+    """
     name = name.removeprefix(INCLUDED)
     if name in ATTACKS:
         return ATTACKS[name]

@@ -46,10 +46,19 @@ class Check(Enum):
 
 
 class Finding(NamedTuple):
-    """One check. `passed` tells that it does not fail the gate, and `decided` that the seeds settled it.
+    """One check of the gate, which is one row of its table.
 
-    `acceptable` is False for a failure that must not become the baseline even on request. `seeds` counts the samples
-    on each side of a check on returns.
+    Attributes:
+        agent: The agent, as `<env>/<name>`.
+        check: What was checked, in words.
+        passed: False if it fails the gate.
+        detail: The reason, where there is more to say.
+        baseline: The baseline's figure.
+        new: The new agent's figure.
+        acceptable: False for a failure that must not become the baseline even on request.
+        kind: Whether it is about the clean return, the worst case or something else.
+        decided: Whether the seeds settled it.
+        seeds: For a check on returns, the number of samples on each side.
     """
 
     agent: str
@@ -64,7 +73,7 @@ class Finding(NamedTuple):
     seeds: int | None = None
 
     def cells(self) -> list[str]:
-        """Its row of the table, under `HEADER`."""
+        """Its row of the table, as text."""
         change = ""
         if self.baseline is not None and self.new is not None and abs(self.baseline) > ROUNDING:
             change = f"{(self.new - self.baseline) / abs(self.baseline):+.1%}"
@@ -102,10 +111,13 @@ class Effort(NamedTuple):
 
 @dataclass(frozen=True)
 class Verdict:
-    """What a check found. It is true when nothing failed, which is when the command exits with 0.
+    """What a check found. It is true when nothing failed, and prints as the command's table.
 
-    Some findings may then still be `undecided`, unless the check was strict. `updated` tells that the new run has
-    replaced the baseline.
+    Attributes:
+        findings: One for each check. Unless the check was strict, some may be undecided although none failed.
+        warnings: What the command prints as warnings.
+        updated: Whether the new run has replaced the baseline.
+        efforts: For each agent, how many episodes were used, and why no more.
     """
 
     findings: Sequence[Finding]
@@ -115,6 +127,7 @@ class Verdict:
 
     @property
     def failures(self) -> list[Finding]:
+        """The checks that fail the gate."""
         return [finding for finding in self.findings if not finding.passed]
 
     @property
@@ -132,6 +145,7 @@ class Verdict:
 
     @property
     def headline(self) -> str:
+        """The result in one line."""
         count, undecided = len(self.findings), len(self.undecided)
         if not self.passed:
             result = f"failed {len(self.failures)} of {count} checks" + (
@@ -148,6 +162,7 @@ class Verdict:
         return "\n".join([table, "", *(text.printable(str(effort)) for effort in self.efforts), self.headline])
 
     def markdown(self) -> str:
+        """The text of `summary.md`."""
         rows = [HEADER]
         for finding in sorted(self.findings, key=lambda finding: (finding.passed, finding.decided)):
             result, *rest = map(text.markdown, finding.cells())
@@ -157,7 +172,7 @@ class Verdict:
         return "\n\n".join([f"## {self.headline}", text.markdown_table(rows), *efforts, *warnings]) + "\n"
 
     def junit(self) -> str:
-        """An undecided check that does not fail the gate is a skipped test."""
+        """The text of `junit.xml`. An undecided check that does not fail the gate is a skipped test."""
         root = ElementTree.Element("testsuites")
         skipped = sum(finding.passed for finding in self.undecided)
         counts = {"tests": len(self.findings), "failures": len(self.failures), "errors": 0, "skipped": skipped}

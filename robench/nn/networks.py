@@ -11,7 +11,12 @@ from robench.nn.recurrent import Lstm, sequential
 
 
 class Normalise(nn.Module):
-    """`(x - mean) / std` with frozen statistics."""
+    """A layer that computes `(x - mean) / std` with frozen statistics.
+
+    Args:
+        mean: The mean of each input.
+        std: The standard deviation of each input.
+    """
 
     mean: Tensor
     std: Tensor
@@ -22,6 +27,11 @@ class Normalise(nn.Module):
         self.register_buffer("std", std.float())
 
     def forward(self, x: Tensor) -> Tensor:
+        """The normalised inputs.
+
+        Args:
+            x: A batch of raw inputs.
+        """
         return (x - self.mean) / self.std
 
 

@@ -20,7 +20,14 @@ def masked(scores: Tensor, mask: Tensor | None) -> Tensor:
 
 
 class Policy(nn.Module):
-    """A frozen agent. `net` takes raw observations, so it holds any normaliser, and ends before any squashing."""
+    """A frozen agent, as `load_agent` returns it. To build one, use `ContinuousPolicy` or `DiscretePolicy`.
+
+    Args:
+        net: A module from a batch of raw observations to one output for each action, with any normaliser inside it.
+            It ends before any squashing.
+        observation_shape: The shape of one observation.
+        actions: How many discrete actions there are, or how many coordinates a continuous one has.
+    """
 
     def __init__(self, net: nn.Module, observation_shape: Sequence[int], actions: int) -> None:
         super().__init__()
@@ -34,19 +41,36 @@ class Policy(nn.Module):
         raise NotImplementedError
 
     def squash(self, head: Tensor) -> Tensor:
-        """Outputs from what `net` gives; never decreasing in any coordinate."""
+        """The outputs for what `net` gave. It never decreases in any coordinate, which bounds rely on.
+
+        Args:
+            head: What `net` gave.
+        """
         return head
 
     def forward(self, observations: Tensor) -> Tensor:
-        """Differentiable outputs (batch, actions)."""
+        """Differentiable outputs (batch, actions): continuous actions before any clipping, or discrete actions' scores.
+
+        Args:
+            observations: A tensor with a batch of raw observations.
+        """
         return self.squash(self.net(observations.clone()))  # a user's forward may work in place
 
     def initial_state(self, rows: int) -> State | None:
-        """The memory with which `rows` episodes begin, or None for a policy without memory."""
+        """The memory with which episodes begin, or None for a policy without memory.
+
+        Args:
+            rows: How many episodes.
+        """
         return self.net.initial_memory().repeat(rows, 1) if isinstance(self.net, Recurrent) else None
 
     def step(self, observations: Tensor, state: State | None) -> tuple[Tensor, State | None]:
-        """The outputs, and the memory after seeing `observations`."""
+        """The outputs, and the memory after seeing `observations`.
+
+        Args:
+            observations: A tensor with a batch of raw observations.
+            state: The memory of each row, or None.
+        """
         if state is None or not isinstance(self.net, Recurrent):
             return self(observations), None
         head, state = self.net.step(observations, state)
@@ -57,6 +81,9 @@ class Policy(nn.Module):
 
         Attacks and bounds work on such a view. It takes any whole number of batches, one after the other, each with
         a row for every row of `state`. A policy without memory is its own view.
+
+        Args:
+            state: The memory of each row, or None.
         """
         if state is None or not isinstance(self.net, Recurrent):
             return self
@@ -65,26 +92,48 @@ class Policy(nn.Module):
         return view
 
     def hold(self, state: State | None) -> None:
-        """Make a view from `at` answer from another memory, so that whatever was built on it stays valid."""
+        """Make a view from `at` answer from another memory, so that whatever was built on it stays valid.
+
+        Args:
+            state: The memory of each row, or None.
+        """
         if state is not None and isinstance(self.net, HeldMemory):
             self.net.memory = state
 
     def with_forward(self, forward: Callable[[Tensor], Tensor]) -> Self:
-        """The same policy, with its outputs computed by `forward`."""
+        """The same policy, with its outputs computed in another way.
+
+        Args:
+            forward: A function from a batch of observations to the outputs.
+        """
         twin = copy.copy(self)
         vars(twin)["forward"] = forward
         return twin
 
     def action(self, outputs: Tensor) -> Tensor:
-        """The deterministic actions for `outputs`, as the environment takes them."""
+        """The deterministic actions, as the environment takes them.
+
+        Args:
+            outputs: What `forward` gave.
+        """
         raise NotImplementedError
 
     def sample(self, outputs: Tensor, streams: Streams) -> Tensor:
-        """Random actions for `outputs`, each row drawn from its own stream."""
+        """Random actions from the policy's distribution.
+
+        Args:
+            outputs: What `forward` gave.
+            streams: A NumPy generator for each row.
+        """
         raise NotImplementedError
 
     def divergence(self, outputs: Tensor, reference: Tensor) -> Tensor:
-        """How far each row of `outputs` is from `reference`."""
+        """How far each row of outputs is from another.
+
+        Args:
+            outputs: The outputs under attack.
+            reference: The clean outputs.
+        """
         raise NotImplementedError
 
     def predict(self, observations: Any, state: Any = None) -> tuple[Any, Any]:
@@ -102,5 +151,9 @@ class Policy(nn.Module):
         return actions[0] if single else actions, None if memory is None else memory.numpy()
 
     def act(self, observations: Any) -> Any:
-        """Deterministic actions, as a NumPy array, for one observation or a batch."""
+        """Deterministic actions, as a NumPy array. A policy with memory needs `predict` instead.
+
+        Args:
+            observations: One raw observation, or a batch.
+        """
         return self.predict(observations)[0]

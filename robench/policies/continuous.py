@@ -11,7 +11,12 @@ from robench.specs.card import Squash
 
 
 class Critic(nn.Module):
-    """Q(s, a) as `head(encoder(s), a)`, for actions in ±1. Attacks use the first head."""
+    """An agent's own Q function, for the attack `critic`. It takes actions scaled to ±1.
+
+    Args:
+        encoder: A module from raw observations to features. An empty `nn.Sequential()` passes them on.
+        heads: Modules from the features, followed by the action, to one value. Attacks use the first.
+    """
 
     def __init__(self, encoder: nn.Module, heads: Sequence[nn.Module]) -> None:
         super().__init__()
@@ -19,16 +24,28 @@ class Critic(nn.Module):
         self.heads = nn.ModuleList(heads)
 
     def forward(self, features: Tensor, unit_actions: Tensor) -> Tensor:
-        """Values (batch,) from the encoder's `features`."""
+        """The first head's values (batch,).
+
+        Args:
+            features: What `encoder` gave for the observations.
+            unit_actions: The actions, scaled to ±1.
+        """
         values: Tensor = self.heads[0](torch.cat([features, unit_actions], dim=1))
         return values.squeeze(1)
 
 
 class ContinuousPolicy(Policy):
-    """Actions in the box from `low` to `high`.
+    """A policy whose actions lie in a box.
 
-    With `squash="tanh"` the outputs are the network's, through tanh and stretched over the box. With "clip"
-    they are the network's own, and only the action is cut to the box. `std` makes a clipping policy Gaussian.
+    Args:
+        net: A module from a batch of raw observations to one output for each action, with any normaliser inside it.
+        observation_shape: The shape of one observation.
+        low: The least value of each action coordinate.
+        high: The largest value of each.
+        squash: With "tanh", the outputs are the network's, through tanh and stretched over the box. With "clip", they
+            are the network's own, and only the action is cut to the box.
+        critic: The agent's Q function, if it has one.
+        std: A standard deviation for each action coordinate, which makes a clipping policy Gaussian.
     """
 
     low: Tensor
@@ -57,7 +74,11 @@ class ContinuousPolicy(Policy):
         return self.std is not None
 
     def from_unit(self, unit_actions: Tensor) -> Tensor:
-        """Actions in ±1 stretched over the action box."""
+        """Actions stretched over the action box.
+
+        Args:
+            unit_actions: Actions in ±1.
+        """
         return torch.addcmul((self.high + self.low) / 2, unit_actions, (self.high - self.low) / 2)
 
     def unit_map(self) -> tuple[Tensor, Tensor]:
@@ -67,7 +88,11 @@ class ContinuousPolicy(Policy):
         return ((self.high + self.low) / 2).where(usual, 0), (2 / width).where(usual, 1)
 
     def to_unit(self, actions: Tensor) -> Tensor:
-        """The inverse of `from_unit`."""
+        """The inverse of `from_unit`.
+
+        Args:
+            actions: Actions in the action box.
+        """
         shift, factor = self.unit_map()
         return (actions - shift) * factor
 
@@ -83,6 +108,11 @@ class ContinuousPolicy(Policy):
         return self.action(outputs + self.std * torch.from_numpy(noise))
 
     def divergence(self, outputs: Tensor, reference: Tensor) -> Tensor:
-        """The KL divergence of a Gaussian policy, and otherwise the mean squared difference."""
+        """The KL divergence of a Gaussian policy, and otherwise the mean squared difference.
+
+        Args:
+            outputs: The outputs under attack.
+            reference: The clean outputs.
+        """
         difference = outputs - reference
         return difference.square().mean(dim=1) if self.std is None else (difference / self.std).square().sum(dim=1) / 2

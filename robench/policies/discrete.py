@@ -10,9 +10,14 @@ from robench.policies.base import Policy, Streams
 
 
 class DiscretePolicy(Policy):
-    """The action with the highest output. Outputs are logits when `stochastic`, and Q values otherwise.
+    """A policy that takes the action with the highest output.
 
-    `decoder` is the other half of a state auto-encoder, kept so that training can go on from it.
+    Args:
+        net: A module from a batch of raw observations to one output for each action, with any normaliser inside it.
+        observation_shape: The shape of one observation.
+        actions: How many actions there are.
+        stochastic: True if the outputs are logits. False if they are Q values, which the attack `critic` can use.
+        decoder: The other half of a state auto-encoder, kept so that training can go on from it.
     """
 
     def __init__(
@@ -38,6 +43,11 @@ class DiscretePolicy(Policy):
         return self.action(outputs + torch.from_numpy(np.stack([s.gumbel(size=self.actions) for s in streams])))
 
     def divergence(self, outputs: Tensor, reference: Tensor) -> Tensor:
-        """The margin of the best other action over the one that `reference` chooses; positive once it changes."""
+        """The margin of the best other action over the one that `reference` chooses; positive once it changes.
+
+        Args:
+            outputs: The outputs under attack.
+            reference: The clean outputs.
+        """
         chosen = reference.argmax(dim=1, keepdim=True)
         return outputs.scatter(1, chosen, -torch.inf).amax(dim=1) - outputs.gather(1, chosen).squeeze(1)

@@ -25,14 +25,23 @@ MAX_BYTES = 4 << 30
 
 
 class Witness(NamedTuple):
-    """One episode under attack, from `reset(seed=seed)` to its end."""
+    """One episode under attack, from `reset(seed=seed)` to its end.
 
-    shown: NDArray[np.float32]  # the raw observations that the agent was given, one for each step
-    actions: NDArray[Any]  # as they were sent to the task
-    total: float  # the return
+    Attributes:
+        shown: The raw observations that the agent was given, one for each step.
+        actions: The actions, as they were sent to the task.
+        total: The return.
+        seed: The episode's seed.
+        eps: The attack's budget.
+        states: The simulator's state before every tenth step, for checking on another CPU.
+    """
+
+    shown: NDArray[np.float32]
+    actions: NDArray[Any]
+    total: float
     seed: int
     eps: float
-    states: NDArray[np.float64]  # the simulator's, before every STATE_EVERY-th step, for checking on another CPU
+    states: NDArray[np.float64]
 
 
 class DamagedWitnessError(InputError):

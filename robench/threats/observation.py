@@ -17,15 +17,25 @@ from robench.threats.sets import Ball, Box, per_row
 
 @dataclass(frozen=True)
 class Turn:
-    """One step of the episodes that are still running, as an attack sees it. Every field has a row for each."""
+    """One step of the episodes that are still running, as an attack sees it. Every field has a row for each.
 
-    box: Box  # the true observations, as its centre, and what may be shown in their place
+    Attributes:
+        box: The true observations, as its `centre`, and what may be shown in their place.
+        eps: Each episode's eps.
+        rows: Each episode's position in the batch as it began.
+        streams: Each episode's own NumPy generator. Draw from these, so that runs repeat.
+        mask: The discrete actions (batch, actions) that the task allows now, or None if it allows all.
+        snapshot: A function from a row to the state of its simulator, for `robench.envs.snapshots.restore`.
+        memory: A recurrent policy's memory before this step.
+    """
+
+    box: Box
     eps: Tensor
-    rows: Tensor  # each episode's position in the batch as it began
+    rows: Tensor
     streams: Streams
-    mask: Tensor | None = None  # the discrete actions (batch, actions) that the task allows now
-    snapshot: Callable[[int], bytes] | None = None  # of a row's simulator, for `robench.envs.snapshots.restore`
-    memory: State | None = None  # a recurrent policy's, before this step
+    mask: Tensor | None = None
+    snapshot: Callable[[int], bytes] | None = None
+    memory: State | None = None
 
     def noise(self) -> Tensor:
         """Uniform in ±1, shaped like the observations, each row from its episode's own stream."""

@@ -9,7 +9,16 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Box:
-    """One linf set per row: within `radius` of `centre`, and between `lower` and `upper`."""
+    """What may be shown in place of each true observation of a batch.
+
+    Under the l2 norm it is the subclass `Ball`, which leaves out the corners. The methods suit both.
+
+    Attributes:
+        centre: The true observations.
+        radius: How far each coordinate may move: eps times its scale.
+        lower: The least value of each coordinate, which for images stays in the pixel range.
+        upper: The largest value of each.
+    """
 
     centre: Tensor
     radius: Tensor
@@ -18,6 +27,12 @@ class Box:
 
     @classmethod
     def around(cls, centre: Tensor, radius: Tensor) -> Self:
+        """The sets without any further limit.
+
+        Args:
+            centre: A batch of observations.
+            radius: How far each coordinate may move.
+        """
         return cls(centre, radius, centre - radius, centre + radius)
 
     def __getitem__(self, rows: Any) -> Self:
@@ -27,26 +42,50 @@ class Box:
         )
 
     def clone(self) -> Self:
+        """A copy that shares no tensor."""
         return type(self)(self.centre.clone(), self.radius.clone(), self.lower.clone(), self.upper.clone())
 
     def project(self, points: Tensor) -> Tensor:
-        """The nearest points of the set."""
+        """The nearest points of the set.
+
+        Args:
+            points: A batch shaped like `centre`.
+        """
         return points.clamp(self.lower, self.upper)
 
     def contains(self, points: Tensor) -> bool:
-        """Whether every row of `points` lies in its set. NaN lies in none."""
+        """Whether every row of `points` lies in its set. NaN lies in none.
+
+        Args:
+            points: A batch shaped like `centre`.
+        """
         return points.shape == self.centre.shape and bool(((self.lower <= points) & (points <= self.upper)).all())
 
     def sample(self, noise: Tensor, fraction: float = 1.0) -> Tensor:
-        """Points within `fraction` of the radius, from `noise` that is uniform in ±1."""
+        """Random points of the sets.
+
+        Args:
+            noise: Uniform in ±1, as `Turn.noise` gives it.
+            fraction: The share of the radius to stay within.
+        """
         return self.project(torch.addcmul(self.centre, noise, self.radius, value=fraction))
 
     def direction(self, gradient: Tensor) -> Tensor:
-        """The move of length one, in units of the radius, that climbs `gradient` most."""
+        """The move of length one, in units of the radius, that climbs `gradient` most.
+
+        Args:
+            gradient: A batch shaped like `centre`.
+        """
         return gradient.sign()
 
     def step(self, points: Tensor, gradient: Tensor, fraction: float | Tensor) -> Tensor:
-        """The steepest step up `gradient` of `fraction` times the radius, for all rows or each, kept in the set."""
+        """The points after the steepest step up a gradient, kept in the set.
+
+        Args:
+            points: Where each row is now.
+            gradient: The gradient there.
+            fraction: The step's length as a share of the radius: one for all rows, or one for each.
+        """
         if isinstance(fraction, Tensor):
             return self.project(
                 torch.addcmul(points, self.direction(gradient), per_row(fraction, points) * self.radius)
