@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from robench.bounds import output_bounds
     from robench.errors import InputError, NotComparableError, RobenchError, RunError, UnsupportedNetworkError
     from robench.gate import Verdict
+    from robench.importers import Named
     from robench.policies import ContinuousPolicy, Critic, DiscretePolicy, Policy
 
 _HOMES = {
@@ -35,10 +36,11 @@ _HOMES = {
     "bounds": ["output_bounds"],
     "errors": ["InputError", "NotComparableError", "RobenchError", "RunError", "UnsupportedNetworkError"],
     "gate": ["Verdict"],
+    "importers": ["Named"],
     "policies": ["ContinuousPolicy", "Critic", "DiscretePolicy", "Policy"],
 }
 __all__ = [
-    "ContinuousPolicy", "Critic", "DiscretePolicy", "InputError", "NotComparableError", "Policy", "Results",
+    "ContinuousPolicy", "Critic", "DiscretePolicy", "InputError", "Named", "NotComparableError", "Policy", "Results",
     "RobenchError", "RunError", "UnsupportedNetworkError", "Verdict", "certify", "check", "import_agent",
     "list_agents", "list_attacks", "list_recipes", "list_suites", "load_agent", "output_bounds", "replay",
     "report", "run", "train", "verify", "witness",

@@ -1,5 +1,6 @@
 """Agents as folders of a card and weights, and the zoo of them that ships with robench."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,13 +9,14 @@ import numpy as np
 import torch
 
 from robench import envs
+from robench.envs.rewards import require_raw_returns
 from robench.envs.wrappers import Meter
 from robench.errors import InputError, describe
 from robench.nn import networks, weights
 from robench.policies import ContinuousPolicy, Critic, DiscretePolicy, Policy
 from robench.specs.base import write_toml
 from robench.specs.card import CARD, Architecture, Card, read_card, zoo_folders
-from robench.specs.task import Task
+from robench.specs.task import ObservationKey, Task
 from robench.storage import files
 
 WEIGHTS = "weights.safetensors"
@@ -79,8 +81,19 @@ class Agent:
             shape, space = env.observation_space.shape, env.action_space
             if self.card.task.args:
                 _try_a_step(env, self.card.task)
+            require_raw_returns(another, task)
         if env.unwrapped is another.unwrapped:
             raise InputError(f"{task} returns the same environment on every call; make a new one each time")
+        if policy.observation_keys not in (None, keys := envs.observation_keys(env)):
+            raise InputError(
+                f"{self.origin}: the agent takes {_in_words(policy.observation_keys)}, but {task} gives "
+                f"{_in_words(keys)}; give the task version, arguments and wrappers it was trained with"
+            )
+        if isinstance(space, gym.spaces.Discrete) and space.start != 0:
+            raise InputError(
+                f"{self.origin}: {task} takes {space}, and robench needs discrete actions that start at 0; "
+                "give a factory that shifts them with gymnasium.wrappers.TransformAction"
+            )
         if shape != policy.observation_shape:
             hint = "give the task version, arguments and wrappers it was trained with"
             if task.startswith("Ant-") and policy.observation_shape in ((27,), (111,)):
@@ -98,12 +111,18 @@ class Agent:
             )
             actions = f"{policy.actions} continuous actions from {policy.low.min():g} to {policy.high.max():g}"
         else:
-            fits = isinstance(space, gym.spaces.Discrete) and (space.n, space.start) == (policy.actions, 0)
+            fits = isinstance(space, gym.spaces.Discrete) and space.n == policy.actions
             actions = f"{policy.actions} discrete actions"
         if not fits:
             raise InputError(
                 f"{self.origin}: the agent has {actions}, but {task} takes {space}; give the task it was trained on"
             )
+
+
+def _in_words(keys: Sequence[ObservationKey] | None) -> str:
+    if keys is None:
+        return "one array"
+    return "a Dict of " + ", ".join(f"{key.name} {list(key.choices or key.shape)}" for key in keys)
 
 
 def _try_a_step(env: envs.Env, task: Task) -> None:
@@ -130,6 +149,7 @@ def architecture(policy: Policy) -> Architecture:
         critic_layers=networks.describe_layers(critic.heads[0]) if critic else (),
         critic_heads=len(critic.heads) if critic else 0,
         decoder_layers=networks.describe_layers(decoder) if decoder else None,
+        observation_keys=policy.observation_keys,
     )
 
 
@@ -164,8 +184,8 @@ def load(folder: Path) -> Agent:
     try:
         with torch.device("meta"):
             policy = _empty_policy(card.policy)
-    except (ValueError, RuntimeError) as error:
-        raise InputError(f"{folder / CARD}: {error}; restore the card") from None
+    except (RuntimeError, TypeError, ValueError) as error:  # torch raises each of them for sizes that overflow
+        raise InputError(f"{folder / CARD}: {' '.join(str(error).split()):.200}; restore the card") from None
     stored = weights.load(folder / WEIGHTS)
     for name in sorted(stored.keys() | (expected := policy.state_dict()).keys()):
         found, wanted = (list(side[name].shape) if name in side else "absent" for side in (stored, expected))
@@ -174,12 +194,15 @@ def load(folder: Path) -> Agent:
                 f"{folder / WEIGHTS}: not this agent's weights: the shape of {name} is {found} here and "
                 f"{wanted} in {CARD}; restore the file that was saved with the card"
             )
-    weights.check_finite(stored, folder / WEIGHTS)
-    policy.load_state_dict({name: tensor.float() for name, tensor in stored.items()}, assign=True)
+    # A task's actions may have no limits.
+    limits = {name: stored[name].clamp(-1, 1) for name in ("low", "high") if name in stored}
+    weights.check_finite(stored | limits, folder / WEIGHTS)
+    policy.load_state_dict({name: tensor.to(expected[name].dtype) for name, tensor in stored.items()}, assign=True)
+    policy.observation_keys = card.policy.observation_keys
     try:
-        if (found := list(policy(torch.zeros(1, *policy.observation_shape)).shape)) != [1, policy.actions]:
+        if (found := networks.output_shape(policy.net, policy.observation_shape)) != [policy.actions]:
             raise ValueError(f"they give outputs of shape {found}")
-    except (ValueError, RuntimeError) as error:
+    except (IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"{folder / CARD}: the layers do not fit its shapes ({describe(error)}); restore it") from None
     released = weights.load(folder / RELEASED_SARSA) if card.sarsa else {}
     return Agent(card, policy, str(folder), folder.resolve(), released_sarsa=released)

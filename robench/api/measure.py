@@ -10,7 +10,7 @@ from typing import Any
 from robench import runner
 from robench.api import poison, setup
 from robench.api.results import Results
-from robench.api.setup import AttackLike, Files, many
+from robench.api.setup import AttackLike, Files, Statistics, many
 from robench.errors import InputError
 from robench.importers import AgentLike, EnvLike
 from robench.nn import compute
@@ -45,7 +45,7 @@ def run(
     own_critics: bool = False,
     env_args: Mapping[str, Any] | None = None,
     config: Files = None,
-    vecnormalize: Files = None,
+    vecnormalize: Statistics = None,
     bounds: str | Sequence[str] | None = None,
     jobs: int | None = None,
     cluster: str | None = None,
@@ -140,7 +140,7 @@ def certify(
     units: str = "task",
     env_args: Mapping[str, Any] | None = None,
     config: Files = None,
-    vecnormalize: Files = None,
+    vecnormalize: Statistics = None,
     states: int | None = None,
     device: str = "cpu",
     out: StrPath | None = None,

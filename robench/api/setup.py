@@ -13,7 +13,7 @@ from robench import envs, importers, runner, zoo
 from robench.attacks import Attack
 from robench.bounds import check_method
 from robench.errors import InputError, RobenchError, RunError
-from robench.importers import AgentLike, Context, EnvLike
+from robench.importers import AgentLike, Context, EnvLike, StatisticsLike
 from robench.progress import warn
 from robench.runner import Plan, Workspace, threat_settings
 from robench.runner.threat_settings import check_suite
@@ -26,13 +26,14 @@ from robench.storage.files import StrPath
 
 AttackLike = str | type[Attack]
 Files = StrPath | Sequence[StrPath] | None
+Statistics = StatisticsLike | Sequence[StatisticsLike] | None
 
 
 def many(value: Any) -> list[Any]:
     """One value or several, as a list."""
     if value is None:
         return []
-    several = hasattr(value, "__len__") and not isinstance(value, str | nn.Module | type)
+    several = hasattr(type(value), "__len__") and not isinstance(value, str | nn.Module | type)
     return list(value) if several else [value]
 
 
@@ -95,7 +96,7 @@ def open_agents(
     suite: Suite,
     env_args: Mapping[str, Any] | None = None,
     config: Files = None,
-    vecnormalize: Files = None,
+    vecnormalize: Statistics = None,
 ) -> list[zoo.Agent]:
     """The named agents, or else the zoo's on the suite's tasks. `tasks` filters the zoo, and places checkpoints."""
     names = [importers.env_name(task) for task in tasks]

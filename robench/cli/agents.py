@@ -30,9 +30,9 @@ def train(
 
 
 def import_agent(
-    file: Annotated[str, Argument(help="A Stable-Baselines3 zip, or an SA-DDPG checkpoint.")],
-    env: Annotated[str, Option(metavar="ID", help="A Gymnasium id or package.module:factory.")],
+    file: Annotated[str, Argument(help="A checkpoint, an exported policy, or package.module:factory.")],
     out: Annotated[Path, Option(metavar="DIR", help="The agent's folder.")],
+    env: Annotated[str | None, Option(metavar="ID", help="A Gymnasium id or package.module:factory.")] = None,
     env_arg: EnvArgs = None,
     config: Config = None,
     vecnormalize: Statistics = None,

@@ -7,13 +7,15 @@ from typer import Option
 
 from robench.specs.base import parse_assignments
 
-AGENT_HELP = "An agent's folder, a zoo name, a checkpoint, or package.module:factory. Repeatable."
+AGENT_HELP = "An agent's folder, a zoo name, a checkpoint, an exported policy, or package.module:factory. Repeatable."
 Agents = Annotated[list[str] | None, Option(metavar="PATH", help=AGENT_HELP)]
 Envs = Annotated[list[str] | None, Option(metavar="ID", help="A Gymnasium id or package.module:factory. Repeatable.")]
 EnvArgs = Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="An argument of the task. Repeatable.")]
 Eps = Annotated[list[str] | None, Option(metavar="X", help="In the scale's units, as 0.075 or 1/255. Repeatable.")]
 Config = Annotated[list[Path] | None, Option(metavar="FILE", help="SA-DDPG JSON or RL Zoo YAML, for each checkpoint.")]
-Statistics = Annotated[list[Path] | None, Option(metavar="FILE", help="What VecNormalize.save wrote, for each zip.")]
+Statistics = Annotated[
+    list[Path] | None, Option(metavar="FILE", help="What VecNormalize.save wrote, or none, for each zip.")
+]
 Suite = Annotated[str, Option(metavar="NAME|FILE", help="See `robench list suites`.")]
 Budget = Annotated[str, Option(metavar="NAME", help="quick, standard, paper or full.")]
 Units = Annotated[

@@ -1,6 +1,7 @@
 """Tasks: making their environments, stepping many at once, and saving their state."""
 
-from robench.envs.factory import EnvFactory, TaskFactory, is_atari, make, pixel_range, registered
+from robench.envs.dicts import observation_keys
+from robench.envs.factory import EnvFactory, TaskFactory, find_spec, is_atari, make, pixel_range, registered
 from robench.envs.masks import action_masks, all_masks, random_action
 from robench.envs.wrappers import Env
 
@@ -10,8 +11,10 @@ __all__ = [
     "TaskFactory",
     "action_masks",
     "all_masks",
+    "find_spec",
     "is_atari",
     "make",
+    "observation_keys",
     "pixel_range",
     "random_action",
     "registered",

@@ -1,7 +1,7 @@
 """Atari games as agents see them. Training, attacks and certificates share this one pipeline.
 
-It is Gymnasium's `AtariPreprocessing` and frame stack with three additions: a crop, a choice of actions, and
-snapshots. Rewards are raw and an episode is a whole game.
+It is Gymnasium's `AtariPreprocessing` and frame stack with some additions: a crop and padding, a choice of actions,
+pressing FIRE, and snapshots. Rewards are raw and an episode is a whole game.
 """
 
 from typing import Any
@@ -18,7 +18,7 @@ from robench.specs.task import Atari
 class Screens(gym.Wrapper[Any, Any, Any, Any]):
     """Observations are (frames, size, size) bytes, oldest first. The first frame stands for those before it."""
 
-    snapshot_attributes = ("stack",)
+    snapshot_attributes = ("stack", "unpaid")
 
     def __init__(self, env: Env, settings: Atari) -> None:
         super().__init__(env)
@@ -39,12 +39,17 @@ class Screens(gym.Wrapper[Any, Any, Any, Any]):
         self.action_space = gym.spaces.Discrete(len(self._actions))
         self.observation_space = gym.spaces.Box(0, 255, (settings.frames, settings.size, settings.size), np.uint8)
         self._screens = np.zeros((2, *self.ale.getScreenDims()), np.uint8)
+        fires = settings.fire and game.get_action_meanings()[1] == "FIRE"
+        self._starters = offered[:3] if fires else []  # no action, FIRE, and the next: some games need both
         self._start: Any = None
+        self.unpaid = 0.0  # points scored during a reset, which the first step pays
         self.stack = np.zeros(self.observation_space.shape, np.uint8)
 
     def _frame(self, screen: Any) -> Any:
         rows, size = slice(*self.settings.crop or (None,)), self.settings.size
-        return cv2.resize(screen[rows], (size, size), interpolation=cv2.INTER_AREA)[None]
+        pad = self.settings.pad
+        cropped = np.pad(screen[rows], ((0, 0), (pad, pad))) if pad else screen[rows]
+        return cv2.resize(cropped, (size, size), interpolation=cv2.INTER_AREA)[None]
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         # A seeded reset loads the game again, which takes as long as 500 steps. Only sticky actions need that.
@@ -57,14 +62,23 @@ class Screens(gym.Wrapper[Any, Any, Any, Any]):
                 self.env.unwrapped.np_random = np.random.default_rng(np.random.SeedSequence(seed).generate_state(2)[0])
         for _ in range(self.env.unwrapped.np_random.integers(1, self.settings.noops + 1)):
             self.ale.act(0)
+        self.unpaid = sum(map(self._hold, self._starters[1:]), 0.0)
         self.stack = np.repeat(self._frame(self.ale.getScreenGrayscale()), self.settings.frames, axis=0)
         return self.stack, {"lives": self.ale.lives()}
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        ale, chosen, reward = self.ale, self._actions[action], 0.0
+    def _hold(self, action: Any) -> float:
+        """Play one of the game's actions for `skip` frames, and return the points scored."""
+        reward = 0.0
         for left in reversed(range(self.settings.skip)):
-            reward += ale.act(chosen)
+            reward += self.ale.act(action)
             if left < 2:  # objects flicker, so the brighter of the last two screens counts
-                ale.getScreenGrayscale(self._screens[left])
+                self.ale.getScreenGrayscale(self._screens[left])
+        return reward
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        ale, lives = self.ale, self.ale.lives()
+        reward, self.unpaid = self.unpaid + self._hold(self._actions[action]), 0.0
+        if 0 < ale.lives() < lives:
+            reward += sum(map(self._hold, self._starters))
         self.stack = np.concatenate([self.stack[1:], self._frame(np.maximum(*self._screens))])
         return self.stack, reward, ale.game_over(with_truncation=False), ale.game_truncated(), {"lives": ale.lives()}

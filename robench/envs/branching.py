@@ -61,7 +61,8 @@ def _compare_with_forks(stepper: GymStepper) -> tuple[bool, bool]:
         if step.ended[0]:
             step, age = stepper.reset([ORIGINAL], [count + 2]), 0
         elif count % FORK_EVERY == FORK_EVERY - 1:
-            stepper.step([TWIN], action)  # the next fork must undo whatever the twin did since
+            # The next fork must undo whatever the twin did since.
+            stepper.step([TWIN], np.array([random_action(stepper.envs[chooser], twin.infos[0])]))
     return True, drew
 
 

@@ -10,6 +10,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from robench import plugins
+from robench.envs.dicts import Flattened
 from robench.envs.wrappers import Env, Meter, Metered, wrap
 from robench.errors import InputError, describe
 from robench.specs.task import Task, family
@@ -37,7 +38,10 @@ def make(task: Task, factory: EnvFactory | None = None) -> Env:
     try:
         env = factory(**task.args) if factory else _by_id(task)
     except gym.error.UnregisteredEnv as error:
-        raise InputError(f"unknown task {task.env!r}: {error} Give a Gymnasium id or package.module:factory") from None
+        raise InputError(
+            f"unknown task {task.env!r}: {error} Give a Gymnasium id, module:Id for an id that importing the module "
+            "registers, or package.module:factory"
+        ) from None
     except Exception as error:
         retired = isinstance(error, ImportError) and task.env.endswith(("-v2", "-v3")) and "mujoco" in str(error)
         fix = f"give {family(task.env)}-v4, which is closest, or -v5" if retired else "check its id and arguments"
@@ -48,13 +52,14 @@ def make(task: Task, factory: EnvFactory | None = None) -> Env:
         from robench.envs.atari import Screens
 
         env = Screens(env, task.atari)
-    if not isinstance(env.observation_space, gym.spaces.Box):
+    if not isinstance(env.observation_space, gym.spaces.Box | gym.spaces.Dict):
         raise InputError(
-            f"{task.env} has {type(env.observation_space).__name__} observations, and robench perturbs Box ones; "
+            f"{task.env} has {type(env.observation_space).__name__} observations, and robench reads Box and Dict; "
             "give a factory that wraps it in gymnasium.wrappers.FlattenObservation"
         )
     _refuse_running_statistics(env, task)
-    return wrap(env, task.wrappers)
+    env = wrap(env, task.wrappers)
+    return Flattened(env) if isinstance(env.observation_space, gym.spaces.Dict) else env
 
 
 def _refuse_running_statistics(env: Env, task: Task) -> None:
@@ -78,7 +83,16 @@ def pixel_range(space: gym.Space[Any]) -> tuple[float, float] | None:
 
 def is_atari(env_id: str) -> bool:
     """Whether `env_id` names a game of the Arcade Learning Environment."""
-    return env_id.startswith("ALE/") or "NoFrameskip" in env_id
+    if env_id.startswith("ALE/") or "NoFrameskip" in env_id:
+        return True
+    spec = find_spec(env_id)
+    return spec is not None and str(spec.entry_point).startswith("ale_py.")
+
+
+def find_spec(env_id: str) -> EnvSpec | None:
+    """How an id is registered, if it is. The module of a `module:Id` is not imported."""
+    _register_games(env_id)
+    return gym.registry.get(env_id.rpartition(":")[2])
 
 
 @contextmanager
@@ -95,7 +109,9 @@ def _quiet_mujoco() -> Iterator[None]:
 
 
 def _register_games(name: str) -> None:
-    if is_atari(name):
+    """Games have ids such as Breakout-v4 too, so any id that is not registered yet may be one."""
+    spec = gym.registry.get(name.rpartition(":")[2])
+    if not plugins.is_reference(name) and (spec is None or str(spec.entry_point).startswith("ale_py.")):
         import ale_py
 
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)

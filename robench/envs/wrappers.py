@@ -1,6 +1,6 @@
-"""The observation wrappers that agents from the RL Baselines3 Zoo were trained under."""
+"""The wrappers that rebuild the task which an imported agent was trained on."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -12,9 +12,18 @@ from robench.specs.task import Wrapper
 Env = gym.Env[Any, Any]
 
 
-def _box(env: Env) -> gym.spaces.Box:
-    assert isinstance(env.observation_space, gym.spaces.Box)
-    return env.observation_space
+Step = tuple[Any, Any, bool, bool, dict[str, Any]]
+TIMED_KEY = "observation"  # the part of a Dict observation that gets the time feature
+NEW_LIFE = "robench.new_life"  # in a step's info: the agent's trainer saw a new episode begin here
+
+
+def _box(space: gym.Space[Any] | None, wrapper: str, flat: bool = False) -> gym.spaces.Box:
+    if not isinstance(space, gym.spaces.Box) or (flat and len(space.shape) != 1):
+        raise InputError(
+            f"the {wrapper} wrapper cannot take the observations {space!s:.100}; "
+            "give --env package.module:factory, a function that makes the task with all its wrappers"
+        )
+    return space
 
 
 class TimeFeature(gym.Wrapper[Any, Any, Any, Any]):
@@ -22,23 +31,27 @@ class TimeFeature(gym.Wrapper[Any, Any, Any, Any]):
 
     def __init__(self, env: Env) -> None:
         super().__init__(env)
-        space = _box(env)
-        if len(space.shape) != 1:
-            raise InputError("the time_feature wrapper needs flat observations; remove it from the agent's card")
-        low, high = np.append(space.low, 0.0), np.append(space.high, 1.0)
-        self.observation_space = gym.spaces.Box(low, high, dtype=np.float64)
+        parts = env.observation_space.spaces if isinstance(env.observation_space, gym.spaces.Dict) else None
+        space = _box(parts.get(TIMED_KEY) if parts else env.observation_space, "time_feature", flat=True)
+        timed = gym.spaces.Box(np.append(space.low, 0.0), np.append(space.high, 1.0), dtype=np.float64)
+        self.observation_space = gym.spaces.Dict(list({**parts, TIMED_KEY: timed}.items())) if parts else timed
         self._limit = (env.spec and env.spec.max_episode_steps) or 1000
         self._elapsed = 0
+
+    def _timed(self, observation: Any) -> Any:
+        if isinstance(observation, Mapping):
+            return {**observation, TIMED_KEY: self._timed(observation[TIMED_KEY])}
+        return np.append(observation, 1 - self._elapsed / self._limit)
 
     def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
         self._elapsed = 0
         observation, info = self.env.reset(**options)
-        return np.append(observation, 1.0), info
+        return self._timed(observation), info
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> Step:
         self._elapsed += 1
         observation, reward, terminated, truncated, info = self.env.step(action)
-        return np.append(observation, 1 - self._elapsed / self._limit), reward, terminated, truncated, info
+        return self._timed(observation), reward, terminated, truncated, info
 
 
 class FrameStack(gym.Wrapper[Any, Any, Any, Any]):
@@ -46,7 +59,7 @@ class FrameStack(gym.Wrapper[Any, Any, Any, Any]):
 
     def __init__(self, env: Env, frames: int, fill: tuple[float, ...] | None) -> None:
         super().__init__(env)
-        space = _box(env)
+        space = _box(env.observation_space, "frame_stack")
         low, high = np.concatenate([np.minimum(space.low, 0)] * frames), np.concatenate([space.high] * frames)
         self.observation_space = gym.spaces.Box(low, np.maximum(high, 0), dtype=low.dtype.type)
         self._stack = self._empty = np.array(fill * frames, low.dtype) if fill else np.zeros_like(low)
@@ -60,9 +73,52 @@ class FrameStack(gym.Wrapper[Any, Any, Any, Any]):
         observation, info = self.env.reset(**options)
         return self._push(observation), info
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> Step:
         observation, reward, terminated, truncated, info = self.env.step(action)
+        if info.get(NEW_LIFE):
+            self._stack = self._empty
         return self._push(observation), reward, terminated, truncated, info
+
+
+class RestartedLives(gym.Wrapper[Any, Any, Any, Any]):
+    """After a lost life, does what Stable-Baselines3 does between episodes, but lets the game and its score go on.
+
+    That is one idle step, and then FIRE and the next action, without which some games wait for ever.
+    """
+
+    snapshot_attributes = ()
+
+    def __init__(self, env: Env) -> None:
+        super().__init__(env)
+        game: Any = env.unwrapped
+        self._game, self._restart = game, (0, 1, 2) if "FIRE" in game.get_action_meanings() else (0,)
+
+    def step(self, action: Any) -> Step:
+        lives = self._game.ale.lives()
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        if 0 < self._game.ale.lives() < lives:
+            for press in self._restart:
+                if not (terminated or truncated):
+                    observation, more, terminated, truncated, info = self.env.step(press)
+                    reward = float(reward) + float(more)
+            info = info | {NEW_LIFE: True}
+        return observation, reward, terminated, truncated, info
+
+
+class MasksInInfo(gym.Wrapper[Any, Any, Any, Any]):
+    """Puts what the task's `action_masks()` gives into each info, where robench looks for masks."""
+
+    def _with_mask(self, info: dict[str, Any]) -> dict[str, Any]:
+        return info | {"action_mask": np.array(self.env.get_wrapper_attr("action_masks")())}
+
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(**options)
+        return observation, self._with_mask(info)
+
+    def step(self, action: Any) -> Step:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        # A final state may allow no action.
+        return observation, reward, terminated, truncated, info if terminated or truncated else self._with_mask(info)
 
 
 class Meter:
@@ -78,31 +134,78 @@ class Metered(gym.Wrapper[Any, Any, Any, Any]):
         super().__init__(env)
         self._meter = meter
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> Step:
         self._meter.steps += 1
         return self.env.step(action)
 
 
+def has_channels_last(space: gym.Space[Any]) -> bool:
+    """Whether `space` holds images whose last axis is shorter than their first."""
+    return isinstance(space, gym.spaces.Box) and len(space.shape) == 3 and space.shape[2] < space.shape[0]
+
+
+def _moved(image: Any) -> Any:
+    return np.moveaxis(image, -1, 0)
+
+
+def _moved_space(space: gym.Space[Any]) -> gym.spaces.Box:
+    box = _box(space, "channels_first")
+    return gym.spaces.Box(_moved(box.low), _moved(box.high), dtype=box.low.dtype.type)
+
+
 def _channels_first(env: Env) -> Env:
-    space = _box(env)
-    low, high = np.moveaxis(space.low, -1, 0), np.moveaxis(space.high, -1, 0)
-    moved = gym.spaces.Box(low, high, dtype=low.dtype.type)
-    return gym.wrappers.TransformObservation(env, lambda image: np.moveaxis(image, -1, 0), moved)
+    space = env.observation_space
+    if not isinstance(space, gym.spaces.Dict):
+        return gym.wrappers.TransformObservation(env, _moved, _moved_space(space))
+    images = [name for name, part in space.items() if has_channels_last(part)]
+    parts = [(name, _moved_space(part) if name in images else part) for name, part in space.items()]
+    return gym.wrappers.TransformObservation(
+        env, lambda seen: {**seen, **{name: _moved(seen[name]) for name in images}}, gym.spaces.Dict(parts)
+    )
+
+
+def _zeroed(env: Env, inputs: slice) -> Env:
+    kept = np.ones(_box(env.observation_space, "zeroed_inputs", flat=True).shape, bool)
+    kept[inputs] = False
+    return gym.wrappers.TransformObservation(env, lambda seen: np.where(kept, seen, 0), env.observation_space)
+
+
+def _reordered(env: Env, keys: tuple[str, ...]) -> Env:
+    space = env.observation_space
+    if not isinstance(space, gym.spaces.Dict) or not set(keys) <= set(space.keys()):
+        raise InputError(f"the agent reads the keys {', '.join(keys)}, and the task gives {space!s:.100}; check --env")
+    return gym.wrappers.TransformObservation(env, dict, gym.spaces.Dict([(name, space[name]) for name in keys]))
+
+
+def _sb3_atari(env: Env, ignores_lives: bool) -> Env:
+    from stable_baselines3.common.atari_wrappers import AtariWrapper
+
+    if not hasattr(env.unwrapped, "ale"):
+        raise InputError("the agent was trained on an Atari game, and the task is none; check --env")
+    env = AtariWrapper(env, terminal_on_life_loss=False, clip_reward=False)  # raw, whole-game scores
+    return env if ignores_lives else RestartedLives(env)
 
 
 def wrap(env: Env, wrappers: Iterable[Wrapper]) -> Env:
     """`env` under each of `wrappers` in turn."""
     for wrapper in wrappers:
-        if wrapper.kind == "time_feature":
-            env = TimeFeature(env)
-        elif wrapper.kind == "frame_stack":
-            env = FrameStack(env, wrapper.frames or 1, wrapper.fill)
-        elif wrapper.kind == "channels_first":
-            env = _channels_first(env)
-        else:
-            from stable_baselines3.common.atari_wrappers import AtariWrapper
-
-            env = AtariWrapper(env, terminal_on_life_loss=False, clip_reward=False)  # raw, whole-game scores
+        match wrapper.kind:
+            case "time_feature":
+                env = TimeFeature(env)
+            case "frame_stack":
+                env = FrameStack(env, wrapper.frames or 1, wrapper.fill)
+            case "channels_first":
+                env = _channels_first(env)
+            case "sb3_atari":
+                env = _sb3_atari(env, bool(wrapper.ignores_lives))
+            case "zeroed_inputs":
+                env = _zeroed(env, slice(*wrapper.inputs or (0, 0)))
+            case "key_order":
+                env = _reordered(env, wrapper.keys or ())
+            case "action_masks":
+                if not env.has_wrapper_attr("action_masks"):
+                    raise InputError("the agent needs the task's action_masks(), which this task lacks; check --env")
+                env = MasksInInfo(env)
     return env
 
 

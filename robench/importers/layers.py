@@ -23,7 +23,8 @@ def linear(weight: Tensor, bias: Tensor) -> nn.Linear:
 
 def take_linear(tensors: Tensors, name: str) -> nn.Linear:
     """The linear layer called `name`, whose tensors are removed from `tensors`."""
-    return linear(tensors.pop(f"{name}.weight"), tensors.pop(f"{name}.bias"))
+    weight = tensors.pop(f"{name}.weight")
+    return linear(weight, tensors.pop(f"{name}.bias", torch.zeros(weight.shape[:1])))
 
 
 def take_lstm(tensors: Tensors, name: str) -> list[Lstm]:

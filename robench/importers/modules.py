@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from typing import Any
 
 import gymnasium as gym
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from robench import envs, zoo
 from robench.errors import InputError, describe
+from robench.importers.pairing import with_offered_masks
 from robench.policies import ContinuousPolicy, DiscretePolicy, Policy
 from robench.specs.card import Card
 from robench.specs.task import Task
@@ -20,20 +22,14 @@ _TORCHS_OWN = set(vars(nn.Module()))
 def read(module: object, task: Task, name: str, origin: str, factory: envs.EnvFactory | None) -> zoo.Agent:
     """A frozen copy of `module`, which maps a batch of raw observations to actions, or to one score per action."""
     if not isinstance(module, nn.Module):
-        hint = "give the path of its saved zip" if hasattr(module, "predict") else "give a torch.nn.Module"
-        raise InputError(f"{origin}: a {type(module).__name__} is no agent; {hint}")
-    for layer in module.modules():
-        if isinstance(layer, nn.RNNBase | nn.RNNCellBase):
-            raise InputError(
-                f"{origin}: a recurrent policy ({type(layer).__name__}), which robench cannot evaluate; "
-                "use a feed-forward policy, with a frame stack if it needs memory"
-            )
+        raise InputError(f"{origin}: a {type(module).__name__} is no agent; give a torch.nn.Module")
     try:
         frozen = copy.deepcopy(module).cpu().float()
     except Exception as error:
         raise InputError(f"{origin}: the module cannot be copied ({describe(error):.120}); load a fresh one") from None
-    policy = frozen if isinstance(frozen, Policy) else _policy(frozen, task, origin, factory)
-    card = Card(name=name, method="user", task=task)
+    with envs.make(task, factory) as env:
+        policy = frozen if isinstance(frozen, Policy) else _policy(frozen, env, task, origin)
+        card = Card(name=name, method="user", task=with_offered_masks(task, env, origin))
     agent = zoo.Agent(card, policy, origin, env_factory=factory)
     _check_outputs(agent)
     # Behaviour can hide outside the weights: in code, in plain attributes, and in whatever those call.
@@ -44,16 +40,20 @@ def read(module: object, task: Task, name: str, origin: str, factory: envs.EnvFa
     return replace(agent, structure=structure, code=code)
 
 
-def _policy(net: nn.Module, task: Task, origin: str, factory: envs.EnvFactory | None) -> Policy:
-    with envs.make(task, factory) as env:
-        shape, space = env.observation_space.shape or (), env.action_space
+def check_action_space(space: gym.Space[Any], task: Task, origin: str) -> None:
+    if not (isinstance(space, gym.spaces.Discrete) or (isinstance(space, gym.spaces.Box) and len(space.shape) == 1)):
+        raise InputError(
+            f"{origin}: {task.env} takes {space}, and robench plays flat Box or Discrete actions; wrap the task"
+        )
+
+
+def _policy(net: nn.Module, env: envs.Env, task: Task, origin: str) -> Policy:
+    shape, space = env.observation_space.shape or (), env.action_space
+    check_action_space(space, task, origin)
     if isinstance(space, gym.spaces.Discrete):
         return DiscretePolicy(net, shape, int(space.n), stochastic=True)
-    if isinstance(space, gym.spaces.Box) and len(space.shape) == 1:
-        return ContinuousPolicy(net, shape, torch.tensor(space.low), torch.tensor(space.high), "clip")
-    raise InputError(
-        f"{origin}: {task.env} takes {space}, and robench plays flat Box or Discrete actions; wrap the task"
-    )
+    assert isinstance(space, gym.spaces.Box)
+    return ContinuousPolicy(net, shape, torch.tensor(space.low), torch.tensor(space.high), "clip")
 
 
 def _check_outputs(agent: zoo.Agent) -> None:
@@ -74,8 +74,8 @@ def _check_outputs(agent: zoo.Agent) -> None:
         raise InputError(f"{agent.origin}: gives NaN or infinity; use weights from before training diverged")
     if not torch.equal(outputs, again):
         raise InputError(
-            f"{agent.origin}: gives other outputs for the same observations, so it samples or is recurrent; "
-            "forward must return the mean action or the logits, and keep no state"
+            f"{agent.origin}: gives other outputs for the same observations, so it samples or hides a memory; "
+            "forward must return the mean action or the logits, and keep any memory in tensors"
         )
     if alone.shape != outputs[:1].shape or not torch.allclose(alone, outputs[:1], rtol=1e-2, atol=1e-3):
         raise InputError(f"{agent.origin}: a row's output depends on the rest of the batch; {fix}, row by row")

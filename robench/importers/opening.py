@@ -1,75 +1,97 @@
 """From whatever a user calls an agent to an `Agent`."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Union
 
 from torch import nn
 
-from robench import envs, plugins, zoo
+from robench import plugins, zoo
 from robench.errors import InputError, describe
-from robench.importers import modules, pickles, ppo_checkpoints, rl_zoo, sa_ddpg, sb3
+from robench.importers import modules, pairing, pickles, ppo_checkpoints, rl_zoo, sa_ddpg, sb3, sb3_loaded, vecnormalize
+from robench.importers.context import Context, StatisticsLike, env_name
+from robench.importers.exported import agents as exported
+from robench.importers.trained import Imported
 from robench.nn import weights
 from robench.policies import Policy
 from robench.progress import warn
 from robench.specs.base import validate
-from robench.specs.card import CARD, Card
+from robench.specs.card import CARD
 from robench.specs.task import Task
 from robench.storage import files
 from robench.storage.files import StrPath
 
-AgentLike = StrPath | nn.Module | zoo.Agent
-EnvLike = str | Callable[..., envs.Env]
+if TYPE_CHECKING:
+    from stable_baselines3.common.base_class import BaseAlgorithm
+    from torch.export import ExportedProgram
+
+AgentLike = Union[StrPath, nn.Module, zoo.Agent, "Named", "BaseAlgorithm", "ExportedProgram"]
 
 
 @dataclass(frozen=True)
-class Context:
-    """What a checkpoint does not say of itself: its task, and the files that belong to it."""
+class Named:
+    """An agent with the labels for its rows. It can be given, or returned by a factory, wherever an agent can.
 
-    env: EnvLike | None = None
-    env_args: Mapping[str, Any] = field(default_factory=dict)
-    config: StrPath | None = None
-    vecnormalize: StrPath | None = None
+    Args:
+        agent: A torch module, a Stable-Baselines3 model, or a path.
+        name: Its name in tables.
+        method: How it was trained. Tables group the agents of one method.
+    """
 
-    @property
-    def factory(self) -> envs.EnvFactory | None:
-        return None if isinstance(self.env, str) else self.env
+    agent: AgentLike
+    name: str
+    method: str | None = None
 
-    def task(self, origin: object) -> Task:
-        if self.env is None:
-            raise InputError(
-                f"{origin}: does not name its task; give one --env, a Gymnasium id or package.module:factory"
-            )
-        return validate(Task, {"env": env_name(self.env), "args": self.env_args}, "--env")
+    def __post_init__(self) -> None:
+        for label in (self.name, self.method or self.name):
+            if not (isinstance(label, str) and label.strip()):
+                raise InputError(f"an agent's name and method must be text, not {label!r:.40}")
+
+    def label(self, agent: zoo.Agent) -> zoo.Agent:
+        labels = {"name": self.name, "method": self.method or agent.card.method}
+        return replace(agent, card=agent.card.model_copy(update=labels))
 
 
-def env_name(env: EnvLike) -> str:
-    """An id as it is, and a function as `module:name`."""
-    if isinstance(env, str):
-        return env
-    if not callable(env):
-        raise InputError(f"env is a {type(env).__name__}; give a Gymnasium id, or a function that makes the task")
-    inner = getattr(env, "func", env)
-    return f"{getattr(inner, '__module__', '')}:{getattr(inner, '__name__', type(inner).__name__)}"
+def _unnamed(source: AgentLike) -> AgentLike:
+    return _unnamed(source.agent) if isinstance(source, Named) else source
+
+
+def _is_path(source: object) -> bool:
+    return isinstance(source, str) or hasattr(source, "__fspath__")
+
+
+def _text(source: object) -> str:
+    if not _is_path(source):
+        raise InputError(
+            f"a {type(source).__name__} is no agent; give a path, a zoo name, a torch.nn.Module or a "
+            "Stable-Baselines3 model"
+        )
+    return source if isinstance(source, str) else str(Path(source))  # type: ignore[arg-type]
 
 
 def names_its_task(source: AgentLike) -> bool:
-    return isinstance(source, zoo.Agent) or (
-        not isinstance(source, nn.Module) and zoo.locate(_text(source)) is not None
-    )
+    """Whether `source` is an agent with a card."""
+    source = _unnamed(source)
+    return isinstance(source, zoo.Agent) or (_is_path(source) and zoo.locate(_text(source)) is not None)
 
 
-def _is_module(source: AgentLike) -> bool:
-    return isinstance(source, nn.Module) or (plugins.is_reference(text := _text(source)) and not Path(text).exists())
+def _is_factory(source: object) -> bool:
+    return _is_path(source) and plugins.is_reference(text := _text(source)) and not Path(text).exists()
+
+
+def _is_checkpoint(source: AgentLike) -> bool:
+    return sb3_loaded.is_model(source) or (_is_path(source) and not (names_its_task(source) or _is_factory(source)))
 
 
 def contexts(
-    sources: Sequence[AgentLike], common: Context, configs: Sequence[StrPath], statistics: Sequence[StrPath]
+    sources: Sequence[AgentLike], common: Context, configs: Sequence[StrPath], statistics: Sequence[StatisticsLike]
 ) -> list[Context]:
     """A context for each agent. The files go to the checkpoints among them, in order."""
     found = [common] * len(sources)
-    places = [index for index, source in enumerate(sources) if not (names_its_task(source) or _is_module(source))]
+    places = [index for index, source in enumerate(sources) if _is_checkpoint(_unnamed(source))]
+    if len(statistics) == 1 and vecnormalize.is_none(statistics[0]):
+        statistics = [*statistics] * len(places)
     for option, given in (("config", configs), ("vecnormalize", statistics)):
         if given and len(given) != len(places):
             fix = "give it once for each, in their order" if places else "leave it out, or give a checkpoint as --agent"
@@ -84,13 +106,6 @@ def contexts(
     return found
 
 
-def _text(source: object) -> str:
-    if not isinstance(source, str | Path) and not hasattr(source, "__fspath__"):
-        hint = "the path of its saved zip" if hasattr(source, "predict") else "a path, a zoo name or a torch.nn.Module"
-        raise InputError(f"a {type(source).__name__} is no agent; give {hint}")
-    return str(source if isinstance(source, str) else Path(source))
-
-
 def open_agent(source: AgentLike, context: Context) -> zoo.Agent:
     """The agent, checked against its task. A stored agent keeps its own task unless `context` names another."""
     agent = _open(source, context)
@@ -99,33 +114,53 @@ def open_agent(source: AgentLike, context: Context) -> zoo.Agent:
 
 
 def _open(source: AgentLike, context: Context) -> zoo.Agent:
+    if isinstance(source, Named):
+        return source.label(_open(source.agent, context))
     if isinstance(source, zoo.Agent):
         return _on_task(source, context)
-    if isinstance(source, nn.Module):
-        name = type(source).__name__
-        return modules.read(source, context.task(name), name, name, context.factory)
+    if isinstance(source, nn.Module) or sb3_loaded.is_model(source) or exported.is_program(source):
+        return _from_object(source, context, type(source).__name__, type(source).__name__)
     text = _text(source)
     if folder := zoo.locate(text):
         return _on_task(zoo.load(folder), context)
-    if _is_module(text):
-        return modules.read(_built(text), context.task(text), text.partition(":")[2], text, context.factory)
+    if _is_factory(text):
+        return _from_object(_built(text), context, text, text.partition(":")[2])
     path = _checkpoint(text)
-    config, statistics = (Path(p) if p else None for p in (context.config, context.vecnormalize))
+    if imported := _read_checkpoint(path, context):
+        return pairing.paired(imported, context, str(path), path.stem)
+    if exported.format_of(path):
+        if context.config:
+            raise InputError(f"{path}: is an exported policy, so --config does not apply; leave it out")
+        return exported.agent_of(path, context, str(path), path.stem)
+    agent = sa_ddpg.read(path, context.task(path), path.stem, Path(context.config) if context.config else None)
+    return replace(agent, env_factory=context.factory)
+
+
+def _from_object(source: object, context: Context, origin: str, name: str) -> zoo.Agent:
+    if isinstance(source, Named):
+        return source.label(_from_object(source.agent, context, origin, name))
+    if _is_path(source):  # which a factory returned
+        return _open(_text(source), context)
+    if sb3_loaded.is_model(source):
+        if context.config:
+            raise InputError(f"{origin}: a loaded model's own environment tells its wrappers; leave out config")
+        return pairing.paired(sb3_loaded.read(source, origin, context.vecnormalize), context, origin, name)
+    storing = context.without_code and isinstance(source, nn.Module) and not isinstance(source, Policy)
+    if storing or exported.is_program(source) or exported.needs_tracing(source, context, origin):
+        return exported.agent_of(source, context, origin, name)
+    return modules.read(source, context.task(origin), name, origin, context.factory)
+
+
+def _read_checkpoint(path: Path, context: Context) -> Imported | None:
+    """A Stable-Baselines3 zip or a PPO checkpoint, which both tell how they were trained. None for any other file."""
     if sb3.is_model(path):
-        return sb3.Model(path, config, statistics).agent(context.task(path), path.stem, context.factory)
-    if statistics:
+        return sb3.Model(path, Path(context.config) if context.config else None, context.vecnormalize).imported
+    if context.vecnormalize and not vecnormalize.is_none(context.vecnormalize):
         raise InputError(f"{path}: is no Stable-Baselines3 zip, so --vecnormalize does not apply; leave it out")
-    if ppo_checkpoints.is_checkpoint(content := pickles.checkpoint(files.read_bytes(path, weights.MAX_BYTES), path)):
-        policy = ppo_checkpoints.read_policy(content, path)
-        card = Card(
-            name=path.stem,
-            method=ppo_checkpoints.method_of(path, policy),
-            task=context.task(path),
-            policy=zoo.architecture(policy),
-            source={"format": "sa-ppo", "file": path.name},
-        )
-        return zoo.Agent(card, policy, str(path), env_factory=context.factory)
-    return replace(sa_ddpg.read(path, context.task(path), path.stem, config), env_factory=context.factory)
+    if exported.format_of(path):
+        return None
+    content = pickles.checkpoint(files.read_bytes(path, weights.MAX_BYTES), path)
+    return ppo_checkpoints.read(content, path) if ppo_checkpoints.is_checkpoint(content) else None
 
 
 def _on_task(agent: zoo.Agent, context: Context) -> zoo.Agent:
@@ -141,10 +176,10 @@ def _on_task(agent: zoo.Agent, context: Context) -> zoo.Agent:
     return moved
 
 
-def _built(reference: str) -> object:
+def _built(reference: str) -> Any:
     found = plugins.resolve(reference)
     try:
-        return found if isinstance(found, nn.Module) else found()
+        return found() if callable(found) and not isinstance(found, nn.Module) else found
     except (Exception, SystemExit) as error:
         raise InputError(
             f"{reference} failed ({describe(error):.200}); it must take no arguments, and return a torch module"
@@ -165,16 +200,23 @@ def _checkpoint(text: str) -> Path:
     return path
 
 
-def open_policy(source: StrPath, vecnormalize: StrPath | None) -> Policy:
+def open_policy(source: AgentLike, vecnormalize: StatisticsLike | None) -> Policy:
     """The policy alone, which needs no task."""
+    source = _unnamed(source)
+    if _is_factory(source):
+        source = _unnamed(_built(_text(source)))
+    if sb3_loaded.is_model(source):
+        return sb3_loaded.read(source, type(source).__name__, vecnormalize).policy
+    if isinstance(source, nn.Module) or exported.is_program(source):
+        if vecnormalize:
+            raise InputError(f"a {type(source).__name__} must hold its own normaliser; leave out vecnormalize")
+        return source if isinstance(source, Policy) else exported.policy_of(source, type(source).__name__)
     if folder := zoo.locate(text := _text(source)):
         if vecnormalize:
             raise InputError(f"{text}: is a robench agent, which holds its own normaliser; leave out vecnormalize")
         return zoo.load(folder).policy
-    if sb3.is_model(path := _checkpoint(text)):
-        return sb3.Model(path, statistics=Path(vecnormalize) if vecnormalize else None).policy
-    if vecnormalize:
-        raise InputError(f"{path}: is no Stable-Baselines3 zip, so vecnormalize does not apply; leave it out")
-    if ppo_checkpoints.is_checkpoint(content := pickles.checkpoint(files.read_bytes(path, weights.MAX_BYTES), path)):
-        return ppo_checkpoints.read_policy(content, path)
+    if imported := _read_checkpoint(path := _checkpoint(text), Context(vecnormalize=vecnormalize)):
+        return imported.policy
+    if exported.format_of(path):
+        return exported.policy_of(path, str(path))
     return sa_ddpg.read_policy(path).eval().requires_grad_(False)

@@ -15,13 +15,13 @@ from torch import nn
 from robench.errors import InputError, describe
 from robench.importers import pickles
 from robench.importers.layers import OWN_CODE, take_linear, take_lstm
-from robench.nn import weights
+from robench.importers.trained import Imported, Trained, constants_of
+from robench.nn import networks, weights
 from robench.nn.networks import Normalise
 from robench.nn.recurrent import sequential
 from robench.policies import ContinuousPolicy
 
 STD_FLOOR = 1e-8  # which that code adds to each standard deviation
-HIDDEN_UNITS = 64
 # A file does not say how its agent was trained, but the releases name their files after it.
 METHODS = {
     "wocar": "wocar",
@@ -39,12 +39,30 @@ def is_checkpoint(content: object) -> bool:
     return isinstance(content, dict) and "policy_model" in content
 
 
-def method_of(path: Path, policy: ContinuousPolicy) -> str:
+def read(content: dict[str, Any], path: Path) -> Imported:
+    policy, constants = _policy(content, path), None
+    if isinstance(first := next(policy.net.children()), Normalise):
+        mean, std = first.mean.double().numpy(), first.std.double().numpy()
+        constants = constants_of(mean, std, std < 2 * STD_FLOOR)
+    trained = Trained(source=path, env=_task_id(content["envs"][0]), constants=constants)
+    return Imported(policy, trained, _method(path, policy), "sa-ppo")
+
+
+def _task_id(env: pickles.Record) -> str | None:
+    """From the class of the innermost pickled environment. That code ran on Gym's v2 tasks."""
+    for _ in range(10):
+        if isinstance(env.state, dict) and isinstance(env.state.get("env"), pickles.Record):
+            env = env.state["env"]
+    name = type(env).__name__.removesuffix("Env")
+    return f"{name}-v2" if name in ("Ant", "HalfCheetah", "Hopper", "Humanoid", "Walker2d") else None
+
+
+def _method(path: Path, policy: ContinuousPolicy) -> str:
     method = next((name for sign, name in METHODS.items() if re.search(sign, path.stem.lower())), "ppo-imported")
     return method if policy.initial_state(1) is None else f"{method}-lstm"
 
 
-def read_policy(content: dict[str, Any], path: Path) -> ContinuousPolicy:
+def _policy(content: dict[str, Any], path: Path) -> ContinuousPolicy:
     """The policy behind its normaliser. Its action is the mean, clipped to the range that it was trained with."""
     tensors = pickles.plain_tensors(content["policy_model"], path)
     weights.check_finite(tensors, path)
@@ -59,7 +77,7 @@ def read_policy(content: dict[str, Any], path: Path) -> ContinuousPolicy:
         assert isinstance(layers[0], nn.Linear)
         net = sequential(*_normaliser(env["state_filter"]), *layers)
         policy = ContinuousPolicy(net, [layers[0].in_features], *_action_range(env, len(std)), "clip", std=std)
-        if policy(torch.zeros(1, *policy.observation_shape)).shape != (1, len(std)):
+        if networks.output_shape(net, policy.observation_shape) != [len(std)]:
             raise ValueError("its layers do not fit its actions")
     except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
         cause = str(error) if type(error) is ValueError else describe(error)

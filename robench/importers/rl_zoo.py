@@ -1,32 +1,41 @@
-"""The RL Baselines3 Zoo's layout: `<Env>_1/<Env>.zip`, with its settings and statistics in `<Env>_1/<Env>/`."""
+"""The settings and statistics that the RL Baselines3 Zoo saves with an agent.
+
+An experiment is `<Env>_1/<Env>.zip`, with them in `<Env>_1/<Env>/`. On Hugging Face they lie beside the zip.
+"""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from robench.errors import InputError, describe
-from robench.specs.task import Wrapper
+from robench.importers.trained import Trained
+from robench.specs.task import MAX_FRAMES, Wrapper
 from robench.storage import files
 
 CONFIG, ARGUMENTS, STATISTICS = "config.yml", "args.yml", "vecnormalize.pkl"
+HUB_ARGUMENTS, HUB_STATISTICS = "env_kwargs.yml", "vec_normalize.pkl"
 WRAPPERS = {"TimeFeatureWrapper": Wrapper(kind="time_feature"), "AtariWrapper": Wrapper(kind="sb3_atari")}
+# The wrappers' options at the values that robench rebuilds. Rewards are never clipped, and lives never end an episode.
+_USUAL_OPTIONS = {
+    "test_mode": False,
+    "noop_max": 30,
+    "frame_skip": 4,
+    "screen_size": 84,
+    "action_repeat_probability": 0,
+}
+_ANY_VALUE = ("clip_reward", "terminal_on_life_loss")
 
 
 @dataclass(frozen=True)
-class Settings:
-    """`normalised` is None when nothing tells. `foreign` names the wrappers that robench cannot rebuild."""
+class Settings(Trained):
+    """`normalised` says whether observations were, and is None when nothing tells."""
 
-    source: Path | None = None
     normalised: bool | None = None
     rewards_only: bool = False
     statistics: Path | None = None
-    wrappers: tuple[Wrapper, ...] = ()
-    foreign: tuple[str, ...] = ()
-    frames: int = 1
-    env_args: dict[str, Any] = field(default_factory=dict)
 
 
 class _DataLoader(yaml.SafeLoader):
@@ -48,7 +57,7 @@ _DataLoader.add_multi_constructor("tag:yaml.org,2002:python/", _untagged)
 def _read(path: Path) -> dict[str, Any]:
     try:
         content = yaml.load(files.read_text(path, limit=1 << 20), _DataLoader)
-    except (yaml.YAMLError, TypeError, ValueError) as error:
+    except (yaml.YAMLError, RecursionError, TypeError, ValueError) as error:
         raise InputError(f"{path}: not valid YAML ({describe(error):.160}); restore the file") from None
     if not isinstance(content, dict):
         raise InputError(f"{path}: expected the settings that the RL Zoo saved with the agent; restore the file")
@@ -56,8 +65,9 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def model_in(folder: Path) -> Path | None:
-    """The final model of an experiment's folder."""
-    models = [path for path in sorted(folder.glob("*.zip")) if path.with_suffix("").is_dir()]
+    """The final model of an experiment's folder, or the one of a Hugging Face repository."""
+    zips = [path for path in sorted(folder.glob("*.zip")) if path.name != "train_eval_metrics.zip"]
+    models = [path for path in zips if path.with_suffix("").is_dir()] or (zips if (folder / CONFIG).is_file() else [])
     return models[0] if len(models) == 1 else None
 
 
@@ -66,42 +76,70 @@ def _settings_folder(model: Path) -> Path | None:
     names = (
         model.stem,
         re.sub(r"_\d+(_[\w-]+)?$", "", experiment.name),
-        *(p.stem for p in [model_in(experiment)] if p),
+        *(final.stem for final in [model_in(experiment)] if final),
     )
-    folders = (model.parent / name for name in names)
-    return next((f for f in folders if (f / CONFIG).is_file() or (f / STATISTICS).is_file()), None)
+    for folder in (model.parent / name for name in names):
+        if (folder / CONFIG).is_file() or (folder / STATISTICS).is_file():
+            return folder
+    # Any project may have a config.yml, so one beside the zip counts only with another of the Zoo's files.
+    others = (ARGUMENTS, HUB_ARGUMENTS, HUB_STATISTICS)
+    on_hub = (model.parent / CONFIG).is_file() and any((model.parent / name).is_file() for name in others)
+    return model.parent if on_hub else None
+
+
+def _statistics_of(model: Path, folder: Path | None) -> Path | None:
+    """A checkpoint from the middle of training may have its own, which CheckpointCallback saves beside it."""
+    paths = [folder / name for name in (STATISTICS, HUB_STATISTICS)] if folder else []
+    if checkpoint := re.fullmatch(r"(.*)_(\d+_steps)", model.stem):
+        paths.insert(0, model.with_name(f"{checkpoint[1]}_vecnormalize_{checkpoint[2]}.pkl"))
+    return next((path for path in paths if path.is_file()), None)
 
 
 def find(model: Path, config: Path | None) -> Settings:
     """The settings in `config`, or else in the folder that belongs to `model`."""
     folder = config.parent if config else _settings_folder(model)
-    if folder is None:
-        return Settings()
-    config = config or folder / CONFIG
-    statistics = folder / STATISTICS if (folder / STATISTICS).is_file() else None
-    if statistics and not config.exists():
+    statistics = _statistics_of(model, folder)
+    if folder is None or not (config or (folder / CONFIG).exists()):
         return Settings(statistics=statistics)
-    content = _read(config)
+    content = _read(config := config or folder / CONFIG)
     normalize = content.get("normalize", False)  # true, a table, or a table's Python source as text
     rewards_only = bool(re.search(r"norm_obs\W+False", str(normalize)))
     normalised = bool(normalize) and not rewards_only
-    listed = [w for key in ("env_wrapper", "vec_env_wrapper") for w in _as_list(content.get(key))]
-    known = [WRAPPERS.get(w.rpartition(".")[2]) if isinstance(w, str) else None for w in listed]
+    listed = [_wrapper(entry) for key in ("env_wrapper", "vec_env_wrapper") for entry in _as_list(content.get(key))]
     frames = content.get("frame_stack") or 1
-    if not isinstance(frames, int) or not 1 <= frames <= 64:
-        raise InputError(f"{config}: frame_stack is {frames!r}; it must be a whole number from 1 to 64")
-    arguments = _read(folder / ARGUMENTS) if (folder / ARGUMENTS).is_file() else {}
-    env_args = arguments.get("env_kwargs") or content.get("env_kwargs")
+    if not isinstance(frames, int) or not 1 <= frames <= MAX_FRAMES:
+        raise InputError(f"{config}: frame_stack is {frames!r}; it must be a whole number from 1 to {MAX_FRAMES}")
+    arguments, on_hub = (_read(path) if path.is_file() else {} for path in (folder / ARGUMENTS, folder / HUB_ARGUMENTS))
+    env = arguments.get("env") or (folder.name if re.fullmatch(r"[A-Z]\w*-v\d+", folder.name) else None)
     return Settings(
         source=config,
+        env=env if isinstance(env, str) else None,
+        env_args=task_arguments(on_hub)
+        | task_arguments(content.get("env_kwargs"))
+        | task_arguments(arguments.get("env_kwargs")),
+        wrappers=tuple(wrapper for wrapper in listed if isinstance(wrapper, Wrapper)),
+        foreign=tuple(wrapper for wrapper in listed if isinstance(wrapper, str)),
+        frames=frames,
         normalised=normalised,
         rewards_only=rewards_only,
         statistics=statistics if normalised else None,
-        wrappers=tuple(wrapper for wrapper in known if wrapper),
-        foreign=tuple(str(w) for w, wrapper in zip(listed, known, strict=True) if wrapper is None),
-        frames=frames,
-        env_args=env_args if isinstance(env_args, dict) else {},
     )
+
+
+def task_arguments(stored: Any) -> dict[str, Any]:
+    """Those that matter to the task: how it is drawn does not."""
+    return {key: value for key, value in stored.items() if key != "render_mode"} if isinstance(stored, dict) else {}
+
+
+def _wrapper(entry: Any) -> Wrapper | str:
+    """A config's entry is a class's path, or a table from that to its options. One that is not known stays text."""
+    path, options = next(iter(entry.items())) if isinstance(entry, dict) and len(entry) == 1 else (entry, None)
+    known, options = WRAPPERS.get(str(path).rpartition(".")[2]), options or {}
+    if known is None or not isinstance(options, dict):
+        return str(path)
+    if any(key not in _ANY_VALUE and _USUAL_OPTIONS.get(key) != value for key, value in options.items()):
+        return str(path)
+    return known if options.get("terminal_on_life_loss", True) else known.model_copy(update={"ignores_lives": True})
 
 
 def _as_list(value: Any) -> list[Any]:

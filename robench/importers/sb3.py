@@ -1,184 +1,159 @@
-"""Stable-Baselines3 zips, of any release. No code from the file is run, and Stable-Baselines3 does not read it."""
+"""Stable-Baselines3 agents: a zip, with the settings and statistics that belong to it."""
 
-import base64
-import json
 import re
-import zipfile
-import zlib
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import torch
-from torch import nn
 
-from robench import envs, plugins, zoo
+from robench import envs, zoo
 from robench.errors import InputError, describe
-from robench.importers import pickles, rl_zoo, sb3_network, vecnormalize
+from robench.importers import pairing, rl_zoo, sb3_network, vecnormalize
+from robench.importers.context import Context, StatisticsLike
 from robench.importers.layers import OWN_CODE
-from robench.nn import weights
-from robench.nn.networks import Normalise
+from robench.importers.sb3_zip import Zip
+from robench.importers.sb3_zip import is_model as is_model
+from robench.importers.trained import Constants, Imported, constants_of
+from robench.importers.vecnormalize import Statistics
+from robench.nn import networks, weights
 from robench.policies import Policy
 from robench.progress import warn
-from robench.specs.card import Card
-from robench.specs.task import Task, Wrapper
+from robench.specs.task import Task
 
-
-def is_model(path: Path) -> bool:
-    """Whether `path` is meant as a Stable-Baselines3 zip. Torch's own files are zips too, of other entries."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return path.suffix == ".zip" or "data" in archive.namelist()
-    except (zipfile.BadZipFile, OSError):
-        return path.suffix == ".zip"
+WHICH_STATISTICS = "give --vecnormalize FILE, the file that VecNormalize.save wrote"
+STEPS_APART = 1.5  # statistics from more than this many times the zip's steps, or fewer, are not the zip's own
 
 
 class Model:
-    """A zip with the settings and statistics that belong to it."""
+    """A zip file, with the settings and statistics that are given or lie beside it."""
 
-    def __init__(self, path: Path, config: Path | None = None, statistics: Path | None = None) -> None:
+    def __init__(self, path: Path, config: Path | None = None, statistics: StatisticsLike | None = None) -> None:
+        weights.check_plausible(path)
         self.path = path
-        self.data, tensors = _entries(path)
-        self.settings = rl_zoo.find(path, config)
-        self._refuse_other_kinds(tensors)
-        self.fill: tuple[float, ...] | None = None
-        try:
-            self.layout = _layout(self.data)
-            normaliser = self._normaliser(statistics or self.settings.statistics, sb3_network.is_on_policy(tensors))
-            self.policy: Policy = sb3_network.build(tensors, self.layout, normaliser).eval().requires_grad_(False)
-            if self.policy(torch.zeros(1, *self.layout.shape)).shape != (1, self.layout.actions):
-                raise ValueError("its weights do not fit its action space")
-        except (ValueError, KeyError, TypeError, RuntimeError) as error:
-            cause = str(error) if type(error) is ValueError else describe(error)
-            raise InputError(f"{path}: cannot rebuild this policy: {cause:.200}; {OWN_CODE}") from None
-
-    def _refuse_other_kinds(self, tensors: weights.Tensors) -> None:
-        kind = self.data.get("policy_class")
-        module = str(kind.get("__module__", "")) if isinstance(kind, dict) else ""
-        if "maskable" in module:
-            raise InputError(f"{self.path}: a MaskablePPO policy, whose masks robench cannot rebuild; {OWN_CODE}")
-        if module and not module.startswith(("stable_baselines3.", "sb3_contrib.")):
-            raise InputError(f"{self.path}: its policy class is defined in {module:.60}, not in the zip; {OWN_CODE}")
-
-    def _normaliser(self, statistics: Path | None, on_policy: bool) -> list[nn.Module]:
-        if statistics is None:
-            normalised = self.settings.normalised
-            was_wrapped = on_policy and self.data.get("_last_original_obs") is not None
-            if normalised or (was_wrapped and not self.settings.rewards_only):
-                raise InputError(
-                    f"{self.path}: trained under VecNormalize, and its statistics are missing; "
-                    "give --vecnormalize FILE, the file that VecNormalize.save wrote"
-                )
-            if normalised is None and not on_policy:
-                warn(
-                    f"{self.path}: this kind of zip does not tell if VecNormalize was used; if so, give --vecnormalize"
-                )
-            return []
-        if (layers := vecnormalize.read(statistics)) is None:
-            return []
-        (normalise, clip), shape, frames = layers, self.layout.shape, self.settings.frames
-        if frames > 1 and len(shape) == 1 and (len(normalise.mean) * frames,) == shape:
-            # The Zoo stacks frames after normalising them, so its empty frames are zero in normalised units.
-            self.fill = tuple(normalise.mean.tolist())
-            normalise = Normalise(normalise.mean.repeat(frames), normalise.std.repeat(frames))
-        if normalise.mean.shape != shape:
-            raise InputError(
-                f"{statistics}: statistics of shape {tuple(normalise.mean.shape)} for an agent with observations "
-                f"of shape {shape}; {vecnormalize.FIX}"
-            )
-        return [normalise, clip]
+        self.imported = read(Zip(path, path), rl_zoo.find(path, config), statistics)
+        self.policy: Policy = self.imported.policy
 
     def agent(self, task: Task, name: str, factory: envs.EnvFactory | None = None) -> zoo.Agent:
         """The agent on `task`, under the wrappers that it was trained with."""
-        card = Card(
-            name=name,
-            method=self._algorithm(),
-            task=self._wrapped(task, factory),
-            policy=zoo.architecture(self.policy),
-            source={"format": "stable-baselines3", "file": self.path.name},
-        )
-        return zoo.Agent(card, self.policy, str(self.path), env_factory=factory)
+        return pairing.paired(self.imported, Context(factory or task.env, task.args), str(self.path), name)
 
-    def _wrapped(self, task: Task, factory: envs.EnvFactory | None) -> Task:
-        settings, own_env = self.settings, factory is not None or plugins.is_reference(task.env)
-        if settings.foreign and not own_env:
-            raise InputError(
-                f"{settings.source}: trained under {settings.foreign[0]:.120}, which robench cannot rebuild; "
-                "give --env package.module:factory, a function that makes the task with all its wrappers"
+
+def read(model: Zip, settings: rl_zoo.Settings, given: StatisticsLike | None) -> Imported:
+    """The policy behind its normaliser. `given` statistics replace those of `settings`."""
+    if (module := model.policy_module) and not module.startswith(("stable_baselines3.", "sb3_contrib.")):
+        raise InputError(f"{model.origin}: its policy class is defined in {module:.60}, not in the zip; {OWN_CODE}")
+    try:
+        layout = model.layout()
+        statistics = _own_statistics(model, layout, settings, given)
+        if statistics:
+            statistics, settings = _for_frame_stack(statistics, layout, settings)
+        policy = sb3_network.build(model.tensors, layout, statistics.layers() if statistics else [])
+        if networks.output_shape(policy.net, layout.shape) != [layout.actions]:
+            raise ValueError("its weights do not fit its action space")
+    except (ValueError, KeyError, TypeError, RuntimeError) as error:
+        cause = str(error) if type(error) is ValueError else describe(error)
+        raise InputError(f"{model.origin}: cannot rebuild this policy: {cause:.200}; {OWN_CODE}") from None
+    trained = replace(
+        settings,
+        # VecNormalize gives an image the bounds of its clip.
+        observation_bounds=None
+        if statistics and (len(layout.shape) == 3 or layout.keys)
+        else model.observation_bounds(),
+        constants=statistics.constants() if statistics else _always_zero(model, layout),
+        masked=model.algorithm == "maskableppo",
+        returns=model.training_returns(),
+    )
+    return Imported(policy.eval().requires_grad_(False), trained, model.algorithm, "stable-baselines3")
+
+
+def _always_zero(model: Zip, layout: sb3_network.Layout) -> Constants | None:
+    if len(layout.shape) != 1 or layout.keys or (untrained := model.untrained_inputs(layout.shape[0])) is None:
+        return None
+    return constants_of(np.zeros(layout.shape), np.zeros(layout.shape), untrained)
+
+
+def _was_wrapped(model: Zip, layout: sb3_network.Layout) -> bool | None:
+    """Whether the zip shows that it was trained under VecNormalize, or that it was not. None if it does not tell."""
+    if not model.off_policy:  # on-policy, or ARS
+        if model.data.get("_last_original_obs") is not None:
+            return True
+        return False if model.steps and "_last_original_obs" in model.data else None
+    # An off-policy zip keeps raw observations either way. What the policy saw last may lie outside their bounds.
+    seen, raw = (model.last_observations(key, layout) for key in ("_last_obs", "_last_original_obs"))
+    bounds = model.observation_bounds()
+    if seen is None or raw is None or bounds is None or not seen.shape[1] == raw.shape[1] == len(bounds[0]):
+        return None
+    seen_outside, raw_outside = (((rows < bounds[0] - 0.1) | (rows > bounds[1] + 0.1)).any() for rows in (seen, raw))
+    return True if seen_outside and not raw_outside else None
+
+
+def _own_statistics(
+    model: Zip, layout: sb3_network.Layout, settings: rl_zoo.Settings, given: StatisticsLike | None
+) -> Statistics | None:
+    if vecnormalize.is_none(given):
+        if settings.normalised:
+            warn(
+                f"{model.origin}: {settings.source} says that observations were normalised, against --vecnormalize none"
             )
-        if not own_env:
-            task = Task(env=task.env, args=settings.env_args | task.args)
-        with envs.make(task, factory) as env:
-            shape = env.observation_space.shape or ()
-        if shape == self.layout.shape and (own_env or not settings.wrappers):
-            return task
-        wrappers, frames = list(settings.wrappers), settings.frames
-        if envs.is_atari(task.env) and settings.source is None and self.layout.shape[1:] == (84, 84):
-            wrappers, frames = [Wrapper(kind="sb3_atari")], self.layout.shape[0]  # as make_atari_env does it
-        if len(shape) == 3 and shape[2] < shape[0]:
-            wrappers.append(Wrapper(kind="channels_first"))
-        if frames > 1:
-            wrappers.append(Wrapper(kind="frame_stack", frames=frames, fill=self.fill))
-        return task.model_copy(update={"wrappers": tuple(wrappers)})
-
-    def _algorithm(self) -> str:
-        """The zip does not name its algorithm, but each has a setting of its own."""
-        signs = {
-            "cg_damping": "trpo",
-            "_last_lstm_states": "recurrentppo",
-            "clip_range": "ppo",
-            "n_steps": "a2c" if "gae_lambda" in self.data else "",
-            "top_quantiles_to_drop_per_net": "tqc",
-            "target_entropy": "sac",
-            "policy_delay": "ddpg" if self.data.get("target_noise_clip") == 0 else "td3",
-            "exploration_fraction": "qrdqn" if "qrdqn" in str(self.data.get("policy_class")) else "dqn",
-        }
-        return next((name for key, name in signs.items() if name and key in self.data), "sb3")
+        return None
+    source, was_wrapped = settings.statistics if given is None else given, _was_wrapped(model, layout)
+    if source is None:
+        if settings.normalised or (was_wrapped and not settings.rewards_only):
+            raise InputError(
+                f"{model.origin}: trained under VecNormalize, and its statistics are missing; {WHICH_STATISTICS}, "
+                "or --vecnormalize none if only rewards were normalised (norm_obs=False)"
+            )
+        if settings.normalised is None and model.off_policy:
+            warn(
+                f"{model.origin}: this kind of zip does not tell if VecNormalize was used; "
+                "give --vecnormalize FILE if so, and --vecnormalize none if not"
+            )
+        return None
+    if (statistics := vecnormalize.load(source, layout)) is None:
+        return None
+    if was_wrapped is False:
+        if given is not None or settings.normalised:
+            warn(f"{model.origin}: was trained without VecNormalize, so {statistics.origin} is left out")
+        return None
+    _warn_of_other_statistics(model, layout, statistics)
+    return statistics
 
 
-def _entries(path: Path) -> tuple[dict[str, Any], weights.Tensors]:
-    weights.check_plausible(path)
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if missing := [name for name in ("data", "policy.pth") if name not in archive.namelist()]:
-                raise InputError(f"{path}: a zip without the entry {missing[0]!r}; give the zip that model.save wrote")
-            if sum(archive.getinfo(name).file_size for name in ("data", "policy.pth")) > weights.MAX_BYTES:
-                raise InputError(f"{path}: unpacks to more than the limit of {weights.MAX_BYTES >> 30} GB")
-            data, content = json.loads(archive.read("data")), archive.read("policy.pth")
-        if not isinstance(data, dict):
-            raise ValueError("its data entry is no JSON object")
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, OSError) as error:
+def _warn_of_other_statistics(model: Zip, layout: sb3_network.Layout, statistics: Statistics) -> None:
+    """Statistics count the steps that they have seen, and both files keep the latest observations."""
+    if not model.steps:
+        return
+    fix = "give as --vecnormalize the file that was saved with it"
+    resets = int(model.data.get("n_envs") or 1)  # each environment's first observation is counted too
+    if not model.steps / STEPS_APART <= statistics.count <= STEPS_APART * (model.steps + resets):
+        warn(
+            f"{model.origin}: was saved after {model.steps} steps, and {statistics.origin} after "
+            f"{statistics.count:.0f}, so they may not belong together; {fix}"
+        )
+        return
+    if model.off_policy:
+        raw = model.last_observations("_last_original_obs", layout)
+    elif re.search(r"\d+_steps|best_model", str(model.origin)) or model.steps < model.data.get("_total_timesteps", 0):
+        raw = None  # a callback saves the zip before it notes the step's observations
+    else:
+        raw = statistics.last_raw if statistics.count < model.steps + resets + 1 and model.algorithm != "ars" else None
+    seen = model.last_observations("_last_obs", layout)
+    if raw is not None and seen is not None and raw.shape == seen.shape == (len(raw), statistics.mean.size):
+        saved_together = abs(statistics.count - model.steps) < resets + 1
+        if saved_together and np.nanmax(np.abs(statistics.apply(raw) - seen)) > 0.05:
+            warn(f"{model.origin}: {statistics.origin} does not give the observations that it saw last; {fix}")
+
+
+def _for_frame_stack(
+    statistics: Statistics, layout: sb3_network.Layout, settings: rl_zoo.Settings
+) -> tuple[Statistics, rl_zoo.Settings]:
+    """Frames may have been stacked after normalising them. The empty ones were then zero in normalised units."""
+    shape, frames = statistics.mean.shape, settings.frames
+    if frames > 1 and len(shape) == 1 and (shape[0] * frames,) == layout.shape:
+        return statistics.stacked(frames), replace(settings, fill=tuple(statistics.mean.astype(np.float32).tolist()))
+    if shape != layout.shape:
         raise InputError(
-            f"{path}: truncated, or not a zip ({describe(error):.100}); save or download it again"
-        ) from None
-    tensors = pickles.state_dict(content, f"{path}: policy.pth")
-    weights.check_finite(tensors, path)
-    return data, tensors
-
-
-def _space(data: dict[str, Any], key: str) -> tuple[str, dict[str, Any]]:
-    """A space's class name and attributes: exact from its pickle, or else from the text beside that."""
-    entry = data[key]
-    kind, attributes = re.sub(r".*\.|'>", "", entry[":type:"]), dict(entry)
-    try:
-        state = pickles.read(base64.b64decode(entry[":serialized:"]), key, "").state
-        attributes |= {name: pickles.array(value) for name, value in state.items()}
-    except (InputError, AttributeError, KeyError, TypeError, ValueError):
-        for name in attributes.keys() & {"low", "high"}:
-            words = re.findall(r"[^\s\[\],]+", str(attributes[name]))
-            attributes[name] = np.array([word for word in words if word != "..."], dtype=float)
-    return kind, attributes | {"shape": attributes.get("_shape", attributes.get("shape"))}
-
-
-def _layout(data: dict[str, Any]) -> sb3_network.Layout:
-    (states, seen), (actions, done) = _space(data, "observation_space"), _space(data, "action_space")
-    if states != "Box" or actions not in ("Box", "Discrete"):
-        raise ValueError(f"it has {states} observations and {actions} actions, not Box and Box or Discrete")
-    shape = tuple(map(int, seen["shape"]))
-    pixels = len(shape) == 3 and data["observation_space"]["dtype"] == "uint8"
-    pixels = pixels and bool(np.all(seen["low"] == 0) and np.all(seen["high"] == 255))
-    options = data.get("policy_kwargs") or {}
-    if actions == "Discrete":
-        return sb3_network.Layout(shape, pixels, None, int(done["n"]), options)
-    low, high = (torch.tensor(np.asarray(done[side], np.float32)) for side in ("low", "high"))
-    return sb3_network.Layout(shape, pixels, (low, high), len(low), options)
+            f"{statistics.origin}: statistics of shape {shape} for an agent with observations of shape "
+            f"{layout.shape}; {vecnormalize.FIX}, and as --config a YAML file with its frame_stack if it has one"
+        )
+    return statistics, settings

@@ -5,17 +5,19 @@ Every tensor that the actor could use must be accounted for: one left over means
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from robench.importers.exported.tracing import trace
 from robench.importers.layers import linear, take_linear, take_lstm, take_stack
 from robench.nn.networks import PARAMETER_FREE, Normalise
 from robench.nn.recurrent import sequential
 from robench.nn.weights import Tensors
 from robench.policies import ContinuousPolicy, Critic, DiscretePolicy, Policy
+from robench.specs.task import ObservationKey
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     kind.__name__: kind for kind in (*PARAMETER_FREE.values(), nn.LeakyReLU, nn.ELU, nn.Hardtanh)
@@ -28,13 +30,18 @@ _NOT_THE_ACTORS = re.compile(
 
 @dataclass(frozen=True)
 class Layout:
-    """What the zip's `data` says: `options` are its policy_kwargs, and `box` its action range unless discrete."""
+    """What the zip's `data` says: `options` are its policy_kwargs, and `box` its action range unless discrete.
+
+    Dict observations are flat inputs of `keys`, of which `images` names those that hold pixels.
+    """
 
     shape: tuple[int, ...]
     pixels: bool
     box: tuple[Tensor, Tensor] | None
     actions: int
     options: Mapping[str, Any]
+    keys: tuple[ObservationKey, ...] | None = None
+    images: tuple[str, ...] = ()
 
     def flag(self, name: str, default: bool) -> bool:
         return str(self.options.get(name, default)) == "True"
@@ -47,10 +54,6 @@ class Layout:
         return ACTIVATIONS[match[1]]
 
 
-def is_on_policy(tensors: Tensors) -> bool:
-    return "action_net.weight" in tensors
-
-
 def build(stored: Tensors, layout: Layout, normaliser: Sequence[nn.Module]) -> Policy:
     """The policy behind `normaliser`. Raises ValueError or KeyError for one that cannot be rebuilt exactly."""
     extractor = str(layout.options.get("features_extractor_class", "stable_baselines3.common.torch_layers."))
@@ -61,23 +64,49 @@ def build(stored: Tensors, layout: Layout, normaliser: Sequence[nn.Module]) -> P
     def encoder(owner: str) -> list[nn.Module]:
         return [*normaliser, *_features(tensors, f"{owner}features_extractor", layout)]
 
-    if is_on_policy(tensors):
+    if "action_net.weight" in tensors and any(name.startswith("value_net.") for name in tensors):
         policy = _actor_critic(tensors, layout, encoder)
+    elif any(name.startswith("action_net.") for name in tensors):
+        policy = _random_search(tensors, layout, encoder)
     elif any(name.startswith("actor.") for name in tensors):
         policy = _off_policy(tensors, layout, encoder)
     else:
         policy = _q_network(tensors, layout, encoder)
     if left := [name for name in tensors if not _NOT_THE_ACTORS.match(name)]:
         raise ValueError(f"its layer {left[0]} is not one that robench knows")
+    policy.observation_keys = layout.keys
     return policy
 
 
+class _SideBySide(nn.Module):
+    """Each key's part of the inputs goes through its own layers, and the results are joined."""
+
+    def __init__(self, keys: Sequence[ObservationKey], branches: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.keys, self.branches = keys, nn.ModuleList(branches)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        parts = inputs.split([key.size for key in self.keys], dim=1)
+        shaped = [
+            part if key.discrete else part.reshape(1, *key.shape) for key, part in zip(self.keys, parts, strict=True)
+        ]
+        return torch.cat([branch(part).reshape(1, -1) for branch, part in zip(self.branches, shaped, strict=True)], 1)
+
+
 def _features(tensors: Tensors, prefix: str, layout: Layout) -> list[nn.Module]:
+    if layout.keys and (layout.images or any(name.startswith(f"{prefix}.extractors.") for name in tensors)):
+        parts = [replace(layout, shape=key.shape, pixels=key.name in layout.images, keys=None) for key in layout.keys]
+        branches = [
+            nn.Sequential(*_features(tensors, f"{prefix}.extractors.{key.name}", part))
+            for key, part in zip(layout.keys, parts, strict=True)
+        ]
+        joined = _SideBySide(layout.keys, branches).requires_grad_(False)
+        return [trace(lambda row, _: (joined(row[None]), []), layout.shape, [])]
     layers: list[nn.Module] = []
     if layout.pixels and layout.flag("normalize_images", True):
         layers.append(Normalise(torch.zeros(1), torch.full((1,), 255.0)))
     if f"{prefix}.cnn.0.weight" not in tensors:
-        return layers + [nn.Flatten()] * (len(layout.shape) != 1)
+        return layers + [nn.Flatten()] * (len(layout.shape) > 1)
     for index, stride in ((0, 4), (2, 2), (4, 1)):  # the Nature CNN
         weight, bias = (tensors.pop(f"{prefix}.cnn.{index}.{name}") for name in ("weight", "bias"))
         conv = nn.Conv2d(weight.shape[1], weight.shape[0], weight.shape[2], stride, device="meta")
@@ -87,7 +116,7 @@ def _features(tensors: Tensors, prefix: str, layout: Layout) -> list[nn.Module]:
 
 
 def _actor_critic(tensors: Tensors, layout: Layout, encoder: Callable[[str], list[nn.Module]]) -> Policy:
-    """PPO, A2C and TRPO. Releases before 1.8 may have layers shared with the value function."""
+    """Each kind of PPO, A2C and TRPO. Releases before 1.8 may have layers shared with the value function."""
     activation, layers = layout.activation("Tanh"), encoder("")
     if any(name.startswith("pi_features_extractor.") for name in tensors):
         layers = encoder("pi_")
@@ -101,6 +130,19 @@ def _actor_critic(tensors: Tensors, layout: Layout, encoder: Callable[[str], lis
         return ContinuousPolicy(net, layout.shape, *layout.box, "tanh")
     log_std = tensors["log_std"]  # under gSDE it is a matrix, and the noise depends on the state
     return ContinuousPolicy(net, layout.shape, *layout.box, "clip", std=log_std.exp() if log_std.dim() == 1 else None)
+
+
+def _random_search(tensors: Tensors, layout: Layout, encoder: Callable[[str], list[nn.Module]]) -> Policy:
+    """ARS. Old releases keep a linear policy as one layer, not as a stack of one."""
+    layers = encoder("")
+    if "action_net.weight" in tensors:
+        layers.append(take_linear(tensors, "action_net"))
+    else:
+        layers += take_stack(tensors, "action_net", layout.activation("ReLU"))[:-1]
+    net = nn.Sequential(*layers)
+    if layout.box is None:
+        return DiscretePolicy(net, layout.shape, layout.actions, stochastic=True)
+    return ContinuousPolicy(net, layout.shape, *layout.box, "tanh" if layout.flag("squash_output", True) else "clip")
 
 
 def _off_policy(tensors: Tensors, layout: Layout, encoder: Callable[[str], list[nn.Module]]) -> Policy:
@@ -134,7 +176,7 @@ def _q_network(tensors: Tensors, layout: Layout, encoder: Callable[[str], list[n
     layers = encoder(f"{name}.")
     head = take_stack(tensors, f"{name}.{name}", layout.activation("ReLU"))[:-1]
     if not head or layout.box is not None:
-        raise ValueError("it is none of PPO, A2C, TRPO, SAC, TQC, TD3, DDPG, DQN and QR-DQN")
+        raise ValueError("it is none of PPO, A2C, TRPO, SAC, TQC, TD3, DDPG, DQN, QR-DQN and ARS")
     net = nn.Sequential(*layers, *head[:-1], _mean_of_quantiles(head[-1], layout.actions))
     return DiscretePolicy(net, layout.shape, layout.actions, stochastic=False)
 

@@ -1,12 +1,16 @@
 """Networks, and the lines of text that describe their layers in an agent's card."""
 
+import math
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from robench.nn import graph
 from robench.nn.convolution import Convolution
+from robench.nn.graph import MAX_ROW_VALUES
 from robench.nn.recurrent import Lstm, sequential
 
 
@@ -83,6 +87,8 @@ def build(lines: Iterable[str]) -> nn.Sequential:
 
 
 def _build_layer(line: str) -> nn.Module:
+    if line.startswith("graph "):
+        return graph.parse(line.removeprefix("graph "))
     match line.split():
         case [kind] if kind in PARAMETER_FREE:
             return PARAMETER_FREE[kind]()
@@ -94,6 +100,8 @@ def _build_layer(line: str) -> nn.Module:
             return Dueling(int(inputs), int(hidden), int(actions))
         case ["lstm", inputs, hidden]:
             return Lstm(int(inputs), int(hidden))
+        case ["layer_norm", size, eps]:
+            return nn.LayerNorm(int(size), float(eps))
         case ["normalise", *sizes]:
             shape = [int(size) for size in sizes]
             return Normalise(torch.zeros(shape), torch.ones(shape))
@@ -101,9 +109,32 @@ def _build_layer(line: str) -> nn.Module:
             return nn.Hardtanh(float(low), float(high))
         case ["leaky_relu", slope]:
             return nn.LeakyReLU(float(slope))
+        case ["gelu", "tanh"]:
+            return nn.GELU("tanh")
         case ["elu", alpha]:
             return nn.ELU(float(alpha))
     raise ValueError(f"unknown layer {line!r}")
+
+
+def output_shape(network: nn.Module, input_shape: Sequence[int]) -> list[int]:
+    """The shape of what a chain of layers gives for one row. Raises ValueError before a layer would fill the memory."""
+    assert isinstance(network, nn.Sequential)
+    if math.prod(input_shape) > MAX_ROW_VALUES:
+        raise ValueError(f"its inputs have more than the limit of {MAX_ROW_VALUES} values")
+    values = torch.zeros(1, *input_shape)
+    for layer in network:
+        if isinstance(layer, nn.Linear | nn.Conv2d):
+            positions = values.numel() // layer.weight.shape[1]
+            strides = math.prod(layer.stride) if isinstance(layer, nn.Conv2d) else 1
+            if positions * len(layer.weight) // strides > MAX_ROW_VALUES:
+                raise ValueError(f"a layer would give more than the limit of {MAX_ROW_VALUES} values")
+        elif isinstance(layer, Normalise) and layer.mean.numel() > 1:
+            if math.prod(np.broadcast_shapes(layer.mean.shape, values.shape)) != values.numel():
+                raise ValueError("its normaliser does not fit its inputs")
+        elif isinstance(layer, graph.Graph):
+            layer.check_sizes()
+        values = layer(values)
+    return list(values.shape[1:])
 
 
 def describe_layers(network: nn.Module) -> tuple[str, ...]:
@@ -122,12 +153,18 @@ def _describe_layer(layer: nn.Module) -> str:
             return f"dueling {layer.hidden.in_features} {layer.value.in_features} {layer.advantage.out_features}"
         case Lstm():
             return f"lstm {layer.cell.input_size} {layer.cell.hidden_size}"
+        case nn.LayerNorm():
+            return f"layer_norm {layer.normalized_shape[0]} {layer.eps}"
+        case graph.Graph():
+            return f"graph {layer.describe()}"
         case Normalise():
             return " ".join(["normalise", *map(str, layer.mean.shape)])
         case nn.Hardtanh():
             return f"clamp {layer.min_val} {layer.max_val}"
         case nn.LeakyReLU():
             return f"leaky_relu {layer.negative_slope}"
+        case nn.GELU(approximate="tanh"):
+            return "gelu tanh"
         case nn.ELU():
             return f"elu {layer.alpha}"
     return {kind: name for name, kind in PARAMETER_FREE.items()}[type(layer)]

@@ -7,6 +7,10 @@ from torch import Tensor, nn
 class Recurrent(nn.Module):
     """A network whose outputs depend on what it has seen. Called directly, it answers as at an episode's start."""
 
+    @property
+    def memory_size(self) -> int:
+        return len(self.initial_memory())
+
     def initial_memory(self) -> Tensor:
         """The memory (size,) with which an episode begins."""
         raise NotImplementedError
@@ -26,8 +30,12 @@ class Lstm(Recurrent):
         super().__init__()
         self.cell = nn.LSTMCell(inputs, hidden)
 
+    @property
+    def memory_size(self) -> int:
+        return 2 * self.cell.hidden_size
+
     def initial_memory(self) -> Tensor:
-        return self.cell.weight_hh.new_zeros(2 * self.cell.hidden_size)
+        return self.cell.weight_hh.new_zeros(self.memory_size)
 
     def step(self, inputs: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
         hidden, cell = self.cell(inputs, memory.chunk(2, dim=1))
@@ -35,16 +43,16 @@ class Lstm(Recurrent):
 
 
 class RecurrentSequential(Recurrent, nn.Sequential):
-    """Layers in turn, some of them LSTMs, whose memories lie side by side."""
+    """Layers in turn, some of them recurrent, whose memories lie side by side."""
 
     def initial_memory(self) -> Tensor:
-        return torch.cat([layer.initial_memory() for layer in self if isinstance(layer, Lstm)])
+        return torch.cat([layer.initial_memory() for layer in self if isinstance(layer, Recurrent)])
 
     def step(self, inputs: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
         values, start, updated = inputs, 0, []
         for layer in self:
-            if isinstance(layer, Lstm):
-                end = start + 2 * layer.cell.hidden_size
+            if isinstance(layer, Recurrent):
+                end = start + layer.memory_size
                 values, own = layer.step(values, memory[:, start:end])
                 updated.append(own)
                 start = end
@@ -55,7 +63,7 @@ class RecurrentSequential(Recurrent, nn.Sequential):
 
 def sequential(*layers: nn.Module) -> nn.Sequential:
     """`layers` in turn, with memory if any of them has one."""
-    has_memory = any(isinstance(layer, Lstm) for layer in layers)
+    has_memory = any(isinstance(layer, Recurrent) for layer in layers)
     return RecurrentSequential(*layers) if has_memory else nn.Sequential(*layers)
 
 

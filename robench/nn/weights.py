@@ -16,6 +16,7 @@ from robench.storage import files
 
 MAX_BYTES = 2 << 30
 CHECKSUM = "sha256"  # the key, in a file's metadata, of its tensors' `fingerprint`
+SIGNATURE = '"format_version"'  # which the start of each file that robench wrote holds
 Tensors = dict[str, Tensor]
 
 

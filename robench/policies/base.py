@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from robench.nn.recurrent import HeldMemory, Recurrent
+from robench.policies.observations import as_batch
+from robench.specs.task import ObservationKey
 
 Streams = Sequence[np.random.Generator]
 State = Tensor  # a policy's memory, as one flat row for each episode
@@ -28,6 +30,8 @@ class Policy(nn.Module):
         observation_shape: The shape of one observation.
         actions: How many discrete actions there are, or how many coordinates a continuous one has.
     """
+
+    observation_keys: tuple[ObservationKey, ...] | None = None  # the parts of a Dict observation, as `net` takes them
 
     def __init__(self, net: nn.Module, observation_shape: Sequence[int], actions: int) -> None:
         super().__init__()
@@ -136,18 +140,21 @@ class Policy(nn.Module):
         """
         raise NotImplementedError
 
-    def predict(self, observations: Any, state: Any = None) -> tuple[Any, Any]:
-        """Deterministic actions for one raw observation or a batch, and the memory to pass to the next call.
+    def predict(self, observations: Any, state: Any = None, *, action_masks: Any = None) -> tuple[Any, Any]:
+        """Deterministic actions, and the memory to pass to the next call. Both are NumPy arrays.
 
-        Both are NumPy arrays. The memory is None for a policy that has none, and `state=None` starts an episode.
+        Args:
+            observations: One raw observation or a batch: an array, or a dict of arrays for a Dict space. Images may
+                have their channels first or last.
+            state: What the last call returned, or None to start an episode. It stays None without memory.
+            action_masks: For discrete actions, which of them are allowed in each row. By default all are.
         """
-        batch = torch.as_tensor(np.asarray(observations), dtype=torch.float32)
-        single = batch.shape == self.observation_shape
-        batch = batch[None] if single else batch
+        batch, single = as_batch(observations, self.observation_shape, self.observation_keys)
         memory = self.initial_state(len(batch)) if state is None else torch.as_tensor(state)
+        mask = None if action_masks is None else torch.as_tensor(np.asarray(action_masks, bool))
         with torch.no_grad():
-            outputs, memory = self.step(batch, memory)
-            actions = self.action(outputs).numpy()
+            outputs, memory = self.step(torch.from_numpy(batch), memory)
+            actions = self.action(masked(outputs, mask)).numpy()
         return actions[0] if single else actions, None if memory is None else memory.numpy()
 
     def act(self, observations: Any) -> Any:

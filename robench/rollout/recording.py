@@ -35,6 +35,7 @@ class Recorder:
             large and not stochastic and isinstance(policy, DiscretePolicy) and policy.initial_state(1) is None
         )
         self.drew = False
+        self.truncated: list[int] = []  # the rows that hit a step cap
 
     def __call__(self, step: Step) -> None:
         rows, shown = step.situation.rows, self._simplest(step) if self._simplify else step.shown
@@ -43,6 +44,7 @@ class Recorder:
                 self._shown[row].append(packed)
         self._rows.append(rows)
         self._actions.append(step.actions.numpy())
+        self.truncated += rows[step.transition.truncated & ~step.transition.terminated].tolist()
         for row in rows[step.transition.ended].tolist():
             self.drew |= step.situation.stepper.drew(row)
 

@@ -11,7 +11,7 @@ from robench.errors import InputError, RobenchError
 from robench.nn import weights
 from robench.policies import DiscretePolicy
 from robench.progress import warn
-from robench.runner import attacking, certifying, playing, preparing, stored_agents, witnessing
+from robench.runner import attacking, certifying, clean_episodes, playing, preparing, stored_agents, witnessing
 from robench.runner.attacking import Attacked
 from robench.runner.certifying import ActionCertificates, ReturnCertificates
 from robench.runner.execution.jobs import Chain, open_store
@@ -110,7 +110,9 @@ def measure(plans: Sequence[Plan]) -> Measured:
 
     episodes: list[EpisodeRow] = []
     for plan, own in zip(plans, results, strict=True):
-        episodes += attacking.joined(own.episodes[n] for n in (CLEAN, *plan.playable) if n in own.episodes).rows
+        rows = attacking.joined(own.episodes[n] for n in (CLEAN, *plan.playable) if n in own.episodes).rows
+        episodes += clean_episodes.with_step_caps(plan.agent, rows)
+        clean_episodes.warn_of_odd_episodes(plan.agent, rows)
     run = Run(
         Manifest(protocol=workspace.settings, agents=tuple(map(_record, plans, results)), versions=versions()),
         episodes,

@@ -35,7 +35,7 @@ def _sample(env: envs.Env) -> tuple[float, ...]:
 
 
 def behaviour(task: Task, factory: envs.EnvFactory | None = None) -> Behaviour:
-    task = task.model_copy(update={"wrappers": ()})
+    task = task.model_copy(update={"wrappers": tuple(w for w in task.wrappers if w.kind == "action_masks")})
     factory = factory or (plugins.resolve(task.env) if plugins.is_reference(task.env) else None)
     if factory is None and not task.args and (is_builtin(task.env) or envs.is_atari(task.env)):
         return Behaviour("", ())

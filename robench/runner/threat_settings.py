@@ -3,19 +3,18 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from robench import envs
-from robench.envs.wrappers import wrapped_scale
 from robench.errors import InputError
 from robench.nn.networks import Normalise
-from robench.policies import ContinuousPolicy
+from robench.policies import ContinuousPolicy, Policy
 from robench.progress import say, warn
 from robench.rollout import HIDDEN_SEEDS, Episode, play
+from robench.runner import scales
 from robench.specs.manifest import RunSettings, ThreatSettings
-from robench.specs.suite import Suite, find_listed
+from robench.specs.suite import Suite, SuiteTask, builtin_suites, find_listed, load_suite
 from robench.specs.task import Scale, Task, family
 from robench.specs.threat import ThreatIdentity
 from robench.threats import Threat
@@ -38,20 +37,9 @@ def check_suite(suite: Suite, source: object) -> None:
     for listed in suite.tasks:
         try:
             with envs.make(Task(env=listed.env, args=listed.args)) as env:
-                _check_scale(listed.scale, env, f"the scale of {listed.env}")
+                scales.checked(listed.scale, env, f"the scale of {listed.env}")
         except InputError as error:
             raise InputError(f"{source}: {error}") from None
-
-
-def _check_scale(scale: Scale, env: envs.Env, place: str) -> None:
-    inputs, actions = int(np.prod(env.observation_space.shape or ())), env.action_space.shape
-    if len(scale.state) not in (1, inputs) or (scale.action and (len(scale.action),) != actions):
-        raise InputError(
-            f"{place} has {len(scale.state)} state and {len(scale.action or ())} action entries, but the task has "
-            f"{inputs} inputs and actions of shape {actions}; give one entry for each"
-        )
-    if not any(scale.state):
-        raise InputError(f"{place} is zero everywhere, so nothing would be perturbed; give a scale in a suite file")
 
 
 def for_agents(
@@ -108,11 +96,18 @@ def _task_units(agents: Sequence[Agent], suite: Suite) -> list[_Units]:
 def _agents_own_units(agent: Agent, suite: Suite) -> _Units:
     card, stated = agent.card, _stated_units(agent, suite)
     base = PPO_PAPERS_EPS.get(family(card.task.env)) or (stated.eps if stated else card.eps or suite.default_eps)
-    first = next(agent.policy.net.children(), None)
-    if isinstance(first, Normalise):
-        scale = Scale(state=tuple(first.std.flatten().tolist()), action=stated.scale.action if stated else None)
+    if (std := _normaliser_std(agent.policy)) is not None:
+        scale = Scale(state=tuple(_on_sensors(std, agent).tolist()), action=stated.scale.action if stated else None)
         return _Units(scale, f"the normaliser of {card.name}", base)
     return _measured_units(agent, suite)._replace(eps=base)
+
+
+def _normaliser_std(policy: Policy) -> Tensor | None:
+    """What the policy divides its inputs by, if its first layer does that."""
+    first = next(policy.net.children(), None) if isinstance(policy.net, nn.Sequential) else None
+    if not isinstance(first, Normalise):
+        return None
+    return (first.std if first.std.numel() == 1 else first.std.expand(policy.observation_shape)).abs().flatten()
 
 
 def _warn_of_unequal_threats(agents: Sequence[Agent], found: Sequence[ThreatSettings], suite: Suite) -> None:
@@ -139,28 +134,43 @@ def _pixel_range(agent: Agent) -> tuple[float, float] | None:
     return envs.pixel_range(space)
 
 
+def _listing(task: Task, suite: Suite) -> SuiteTask | None:
+    """A user's own suite also gives its scale to a task that it lists with other arguments."""
+    namesakes = [listed for listed in suite.tasks if listed.env == task.env]
+    if (exact := suite.find(task)) or not namesakes or _is_builtin(suite):
+        return exact
+    fitting = [listed for listed in namesakes if all(task.args.get(key) == value for key, value in listed.args.items())]
+    most = max((len(listed.args) for listed in fitting), default=0)
+    closest = [listed for listed in fitting if len(listed.args) == most] or namesakes
+    if any((listed.scale, listed.eps) != (closest[0].scale, closest[0].eps) for listed in closest):
+        raise InputError(f"{suite.name} lists {task.env} with several scales, and none is for {task}; list that too")
+    return closest[0]
+
+
+def _is_builtin(suite: Suite) -> bool:
+    return suite.name in builtin_suites() and suite == load_suite(suite.name)
+
+
 def _stated_units(agent: Agent, suite: Suite) -> _Units | None:
     card = agent.card
-    if listed := suite.find(card.task):
-        state = listed.scale.state
-        if len(agent.policy.observation_shape) == 1 and card.task.wrappers:
-            state = wrapped_scale(state * (_bare_inputs(agent) // len(state)), card.task.wrappers)
-        units = _Units(Scale(state=state, action=listed.scale.action), f"the suite {suite.name}", listed.eps)
-    elif card.scale:
+    if listed := _listing(card.task, suite):
+        source = f"the suite {suite.name}"
+        scale = scales.through_wrappers(listed.scale, agent, f"{agent.origin}: the scale from {source}")
+        return _Units(scale, source, listed.eps)
+    if card.scale:
         units = _Units(card.scale, f"the card of {card.name}", card.eps or suite.default_eps)
     elif limits := _pixel_range(agent):
         units = _Units(Scale(state=(limits[1],)), "the pixel range", card.eps or PIXEL_EPS)
     else:
         return None
     with agent.make_env() as env:
-        _check_scale(units.scale, env, f"{agent.origin}: the scale from {units.source}")
-    return units
+        scale = scales.checked(units.scale, env, f"{agent.origin}: the scale from {units.source}")
+    return units._replace(scale=scale)
 
 
-def _bare_inputs(agent: Agent) -> int:
-    with envs.make(agent.card.task.model_copy(update={"wrappers": ()}), agent.env_factory) as env:
-        shape = env.observation_space.shape or ()
-    return int(np.prod(shape))
+def _on_sensors(state: Tensor, agent: Agent) -> Tensor:
+    """`state`, with 0 for a time feature and for the discrete parts of a Dict."""
+    return state * torch.tensor(scales.through_wrappers(Scale(state=(1.0,)), agent, agent.origin).state)
 
 
 class _Spread:
@@ -189,14 +199,12 @@ def _measured_units(agent: Agent, suite: Suite) -> _Units:
         actions.add(chosen)
 
     play(policy, agent.make_env, [Episode(HIDDEN_SEEDS + i) for i in range(SCALE_EPISODES)], watch=watch)
-    state, action = states.std(), None
-    if len(policy.observation_shape) == 1:
-        state = state * torch.tensor(wrapped_scale((1.0,) * _bare_inputs(agent), card.task.wrappers))
+    state, action = _on_sensors(states.std(), agent), None
     if isinstance(policy, ContinuousPolicy):
         action = _rounded(torch.maximum(actions.std(), 0.05 * _half_range(policy)))
     scale = Scale(state=_rounded(state), action=action)
     with agent.make_env() as env:
-        _check_scale(scale, env, f"{agent.origin}: the spread of its observations")
+        scales.checked(scale, env, f"{agent.origin}: the spread of its observations")
     source = f"the standard deviation over {SCALE_EPISODES} clean episodes of {card.name}"
     return _Units(scale, source, card.eps or suite.default_eps)
 

@@ -1,29 +1,34 @@
 """An agent's card, `agent.toml`: everything about the agent but its weights."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from robench.specs.base import FORMAT_VERSION, Count, Eps, Fraction, Spec, read_toml, validate
-from robench.specs.task import Scale, Task
+from pydantic import Field
+
+from robench.specs.base import FORMAT_VERSION, Eps, Fraction, Spec, Weight, read_toml, validate
+from robench.specs.task import MAX_ACTIONS, MAX_KEYS, ObservationKey, Scale, Shape, Task
 from robench.storage import files
 
 CARD = "agent.toml"
 Squash = Literal["tanh", "clip"]
+Layers = Annotated[tuple[str, ...], Field(max_length=1000)]
+Total = Annotated[int, Field(ge=0, le=10**15)]
 
 
 class Architecture(Spec):
     """The shape of a policy. Each layer is a line such as "linear 11 128"; see `robench.nn.networks`."""
 
     kind: Literal["continuous", "discrete"]
-    observation_shape: tuple[Count, ...]
-    actions: Count
-    layers: tuple[str, ...]
+    observation_shape: Shape
+    actions: Annotated[int, Field(ge=1, le=MAX_ACTIONS)]
+    layers: Layers
     squash: Squash | None = None
     stochastic: bool = False
-    critic_encoder: tuple[str, ...] = ()
-    critic_layers: tuple[str, ...] = ()
-    critic_heads: int = 0
-    decoder_layers: tuple[str, ...] | None = None
+    critic_encoder: Layers = ()
+    critic_layers: Layers = ()
+    critic_heads: Annotated[int, Field(ge=0, le=64)] = 0
+    decoder_layers: Layers | None = None
+    observation_keys: Annotated[tuple[ObservationKey, ...], Field(max_length=MAX_KEYS)] | None = None
 
 
 class Training(Spec):
@@ -32,14 +37,22 @@ class Training(Spec):
     `settings` is a key that is equal for recipes that differ only in their seed, name and pretrained agent.
     """
 
-    seed: int
-    steps: int
-    best_step: int
+    seed: Total
+    steps: Total
+    best_step: Total
     wall_seconds: float
     clean_return: float
-    clean_episodes: int
+    clean_episodes: Total
     pretrained: str | None = None
     settings: str | None = None
+
+
+class TrainingReturns(Spec):
+    """The last training episodes that a checkpoint records: their returns, and the length of the longest."""
+
+    mean: float
+    std: Weight
+    longest: Total
 
 
 class ReleasedSarsa(Spec):
@@ -60,6 +73,7 @@ class Card(Spec):
     scale: Scale | None = None
     eps: Eps | None = None
     training: Training | None = None
+    training_returns: TrainingReturns | None = None
     sarsa: ReleasedSarsa | None = None
     source: dict[str, Any] = {}
 

@@ -1,10 +1,30 @@
 """A task: the environment an agent acts in, and the units its threat is measured in."""
 
-from typing import Annotated, Any, Literal
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+import numpy as np
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from robench.specs.base import Count, Positive, Spec, Steps, Weight
+from robench.specs.base import Positive, Spec, Weight
+
+MAX_INPUTS = 1 << 24  # values in one observation
+MAX_ACTIONS = 1 << 20
+MAX_FRAMES = 64
+MAX_KEYS = 256
+Size = Annotated[int, Field(ge=1, le=MAX_INPUTS)]
+Index = Annotated[int, Field(ge=0, le=MAX_INPUTS)]
+ScreenRow = Annotated[int, Field(ge=0, le=210)]
+
+
+def _fits_in_memory(shape: tuple[int, ...]) -> tuple[int, ...]:
+    if math.prod(shape) > MAX_INPUTS:
+        raise ValueError(f"the shape {list(shape)} holds more than the limit of {MAX_INPUTS} values")
+    return shape
+
+
+Shape = Annotated[tuple[Size, ...], Field(max_length=8), AfterValidator(_fits_in_memory)]
 
 
 def family(env: str) -> str:
@@ -16,14 +36,17 @@ class Atari(Spec):
     """How a game's screens become observations: grey, cut to the rows of `crop`, shrunk to `size`, and stacked.
 
     An action lasts `skip` frames, and a game begins with up to `noops` idle ones. `actions` keeps only some.
+    `pad` adds that many black columns on each side. `fire` presses FIRE after each reset and each lost life.
     """
 
     frames: Annotated[int, Field(ge=1, le=16)] = 4
     size: Annotated[int, Field(ge=8, le=210)] = 84
-    crop: tuple[Steps, Steps] | None = None
+    crop: tuple[ScreenRow, ScreenRow] | None = None
     skip: Annotated[int, Field(ge=2, le=100)] = 4
     noops: Annotated[int, Field(ge=1, le=1000)] = 30
-    actions: Annotated[tuple[Steps, ...], Field(min_length=2)] | None = None
+    actions: Annotated[tuple[Annotated[int, Field(ge=0, le=17)], ...], Field(min_length=2, max_length=18)] | None = None
+    pad: Annotated[int, Field(ge=0, le=100)] | None = None
+    fire: bool | None = None
 
     @model_validator(mode="after")
     def _crop_has_rows(self) -> "Atari":
@@ -32,12 +55,45 @@ class Atari(Spec):
         return self
 
 
-class Wrapper(Spec):
-    """A change to the observations that an agent was trained with; see `robench.envs.wrappers`."""
+class ObservationKey(Spec):
+    """One part of a Dict observation. A part with `choices` is discrete: each of its entries becomes one-hot."""
 
-    kind: Literal["time_feature", "frame_stack", "channels_first", "sb3_atari"]
-    frames: Count | None = None
-    fill: tuple[float, ...] | None = None  # what a frame stack shows for the time before the reset; zeros if absent
+    name: str
+    shape: Shape
+    choices: Annotated[tuple[Size, ...], Field(max_length=MAX_INPUTS)] | None = None
+    starts: Annotated[tuple[Annotated[int, Field(ge=-(2**24), le=2**24)], ...], Field(max_length=MAX_INPUTS)] | None = (
+        None
+    )
+    binary: bool | None = None
+
+    @classmethod
+    def of_choices(cls, name: str, choices: Any, starts: Any) -> Self:
+        """For a Discrete space's `n` and `start`, or a MultiDiscrete space's arrays of them."""
+        firsts = tuple(np.ravel(starts).tolist()) if np.any(starts) else None
+        return cls(name=name, shape=np.shape(choices), choices=tuple(np.ravel(choices).tolist()), starts=firsts)
+
+    @property
+    def size(self) -> int:
+        """How many inputs it fills."""
+        return sum(self.choices) if self.choices else math.prod(self.shape)
+
+    @property
+    def discrete(self) -> bool:
+        return bool(self.choices or self.binary)
+
+
+class Wrapper(Spec):
+    """A change to the task that an agent was trained with; see `robench.envs.wrappers`."""
+
+    kind: Literal[
+        "time_feature", "frame_stack", "channels_first", "sb3_atari", "zeroed_inputs", "key_order", "action_masks"
+    ]
+    frames: Annotated[int, Field(ge=1, le=MAX_FRAMES)] | None = None
+    # What a frame stack shows for the time before the reset; zeros if absent.
+    fill: Annotated[tuple[float, ...], Field(max_length=MAX_INPUTS)] | None = None
+    ignores_lives: bool | None = None  # for sb3_atari: in training, a lost life did not restart anything
+    inputs: tuple[Index, Index] | None = None  # the first input that is zeroed, and the one after the last
+    keys: Annotated[tuple[str, ...], Field(max_length=MAX_KEYS)] | None = None
 
 
 class Task(Spec):
@@ -46,7 +102,18 @@ class Task(Spec):
     env: str
     args: dict[str, Any] = {}
     atari: Atari | None = None
-    wrappers: tuple[Wrapper, ...] = ()
+    wrappers: Annotated[tuple[Wrapper, ...], Field(max_length=16)] = ()
+
+    @model_validator(mode="after")
+    def _stack_fits_in_memory(self) -> Self:
+        if math.prod(wrapper.frames or 1 for wrapper in self.wrappers) > MAX_FRAMES:
+            raise ValueError(f"the wrappers stack more than the limit of {MAX_FRAMES} frames")
+        return self
+
+    @property
+    def is_game(self) -> bool:
+        """Whether it has an Atari game's preprocessing."""
+        return self.atari is not None or any(wrapper.kind == "sb3_atari" for wrapper in self.wrappers)
 
     def __str__(self) -> str:
         """The task in words. Two tasks pose the same problem when these are equal."""
@@ -56,8 +123,26 @@ class Task(Spec):
         return f"{self.env} ({', '.join(details)})" if details else self.env
 
 
-class Scale(Spec):
-    """What eps multiplies for each observation coordinate (or one number for all), and the unit of each action."""
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, int | float) else value
 
-    state: tuple[Weight, ...]
-    action: tuple[Positive, ...] | None = None
+
+Weights = Annotated[tuple[Weight, ...], Field(max_length=MAX_INPUTS), BeforeValidator(_as_list)]
+
+
+class Scale(Spec):
+    """What eps multiplies for each observation coordinate (or one number for all), and the unit of each action.
+
+    For Dict observations a file may give `state` as a table with such an entry for each key. It is kept in `keys`.
+    """
+
+    state: Weights
+    action: Annotated[tuple[Positive, ...], Field(max_length=MAX_ACTIONS)] | None = None
+    keys: Annotated[dict[str, Weights], Field(max_length=MAX_KEYS)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _table_of_keys(cls, content: Any) -> Any:
+        if isinstance(content, Mapping) and isinstance(content.get("state"), Mapping):
+            return {**content, "state": (), "keys": content["state"]}
+        return content

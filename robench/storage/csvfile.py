@@ -24,8 +24,13 @@ def write(path: Path, columns: Sequence[str], rows: Iterable[Sequence[object]]) 
     files.write(path, text.getvalue())
 
 
-def read(path: Path, texts: Collection[str], numbers: Collection[str]) -> list[dict[str, Any]]:
-    """The named columns of each row. An empty number is NaN. Other columns and blank rows are passed over."""
+def read(
+    path: Path, texts: Collection[str], numbers: Collection[str], optional: Collection[str] = ()
+) -> list[dict[str, Any]]:
+    """The named columns of each row. An empty number is NaN. Other columns and blank rows are passed over.
+
+    The `optional` columns hold text, which is empty where a file lacks them.
+    """
     content = re.sub(r"\A\s*(sep=.\n)?", "", files.read_text(path, MAX_BYTES))
     delimiter = max(",;\t", key=content.partition("\n")[0].count)
     reader = csv.reader(io.StringIO(content), delimiter=delimiter)
@@ -46,6 +51,7 @@ def read(path: Path, texts: Collection[str], numbers: Collection[str]) -> list[d
     decimal_comma = any("," in row[name] for _, row in rows for name in numbers)
     return [
         {name: row[name].removeprefix("'") if _FORMULA.match(row[name]) else row[name] for name in texts}
+        | {name: row.get(name, "") for name in optional}
         | {name: _number(row[name], decimal_comma, f"{path}, line {line}: {name}") for name in numbers}
         for line, row in rows
     ]

@@ -19,7 +19,7 @@ CLEAN, WORST, COMBINED = "none", "worst", "combined"
 BEST_PUBLISHED = "published"  # the row of the most harmful of PUBLISHED
 EPISODES, CERTIFICATES, LEADERBOARD = "episodes.csv", "certificates.csv", "leaderboard.csv"
 CERTIFIED_RETURNS, CURVES = "certified_returns.csv", "learning_curves.csv"
-EPISODE_COLUMNS = ("env", "agent", "train_seed", "attack", "eps", "seed", "return", "length")
+EPISODE_COLUMNS = ("env", "agent", "train_seed", "attack", "eps", "seed", "return", "length", "truncated")
 PAST_BOUNDS = "no certificate: a search got past the bounds, so the module computes more than its layers show"
 PAST_RETURN = "no certificate: a real episode ended below the search's, so snapshots miss some state"
 INCLUDED = "standard/"  # as in standard/search: an attack as the standard budget plays it, within a larger budget
@@ -40,6 +40,7 @@ class EpisodeRow(NamedTuple):
     seed: int
     total_reward: float
     length: int
+    truncated: bool | None = None  # whether it hit a step cap. Older runs do not tell
 
 
 class CertificateRow(NamedTuple):
@@ -250,8 +251,8 @@ def load(folder: Path, with_leaderboard: bool = True) -> Run:
     manifest = load_manifest(folder)
     grids = {entry.key: (0.0, *entry.eps) for entry in manifest.agents}
 
-    def rows(name: str, texts: Sequence[str], numbers: Sequence[str]) -> list[dict[str, object]]:
-        found = csvfile.read(folder / name, ["env", "agent", *texts], ["eps", *numbers])
+    def rows(name: str, texts: Sequence[str], numbers: Sequence[str], *optional: str) -> list[dict[str, object]]:
+        found = csvfile.read(folder / name, ["env", "agent", *texts], ["eps", *numbers], optional)
         for row in found:  # a spreadsheet keeps only the digits that it shows
             nearest = min(grids.get((row["env"], row["agent"]), [0.0]), key=lambda eps: abs(eps - row["eps"]))
             row["eps"] = nearest if math.isclose(nearest, row["eps"], rel_tol=1e-4) else row["eps"]
@@ -262,7 +263,8 @@ def load(folder: Path, with_leaderboard: bool = True) -> Run:
         return finite | {k: int(v) for k in whole if isinstance(v := finite[k], float)}
 
     episodes, seen = [], set()
-    for row in rows(EPISODES, ["attack"], ["train_seed", "seed", "return", "length"]):
+    for row in rows(EPISODES, ["attack"], ["train_seed", "seed", "return", "length"], "truncated"):
+        row["truncated"] = str(row["truncated"]).lower() == "true" if row["truncated"] else None
         values = tidy(row, "train_seed", "seed", "length") | {"return": row["return"]}
         episodes.append(episode := EpisodeRow._make(values[name] for name in EPISODE_COLUMNS))
         trained = (episode.train_seed,) * manifest.protocol.poisons

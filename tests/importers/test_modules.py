@@ -26,7 +26,6 @@ class Wrapping(nn.Module):
 @pytest.mark.parametrize(
     ("module", "cause"),
     [
-        (nn.GRU(2, 1), r"recurrent policy \(GRU\)"),
         (nn.Linear(3, 1), "fails on"),
         (nn.Linear(2, 4), r"shape \[4, 4\]"),
         (Wrapping(lambda x: (x[:, :1], x[:, 1:])), "tuple"),
@@ -41,11 +40,11 @@ def test_a_module_that_is_no_policy_is_refused(module, cause):
 
 
 def test_a_module_without_bounds_is_attacked_and_left_untouched(suite):
-    module = nn.Sequential(nn.Linear(2, 4), nn.GELU(), nn.Linear(4, 1))
+    module = nn.Sequential(nn.Linear(2, 4), nn.Mish(), nn.Linear(4, 1))
     results = robench.run(suite, agent=module, env=Track, attack="action", jobs=1, out="run")
     assert results.leaderboard["mean"].notna().all()
-    assert results.certificates.l2.isna().all() and results.certificates.note.str.contains("GELU").all()
-    assert "GELU" in (results.folder / "report.html").read_text()
+    assert results.certificates.l2.isna().all() and results.certificates.note.str.contains("Mish").all()
+    assert "Mish" in (results.folder / "report.html").read_text()
     assert module.training and module[0].weight.requires_grad
 
 
@@ -74,8 +73,8 @@ def test_a_task_registered_by_the_user_reaches_the_workers(suite):
 def test_workers_take_over_a_game_without_a_warning():
     script = (
         "import gymnasium as gym; from robench import envs; from gymnasium.envs.registration import EnvSpec\n"
-        "envs.adopt({'ALE/Pong-v5': (spec := EnvSpec('ALE/Pong-v5', 'ale_py.env:AtariEnv'))})\n"
-        "import ale_py; assert gym.spec('ALE/Pong-v5') is spec"
+        "with envs.registered({'ALE/Pong-v5': (spec := EnvSpec('ALE/Pong-v5', 'ale_py.env:AtariEnv'))}):\n"
+        "    import ale_py; assert gym.spec('ALE/Pong-v5') is spec"
     )
     subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", script], check=True)
 

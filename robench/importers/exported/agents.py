@@ -1,0 +1,187 @@
+"""From an exported file or a module to a policy of robench's own layers, checked against the original."""
+
+import logging
+import sys
+import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import torch
+from torch import Tensor, nn
+from torch.jit._fuser import optimized_execution
+
+from robench import envs, zoo
+from robench.errors import InputError, RobenchError, describe
+from robench.importers import modules, pairing, pickles
+from robench.importers.context import Context
+from robench.importers.exported import chains, segments, torch_modules
+from robench.importers.exported.program import Observations, Program
+from robench.importers.exported.tracing import trace
+from robench.importers.trained import Imported, Trained
+from robench.nn import networks, weights
+from robench.policies import ContinuousPolicy, DiscretePolicy, Policy
+from robench.progress import say
+
+CHECKED_STEPS = 32
+TOLERANCE = 1e-4  # of the largest output, or of 1
+
+
+class Format(Enum):
+    ONNX = "ONNX"
+    TORCHSCRIPT = "TorchScript"
+    EXPORT = "torch.export"
+
+
+def format_of(path: Path) -> Format | None:
+    """By the file's content, where that tells."""
+    with suppress(zipfile.BadZipFile, OSError), zipfile.ZipFile(path) as archive:
+        names = {name.rpartition("/")[2] for name in archive.namelist()}
+        if "constants.pkl" in names:
+            return Format.TORCHSCRIPT
+        return Format.EXPORT if names & {"archive_format", "serialized_exported_program.json"} else None
+    with path.open("rb") as stream:
+        start = stream.read(3)
+    numbers_its_version = start[:1] == b"\x08" and start[2:] in (b"\x12", b"\x3a")  # the first fields of a model
+    return Format.ONNX if numbers_its_version or (path.suffix.lower() == ".onnx" and start[:1] != b"\x80") else None
+
+
+def is_program(source: object) -> bool:
+    """Whether `source` is what `torch.export.export` gives."""
+    return isinstance(source, getattr(sys.modules.get("torch.export"), "ExportedProgram", ()))
+
+
+def _spaces(context: Context, origin: str) -> tuple[Observations, gym.Space[Any]]:
+    with envs.make(context.task(origin), context.factory) as env:
+        seen = Observations(env.observation_space.shape or (), envs.observation_keys(env))
+    return seen, env.action_space
+
+
+def needs_tracing(module: object, context: Context, origin: str) -> bool:
+    """Whether `module` is scripted or exported, has memory, or takes anything but a batch of flat observations."""
+    if not isinstance(module, nn.Module) or isinstance(module, Policy):
+        return False
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        return torch_modules.needs_tracing(module, _spaces(context, origin)[0])
+
+
+def agent_of(source: Any, context: Context, origin: str, name: str) -> zoo.Agent:
+    """The agent for a file, a program or a module, on the task of `context`."""
+    seen, actions = _spaces(context, origin)
+    modules.check_action_space(actions, context.task(origin), origin)
+    policy, kind = _converted(source, seen, actions, origin)
+    ends_in_tanh = isinstance([None, *policy.net.children()][-1], nn.Tanh)
+    if isinstance(policy, ContinuousPolicy) and ends_in_tanh and ((policy.low != -1) | (policy.high != 1)).any():
+        say(f"note: {origin}: its actions lie within ±1, and are sent as they are to a task that takes {actions}")
+    method = "user" if kind == "module" else kind
+    return pairing.paired(Imported(policy, Trained(source=origin), method, kind), context, origin, name)
+
+
+def policy_of(source: Any, origin: str) -> Policy:
+    """The policy alone. Its actions are the program's own outputs, since no task limits them."""
+    return _converted(source, None, None, origin)[0]
+
+
+def _converted(
+    source: Any, seen: Observations | None, actions: gym.Space[Any] | None, origin: str
+) -> tuple[Policy, str]:
+    try:
+        with torch.no_grad(), optimized_execution(False), _quiet():  # fused operators cannot be recorded
+            program = _program(source, seen, origin)
+            parts = segments.split(trace(program.step, program.observations.shape, program.memory))
+            chooses = not parts or not parts[-1].graph()(torch.ones(1, *parts[-1].shape)).is_floating_point()
+            if discrete := isinstance(actions, gym.spaces.Discrete) or (actions is None and chooses and bool(parts)):
+                parts = chains.without_choice(parts)
+            policy = _policy(chains.chain_of(parts, program.observations.shape), program, actions, discrete)
+            weights.check_finite(dict(policy.net.named_parameters()), origin)
+            _compare(policy, program)
+    except RobenchError:
+        raise
+    except Exception as error:  # each library has errors of its own
+        cause = str(error) if type(error) is ValueError else describe(error)
+        raise InputError(
+            f"{origin}: cannot be converted: {' '.join(cause.split()):.300}; give the deterministic policy alone, on "
+            "the task it was trained on, or give it as a plain torch module"
+        ) from None
+    return policy, program.format
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Torch's loaders warn and log about their own future, and about old files."""
+    logger = logging.getLogger("torch.export")
+    before, logger.disabled = logger.disabled, True
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.disabled = before
+
+
+def _program(source: Any, seen: Observations | None, origin: str) -> Program:
+    if isinstance(source, Path):
+        if (kind := format_of(source)) is Format.ONNX:
+            from robench.importers.exported import onnx_models  # onnxruntime is slow to import
+
+            return onnx_models.read(source, seen)
+        with zipfile.ZipFile(source) as archive:
+            pickles.check_unpacked_size(archive, source)
+        with source.open("rb") as stream:
+            source = torch.jit.load(stream, "cpu") if kind is Format.TORCHSCRIPT else torch.export.load(stream)
+    return torch_modules.read(source.module() if is_program(source) else source, seen, origin)
+
+
+def _policy(net: nn.Sequential, program: Program, actions: gym.Space[Any] | None, discrete: bool) -> Policy:
+    shape, keys = program.observations
+    (count,) = networks.output_shape(net, shape)
+    if not net(torch.ones(1, *shape)).is_floating_point():
+        raise ValueError("it gives whole numbers, and robench needs the mean action or a score for each action")
+    policy: Policy
+    if discrete:
+        policy = DiscretePolicy(net, shape, count, stochastic=True)
+    elif isinstance(actions, gym.spaces.Box) and actions.shape == (count,):
+        policy = ContinuousPolicy(net, shape, torch.tensor(actions.low), torch.tensor(actions.high), "clip")
+    else:
+        policy = ContinuousPolicy(net, shape, torch.full([count], -torch.inf), torch.full([count], torch.inf), "clip")
+    policy.observation_keys = keys
+    return policy.eval().requires_grad_(False)
+
+
+def _rows(policy: Policy) -> Tensor:
+    """An episode of random observations, near and far. Pixels are whole numbers, and discrete parts one-hot."""
+    generator, shape = torch.Generator().manual_seed(0), policy.observation_shape
+    if len(shape) == 3:
+        return torch.randint(256, (CHECKED_STEPS // 4, *shape), generator=generator).float()
+    spread = torch.tensor([0.1, 0.5, 1, 3]).repeat(CHECKED_STEPS // 4).reshape(-1, *[1] * len(shape))
+    rows = spread * torch.randn(CHECKED_STEPS, *shape, generator=generator)
+    if isinstance(first := next(policy.net.children(), None), networks.Normalise):
+        rows = first.mean + first.std * rows
+    keys = policy.observation_keys or ()
+    for key, part in zip(keys, rows.split([key.size for key in keys], dim=1) if keys else (), strict=True):
+        for block in part.split(list(key.choices), dim=1) if key.choices else ():
+            block.copy_(nn.functional.one_hot(block.argmax(dim=1), block.shape[1]))
+        if key.binary or len(key.shape) == 3:
+            part.copy_(torch.randint(2 if key.binary else 256, part.shape, generator=generator))
+    return rows
+
+
+def _compare(policy: Policy, program: Program) -> None:
+    """Raises ValueError unless both act alike over an episode."""
+    rows, state = _rows(policy), policy.initial_state(1)
+    for row, output in zip(rows, program.play(list(rows)), strict=True):
+        (ours,), state = policy.step(row[None], state)
+        theirs = output.reshape(-1)
+        if not theirs.is_floating_point():  # the chosen action, whose score must be the highest
+            candidates, theirs = [ours[theirs]], ours.max()[None]
+        elif isinstance(policy, DiscretePolicy):
+            candidates = [ours, ours.softmax(0), ours.log_softmax(0)]
+        else:
+            candidates = [ours]
+        slack = TOLERANCE * max(1.0, float(theirs.nan_to_num(0, 0, 0).abs().max()))
+        if not any(torch.allclose(each, theirs, rtol=0, atol=slack, equal_nan=True) for each in candidates):
+            gap = float((candidates[0] - theirs).abs().max())
+            raise ValueError(f"robench's rebuild of it differs from {program.library} by {gap:.2g}")

@@ -1,0 +1,196 @@
+"""Putting an imported policy on its task, as it was trained. What cannot be rebuilt is left to `mismatches`."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from robench import envs, zoo
+from robench.envs.snapshots import layers
+from robench.envs.wrappers import has_channels_last
+from robench.errors import InputError
+from robench.importers import mismatches
+from robench.importers.context import Context
+from robench.importers.trained import Imported, Trained
+from robench.nn.networks import Normalise
+from robench.nn.recurrent import sequential
+from robench.policies import ContinuousPolicy, Policy
+from robench.progress import say, warn
+from robench.specs.base import validate
+from robench.specs.card import Card
+from robench.specs.task import MAX_FRAMES, Task, Wrapper, family
+
+# The inputs that hold contact forces. Gym's tasks left them at zero under MuJoCo 2.0 and later.
+CONTACT_FORCES = {"Ant": (27, 111), "Humanoid": (292, 376), "HumanoidStandup": (292, 376)}
+ATARI_SCREEN = (84, 84)
+
+
+def paired(imported: Imported, context: Context, origin: str, name: str) -> zoo.Agent:
+    """The agent on the task of `context`, or else on the one that its files name. It is checked against that task."""
+    policy, trained = imported.policy, imported.trained
+    if context.env is None and (named := _playable(trained.env)):
+        say(f"note: {origin}: its files name {trained.env}, so it is put on {named}")
+        context = replace(context, env=named)
+    task = context.task(origin)
+    if not context.has_own_env:
+        task = _with_training_arguments(task, trained, policy, origin)
+    with envs.make(task, context.factory) as env:
+        mismatches.check_identity(env, task, trained, context.has_own_env, origin)
+        mismatches.check_wrappers(env, trained, context.has_own_env, origin)
+        task = task.model_copy(update={"wrappers": _missing_wrappers(env, task, context, policy, trained, origin)})
+    with envs.make(task, context.factory) as env:
+        if env.observation_space.shape == policy.observation_shape:  # or else check_fits_task refuses it
+            policy.observation_keys = policy.observation_keys or envs.observation_keys(env)
+            mismatches.check_observation_bounds(env, task, trained, origin)
+            policy = _on_action_range(policy, env.action_space, task, origin)
+            if trained.masked is not False:
+                task = _with_masks(task, env, origin) if trained.masked else with_offered_masks(task, env, origin)
+            task = _with_constant_inputs(task, env, trained, origin)
+    content = {
+        "name": name,
+        "method": imported.method,
+        "task": task,
+        "policy": zoo.architecture(policy),
+        "training_returns": trained.returns,
+        "source": {"format": imported.format, "file": Path(origin).name},
+    }
+    return zoo.Agent(validate(Card, content, origin), policy, origin, env_factory=context.factory)
+
+
+def _playable(env_id: str | None) -> str | None:
+    """The id itself, or v4 for a retired MuJoCo task. A file may not name code to import."""
+    if env_id is None or ":" in env_id:
+        return None
+    closest = [f"{family(env_id)}-v4"] * env_id.endswith(("-v2", "-v3"))
+    return next((name for name in (env_id, *closest) if mismatches.can_be_made(name)), None)
+
+
+def _with_training_arguments(task: Task, trained: Trained, policy: Policy, origin: str) -> Task:
+    """The user's arguments, laid over those of training."""
+    args: dict[str, Any] = mismatches.other_game_settings(trained.env, envs.find_spec(task.env)) | trained.env_args
+    sizes = {(111 + timed) * trained.frames for timed in (0, 1)}  # without and with a time feature
+    if task.env == "Ant-v4" and np.prod(policy.observation_shape) in sizes:
+        args.setdefault("use_contact_forces", True)
+    if added := [f"{key}={value}" for key, value in args.items() if key not in task.args]:
+        say(f"note: {origin}: {task.env} is made with {', '.join(added)}, as in training")
+    return validate(Task, {"env": task.env, "args": args | task.args}, trained.source or origin)
+
+
+def _missing_wrappers(
+    env: envs.Env, task: Task, context: Context, policy: Policy, trained: Trained, origin: str
+) -> tuple[Wrapper, ...]:
+    """The fewest of training's wrappers that give the agent its inputs. A user's factory may have some already."""
+    wrappers, frames, shape = trained.wrappers, trained.frames, policy.observation_shape
+    if hasattr(env.unwrapped, "ale") and trained.source is None and shape[1:] == ATARI_SCREEN:
+        wrappers, frames = (Wrapper(kind="sb3_atari"),), min(shape[0], MAX_FRAMES)  # as make_atari_env does it
+    stack = (Wrapper(kind="frame_stack", frames=frames, fill=trained.fill),) if frames > 1 else ()
+    chosen: tuple[Wrapper, ...] = ()
+    for chosen in _candidates(env, policy, wrappers, stack):
+        try:
+            with envs.make(task.model_copy(update={"wrappers": chosen}), context.factory) as wrapped:
+                fits = wrapped.observation_space.shape == shape
+        except InputError:  # such as a game's preprocessing on screens that have had it
+            continue
+        if fits:
+            break
+    if any(wrapper.kind == "sb3_atari" for wrapper in chosen):
+        mismatches.check_frame_skip(env, task, trained, origin)
+    return chosen
+
+
+def _candidates(
+    env: envs.Env, policy: Policy, wrappers: tuple[Wrapper, ...], stack: tuple[Wrapper, ...]
+) -> Iterator[tuple[Wrapper, ...]]:
+    """From none of `wrappers` and `stack` to all, each with what it takes to lay the inputs out as the agent does."""
+    keys, space = envs.observation_keys(env), env.observation_space
+    parts = [space]
+    if keys and isinstance(env, gym.Wrapper) and isinstance(env.env.observation_space, gym.spaces.Dict):
+        parts = list(env.env.observation_space.values())
+    layout = []
+    takes_images = keys is None or policy.observation_keys is not None
+    if takes_images and any(map(has_channels_last, parts)) and not _same_shapes(policy, env):
+        layout.append(Wrapper(kind="channels_first"))
+    wanted = tuple(key.name for key in policy.observation_keys or ())
+    if keys and wanted != (names := tuple(key.name for key in keys)) and sorted(wanted) == sorted(names):
+        layout.append(Wrapper(kind="key_order", keys=wanted))
+    yield tuple(layout)
+    for start in reversed(range(len(wrappers) + 1)):
+        yield (*wrappers[start:], *layout)
+        yield (*wrappers[start:], *layout, *stack)
+
+
+def _same_shapes(policy: Policy, env: envs.Env) -> bool:
+    theirs = {key.name: key.shape for key in envs.observation_keys(env) or ()}
+    images = [key for key in policy.observation_keys or () if len(key.shape) == 3]
+    if theirs:
+        return all(theirs.get(key.name) == key.shape for key in images)
+    return policy.observation_shape == env.observation_space.shape
+
+
+def _on_action_range(policy: Policy, space: gym.Space[Any], task: Task, origin: str) -> Policy:
+    """An agent that was trained on actions in ±1, where its task takes others, had them stretched by a wrapper."""
+    if not (isinstance(policy, ContinuousPolicy) and isinstance(space, gym.spaces.Box)):
+        return policy
+    low, high = torch.tensor(space.low, dtype=torch.float32), torch.tensor(space.high, dtype=torch.float32)
+    if low.shape != policy.low.shape or (low.allclose(policy.low) and high.allclose(policy.high)):
+        return policy
+    ranges = (
+        f"{origin}: was trained on actions from {policy.low.min():g} to {policy.high.max():g}, and {task.env} takes "
+        f"them from {low.min():g} to {high.max():g}"
+    )
+    fix = "give --env package.module:factory, a function that makes the task as in training"
+    if not (bool((policy.low == -1).all() and (policy.high == 1).all()) and space.is_bounded() and (low < high).all()):
+        if (low <= policy.low).all() and (policy.high <= high).all():  # or else check_fits_task refuses it
+            warn(f"{ranges}; they are sent as they are, so if a wrapper changed them, {fix}")
+        return policy
+    warn(f"{ranges}; they are stretched to that range, as by RescaleAction. If training did otherwise, {fix}")
+    stretched, half = copy.deepcopy(policy), (high - low) / 2
+    stretched.low, stretched.high = low, high
+    if policy.squashing == "clip":
+        stretched.net = sequential(*stretched.net.children(), Normalise(-(high + low) / 2 / half, 1 / half))
+        stretched.std = None if policy.std is None else policy.std * half
+    return stretched
+
+
+def with_offered_masks(task: Task, env: envs.Env, origin: str) -> Task:
+    """`task`, with the masks of its `action_masks()` if it has discrete actions and that method."""
+    if isinstance(env.action_space, gym.spaces.Discrete) and env.has_wrapper_attr("action_masks"):
+        say(f"note: {origin}: may only take the actions that the task's action_masks() allows")
+        return task.model_copy(update={"wrappers": (*task.wrappers, Wrapper(kind="action_masks"))})
+    return task
+
+
+def _with_masks(task: Task, env: envs.Env, origin: str) -> Task:
+    if (masked := with_offered_masks(task, env, origin)) == task and "action_mask" not in env.reset(seed=0)[1]:
+        raise InputError(
+            f"{origin}: a MaskablePPO policy, and {task.env} has no action_masks(); "
+            "give --env package.module:factory, a function that makes the task with its ActionMasker"
+        )
+    return masked
+
+
+def _with_constant_inputs(task: Task, env: envs.Env, trained: Trained, origin: str) -> Task:
+    """Contact forces that were always zero in training stay so. Any other input that has come alive gets a warning."""
+    if trained.constants is None or not len(varying := mismatches.newly_varying(env, trained.constants)):
+        return task
+    spec, constants = env.unwrapped.spec, trained.constants
+    forces = CONTACT_FORCES.get(family(spec.id if spec else ""))
+    zero = constants.inputs[np.abs(constants.values) <= constants.tolerances]
+    if forces and np.isin(range(*forces), zero).all() and not _is_stacked_by_its_factory(env, task):
+        say(f"note: {origin}: was trained while its contact forces were always zero, so it is shown zeros for them")
+        return task.model_copy(update={"wrappers": (Wrapper(kind="zeroed_inputs", inputs=forces), *task.wrappers)})
+    warn(
+        f"{origin}: {len(varying)} of its inputs (the first is number {varying[0]}) never varied in training, and "
+        f"differ on {task.env}; give the task version and arguments of training, or a factory that holds them still"
+    )
+    return task
+
+
+def _is_stacked_by_its_factory(env: envs.Env, task: Task) -> bool:
+    stacks = sum("FrameStack" in type(layer).__name__ for layer in layers(env))
+    return stacks > sum(wrapper.kind == "frame_stack" for wrapper in task.wrappers)

@@ -1,0 +1,254 @@
+"""An agent is checked against its task: what can be rebuilt is, the rest is named, and a right pairing is quiet."""
+
+import shutil
+import zipfile
+from collections import deque
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from stable_baselines3 import PPO, SAC
+from stable_baselines3.common.atari_wrappers import AtariWrapper
+from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+
+import robench
+from robench import envs, importers
+from robench.envs.wrappers import TimeFeature
+from robench.importers import Context
+from robench.rollout import Episode, play
+from robench.specs.task import Task
+from tests.support import TRACK, Track, linear, tracker
+
+PENDULUM = "Pendulum-v1"
+TIMED = "env_wrapper: sb3_contrib.common.wrappers.TimeFeatureWrapper\n"
+LINEAR = {"policy_kwargs": {"net_arch": []}, "n_steps": 32, "batch_size": 32, "n_epochs": 1, "seed": 0}
+
+
+@pytest.fixture
+def opened(capsys):
+    """Opens an agent, and returns it with the warnings that this gave."""
+
+    def open_it(source, env=None, **context):
+        capsys.readouterr()
+        agent = importers.open_agent(source, Context(env, **context))
+        return agent, " ".join(line for line in capsys.readouterr().err.splitlines() if line.startswith("warning"))
+
+    return open_it
+
+
+def hub(env=PENDULUM, config="policy: MlpPolicy\n", args="env: Pendulum-v1\n"):
+    """A repository as the RL Zoo pushes it to Hugging Face."""
+    PPO("MlpPolicy", env, **LINEAR).save("hub/ppo-Task.zip")
+    zipfile.ZipFile("hub/ppo-Task.zip").extractall("hub/ppo-Task")
+    shutil.copy("hub/ppo-Task.zip", "hub/train_eval_metrics.zip")
+    Path("hub/config.yml").write_text(config)
+    Path("hub/args.yml").write_text(args)
+    return "hub"
+
+
+def trained(name, steps=32, **options):
+    normaliser = VecNormalize(make_vec_env(PENDULUM), **options)
+    model = PPO("MlpPolicy", normaliser, **LINEAR | {"seed": len(name)}).learn(steps)
+    model.save(f"{name}.zip")
+    normaliser.save(f"{name}.pkl")
+    return model
+
+
+def test_the_hubs_files_give_the_task_and_its_arguments(opened):
+    agent, said = opened(hub(args="env: Pendulum-v1\nenv_kwargs: {g: 2.0}\n"))
+    assert (agent.card.task, said) == (Task(env=PENDULUM, args={"g": 2.0}), "")
+    agent, said = opened("hub", PENDULUM, env_args={"g": 3})
+    assert agent.card.task.args == {"g": 3} and "g=2.0" in said
+
+
+def test_another_task_of_the_same_shape_is_refused_and_another_version_reported(opened):
+    hub("CartPole-v1", args="env: CartPole-v1\n")
+    assert "give --env CartPole-v1" in opened("hub", "CartPole-v0")[1]
+    hub("HalfCheetah-v5", args="env: HalfCheetah-v5\n")
+    with pytest.raises(robench.InputError, match="trained on HalfCheetah-v5"):
+        opened("hub", "Walker2d-v5")
+
+
+def test_a_factorys_own_wrappers_are_not_added_again(opened):
+    def timed():
+        return TimeFeature(gym.make(PENDULUM))
+
+    hub(timed(), TIMED)
+    for env, wrappers in ((timed, []), (lambda: gym.make(PENDULUM), ["time_feature"]), (PENDULUM, ["time_feature"])):
+        agent, said = opened("hub", env)
+        assert ([wrapper.kind for wrapper in agent.card.task.wrappers], said) == (wrappers, "")
+
+
+def test_a_wrapper_that_cannot_be_rebuilt_must_be_in_the_factory(opened):
+    hub(config="env_wrapper: [{gymnasium.wrappers.DelayObservation: {delay: 1}}]\n")
+    with pytest.raises(robench.InputError, match="DelayObservation"):
+        opened("hub", PENDULUM)
+    assert "DelayObservation" in opened("hub", lambda: gym.make(PENDULUM))[1]
+    assert not opened("hub", lambda: gym.wrappers.DelayObservation(gym.make(PENDULUM), 1))[1]
+
+
+def test_rescaled_actions_are_stretched_and_rescaled_observations_reported(opened):
+    model = PPO("MlpPolicy", gym.wrappers.RescaleAction(gym.make(PENDULUM), np.float32(-1), np.float32(1)), **LINEAR)
+    model.policy.action_net.weight.data += 0.5
+    agent, said = opened(model, PENDULUM)
+    seen = np.float32([[0.1, 0.2, 0.3], [1, 1, 5]])
+    np.testing.assert_allclose(agent.policy.act(seen), 2 * model.predict(seen, deterministic=True)[0], atol=1e-6)
+    assert "RescaleAction" in said
+    narrow = gym.wrappers.RescaleObservation(gym.make(PENDULUM), np.float32(-1), np.float32(1))
+    PPO("MlpPolicy", narrow, **LINEAR).save("model.zip")
+    assert "input 2 ranged from -1 to 1" in opened("model.zip", PENDULUM)[1]
+
+
+def test_statistics_must_be_the_checkpoints_own(opened):
+    trained("a"), trained("other"), trained("later", 128)
+    assert not opened("a.zip", PENDULUM, vecnormalize="a.pkl")[1]
+    assert "does not give the observations" in opened("a.zip", PENDULUM, vecnormalize="other.pkl")[1]
+    assert "may not belong together" in opened("a.zip", PENDULUM, vecnormalize="later.pkl")[1]
+    PPO("MlpPolicy", PENDULUM, **LINEAR).learn(32).save("plain.zip")
+    agent, said = opened("plain.zip", PENDULUM, vecnormalize="a.pkl")
+    assert "left out" in said and agent.card.policy.layers == ("linear 3 1",)
+
+
+def test_none_says_that_there_are_no_statistics(opened, command):
+    trained("a", norm_obs=False)
+    with pytest.raises(robench.InputError, match="--vecnormalize none"):
+        opened("a.zip", PENDULUM)
+    SAC("MlpPolicy", PENDULUM, buffer_size=10, policy_kwargs={"net_arch": [4]}).save("b.zip")
+    for name in "ab":
+        result = command("import", f"{name}.zip", "--env", PENDULUM, "--vecnormalize", "none", "--out", name)
+        assert (result.code, result.err) == (0, "")
+
+
+def test_a_loaded_model_brings_its_statistics_wrappers_and_task(opened):
+    normaliser = VecNormalize(make_vec_env(PENDULUM, env_kwargs={"g": 2.0}))
+    model = PPO("MlpPolicy", stack := VecFrameStack(normaliser, 2), **LINEAR).learn(32)
+    model.policy.action_net.weight.data += 0.3
+    normaliser.training = False
+    agent, said = opened(model)
+    assert (agent.card.task.args, said) == ({"g": 2.0}, "")
+    stack.seed(3)
+    theirs, env = stack.reset(), agent.make_env()
+    ours = env.reset(seed=3)[0]
+    for _ in range(100):
+        np.testing.assert_allclose(
+            agent.policy.act(ours), (action := model.predict(theirs, deterministic=True)[0])[0], atol=1e-4
+        )
+        theirs, ours = stack.step(action)[0], env.step(action[0])[0]
+
+
+class Dead(Track):
+    def _observe(self):
+        return super()._observe() * np.float32([1, 0])
+
+
+@pytest.mark.parametrize("wrap", [VecNormalize, lambda env: env])
+def test_an_input_that_never_varied_and_now_does_is_reported(wrap, opened):
+    model = PPO("MlpPolicy", wrap(make_vec_env(Dead)), **LINEAR).learn(32)
+    assert not opened(model, Dead)[1]
+    assert "(the first is number 1) never varied" in opened(model, Track)[1]
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: gym.wrappers.ClipReward(Track(), -1, 1), "clips its rewards"),
+        (lambda: gym.wrappers.TransformReward(Track(), np.sign), "clips its rewards"),
+        (lambda: AtariWrapper(envs.make(Task(env="BreakoutNoFrameskip-v4")), clip_reward=False), "lost life"),
+    ],
+)
+def test_wrappers_that_change_the_score_are_refused(make, cause):
+    with make() as env:
+        module = torch.nn.Sequential(
+            torch.nn.Flatten(), torch.nn.Linear(np.prod(env.observation_space.shape), 1 if cause[0] == "c" else 4)
+        )
+    with pytest.raises(robench.InputError, match=cause):
+        importers.open_agent(module, Context(make))
+
+
+def test_a_game_keeps_the_frame_skip_of_training_and_fires_after_a_lost_life(opened):
+    game = "BreakoutNoFrameskip-v4"
+    envs.make(Task(env=game)).close()
+    model = PPO("MlpPolicy", VecFrameStack(make_atari_env(game), 4), **LINEAR)
+    model.policy.action_net.bias.data[3] = 1e3  # it never fires by itself
+    agent, said = opened(model, "ALE/Breakout-v5", env_args={"max_num_frames_per_episode": 1200})
+    assert (agent.card.task.args["frameskip"], agent.card.task.args["repeat_action_probability"], said) == (1, 0, "")
+    assert 100 < play(agent.policy, agent.make_env, [Episode(0)])[0].length < 200
+
+
+def quick_run(agent, env, suite, **options):
+    return robench.run(suite, agent=agent, env=env, eps=0, episodes=2, jobs=1, **options)
+
+
+@pytest.mark.parametrize(("earned", "warns"), [(9, False), (100, True)])
+def test_a_clean_return_far_below_that_of_training_is_reported(earned, warns, suite, capsys):
+    model = PPO("MlpPolicy", Track(), **LINEAR)
+    model.ep_info_buffer = deque({"r": earned + index % 2, "l": 10, "t": 0} for index in range(20))
+    model.save("model.zip")
+    quick_run("model.zip", TRACK, suite)
+    assert ("its last training episodes earned" in capsys.readouterr().err) == warns
+
+
+def test_episodes_that_hit_a_step_cap_are_marked(suite):
+    for cap, marked in ((5, True), (10, False)):  # at step 10 the task ends by itself
+        results = quick_run(tracker(), lambda cap=cap: gym.wrappers.TimeLimit(Track(), cap), suite, out="run")
+        assert results.episodes.truncated.tolist() == robench.report("run").episodes.truncated.tolist() == [marked] * 2
+
+
+def test_a_users_suite_keeps_its_scale_under_other_arguments(suite):
+    (record,) = quick_run(tracker(), TRACK, suite, env_args={"offset": 2}).run.manifest.agents
+    assert record.scale.state == (1, 2) and record.task.args == {"offset": 2}
+
+
+def test_a_module_takes_a_name_and_a_method(suite):
+    agents = [robench.Named(tracker(), "exact", "ours"), robench.Named(linear(0, 0), "idle")]
+    records = quick_run(agents, TRACK, suite).run.manifest.agents
+    assert [(record.agent, record.method) for record in records] == [("exact", "ours"), ("idle", "user")]
+
+
+def test_an_unknown_task_and_an_unknown_file_are_told_apart_from_damage(refused):
+    torch.save({"weights": {"nested": torch.ones(2)}}, "other.pt")
+    np.savez("arrays.npz", np.ones(2))
+    for name in ("other.pt", "arrays.npz"):
+        line = refused("run", "--agent", name, "--env", PENDULUM)
+        assert "truncated" not in line and "package.module:function" in line
+    assert "module:Id" in refused("run", "--agent", "tests.support:tracker", "--env", "Nothing-v0")
+
+
+@pytest.mark.parametrize("name", ["agent.toml", "weights.safetensors", "sarsa.safetensors"])
+@pytest.mark.parametrize("after_an_import", [False, True])
+def test_import_destroys_no_file_that_robench_did_not_write(name, after_an_import, refused):
+    Path("out").mkdir()
+    for _ in range(2 * after_an_import):
+        robench.import_agent(tracker(), env=TRACK, out="out")
+    Path("out", name).write_text('source = "mine"\n')
+    assert "did not write" in refused("import", "tests.support:tracker", "--env", TRACK, "--out", "out")
+    assert Path("out", name).read_text() == 'source = "mine"\n'
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("linear 2 1", "linear 2 99999999999999999999"),
+        ("actions = 1", "actions = 10000000000"),
+        ("observation_shape = [", "observation_shape = [99999, 99999,"),
+        ("wrappers = []", 'wrappers = [{ kind = "frame_stack", frames = 1000000000 }]'),
+        ("critic_heads = 0", "critic_heads = 1000000000"),
+    ],
+)
+def test_a_card_of_impossible_size_is_refused(old, new, refused):
+    robench.import_agent(tracker(), env=TRACK, out="agent")
+    card = Path("agent/agent.toml").read_text()
+    assert old in card
+    Path("agent/agent.toml").write_text(card.replace(old, new))
+    assert "agent.toml" in refused("run", "--agent", "agent")
+
+
+def test_a_zip_that_unpacks_beyond_the_limit_is_refused(refused, monkeypatch):
+    monkeypatch.setattr("robench.importers.pickles.MAX_BYTES", 1 << 20)
+    with zipfile.ZipFile("model.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("data", "{}")
+        archive.writestr("policy.pth", bytes(2 << 20))
+    assert "unpacks to more" in refused("run", "--agent", "model.zip", "--env", PENDULUM)
