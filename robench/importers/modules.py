@@ -12,6 +12,7 @@ from robench import envs, zoo
 from robench.errors import InputError, describe
 from robench.importers.pairing import with_offered_masks
 from robench.policies import ContinuousPolicy, DiscretePolicy, Policy
+from robench.progress import warn
 from robench.specs.card import Card
 from robench.specs.task import Task
 from robench.storage import code_fingerprint, files
@@ -23,6 +24,8 @@ def read(module: object, task: Task, name: str, origin: str, factory: envs.EnvFa
     """A frozen copy of `module`, which maps a batch of raw observations to actions, or to one score per action."""
     if not isinstance(module, nn.Module):
         raise InputError(f"{origin}: a {type(module).__name__} is no agent; give a torch.nn.Module")
+    if hasattr(module, "set_training_mode") and hasattr(module, "obs_to_tensor"):
+        raise InputError(f"{origin}: is only the policy of a Stable-Baselines3 model; give the model, or its zip")
     try:
         frozen = copy.deepcopy(module).cpu().float()
     except Exception as error:
@@ -32,6 +35,12 @@ def read(module: object, task: Task, name: str, origin: str, factory: envs.EnvFa
         card = Card(name=name, method="user", task=with_offered_masks(task, env, origin))
     agent = zoo.Agent(card, policy, origin, env_factory=factory)
     _check_outputs(agent)
+    is_recurrent = any(isinstance(part, nn.RNNBase | nn.RNNCellBase) for part in frozen.modules())
+    if is_recurrent and len(policy.observation_shape) == 1 and policy.initial_state(1) is None:
+        warn(
+            f"{origin}: has a recurrent layer, but its forward neither returns nor keeps a state, so it is played "
+            "without memory; write it as `action, state = forward(observations, state)` if it has one"
+        )
     # Behaviour can hide outside the weights: in code, in plain attributes, and in whatever those call.
     parts = list(policy.modules())
     settings = [{key: value for key, value in vars(part).items() if key not in _TORCHS_OWN} for part in parts]

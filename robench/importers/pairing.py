@@ -34,7 +34,14 @@ def paired(imported: Imported, context: Context, origin: str, name: str) -> zoo.
     """The agent on the task of `context`, or else on the one that its files name. It is checked against that task."""
     policy, trained = imported.policy, imported.trained
     if context.env is None and (named := _playable(trained.env)):
-        say(f"note: {origin}: its files name {trained.env}, so it is put on {named}")
+        say(
+            f"note: {origin}: "
+            + (
+                f"its files name {named}"
+                if named == trained.env
+                else f"is put on {named}, which is closest to its {trained.env}"
+            )
+        )
         context = replace(context, env=named)
     task = context.task(origin)
     if not context.has_own_env:

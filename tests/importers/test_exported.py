@@ -1,5 +1,6 @@
 import copy
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -36,8 +37,9 @@ def _seeded():
     torch.manual_seed(0)
 
 
-def to_onnx(module, *example, inputs=("obs",), outputs=("actions",)):
-    torch.onnx.export(module.eval(), example, "policy.onnx", input_names=inputs, output_names=outputs, dynamo=False)
+def to_onnx(module, *example, inputs=("obs",), outputs=("actions",), **options):
+    names = {"input_names": inputs, "output_names": outputs}
+    torch.onnx.export(module.eval(), example, "policy.onnx", dynamo=False, **names, **options)
     return "policy.onnx"
 
 
@@ -88,6 +90,7 @@ def assert_loads_and_imports(source, expected, atol=1e-5):
         (to_script, nn.ELU),
         (to_script, lambda: nn.Sequential(nn.BatchNorm1d(8), nn.GELU("tanh"), nn.Dropout(), nn.LayerNorm(8))),
         (to_onnx, lambda: nn.Sequential(nn.LayerNorm(8), nn.Tanh())),
+        (partial(to_onnx, opset_version=11), lambda: nn.Sequential(nn.LayerNorm(8), nn.Tanh())),
         (to_export, nn.SiLU),
     ],
 )
@@ -136,6 +139,28 @@ def test_changes_in_place_reach_every_view():
     module = Calling(edited_in_place)
     robench.import_agent(module, env=WIDE, out="agent")
     np.testing.assert_allclose(robench.load_agent("agent").act(STEPS[0]), module(torch.tensor(STEPS[0])), atol=1e-5)
+
+
+class Counting(nn.Module):
+    def __init__(self, tiring):
+        super().__init__()
+        self.calls, self.tiring = 0, tiring
+
+    def forward(self, x):
+        self.calls, self.latest = self.calls + 1, x
+        return x[:, :1] * (self.calls < 500 or not self.tiring)
+
+
+def test_a_counter_is_refused_only_if_it_matters():
+    assert robench.load_agent(Counting(False), env=WIDE).initial_state(1) is None
+    with pytest.raises(robench.InputError, match="memory in calls"):
+        robench.load_agent(Counting(True), env=WIDE)
+
+
+def test_a_recurrent_layer_whose_state_is_dropped_is_reported(capsys):
+    module = GruInputs()
+    robench.load_agent(nn.Sequential(module, Calling(lambda both: both[0])), env=WIDE)
+    assert "without memory" in capsys.readouterr().err
 
 
 def test_a_used_memory_is_reset_or_else_reported(capsys):
@@ -191,6 +216,12 @@ def test_a_batch_fixed_above_one_and_an_image():
 class TwoInputs(nn.Module):
     def forward(self, position, goal):
         return goal - position
+
+
+def test_a_discrete_part_reaches_a_module_as_whole_numbers():
+    module = Calling(lambda seen: nn.functional.one_hot(seen["mode"], 3).float() @ torch.tensor([[1.0], [2], [4]]))
+    seen = {"goal": np.zeros((3, 1)), "position": np.zeros((3, 1)), "mode": np.array([2, 0, 1])}
+    assert robench.load_agent(module, env=GOALS).act(seen).tolist() == [[4], [1], [2]]
 
 
 def test_dict_inputs_are_matched_by_name():

@@ -196,6 +196,9 @@ class _Chain:
             numbers += [float(constant) for constant in segment.constants.values() if constant.numel() == 1]
         else:
             return False
+        last = self.layers[-1] if self.layers else None
+        if isinstance(last, nn.Linear) and max(last.weight.mean(0).abs().max(), last.bias.mean().abs()) < 1e-7:
+            rows = [row - row.mean() for row in rows]  # an earlier segment has subtracted the mean
         found, bias = torch.stack([segment(row) for row in rows]), segment(0 * rows[0])
         for eps in (number for number in numbers if 0 < number < 1):
             plain = nn.functional.layer_norm(torch.stack(rows), [self.size], eps=eps)

@@ -20,6 +20,7 @@ from robench.progress import warn
 
 START_METHODS = ("initial_state", "get_initial_state", "init_state", "init_hidden")
 RESET_METHODS = ("reset", "reset_memory")
+LONG_EPISODE = 2000  # steps within which a counter must show its effect
 
 
 class Call(NamedTuple):
@@ -217,11 +218,19 @@ def needs_tracing(module: nn.Module, task: Observations) -> bool:
     try:
         twin = frozen_copy(module)
         call = find_call(twin, task)
-        changed = attributes.changed_by(lambda: call(twin, _probe(call), call.first), twin)
-        remembers = call.first or _passed_along(twin, call, _further_arguments(twin))
+        is_plain = call.shapes == {"": (1, *task.shape)} and not call.first
+        return not is_plain or bool(_passed_along(twin, call, _further_arguments(twin))) or _remembers(twin, call)
     except Exception:  # the reader of plain modules says what is wrong
         return False
-    return bool(remembers or any(map(torch.is_tensor, tree_leaves(changed))) or call.shapes != {"": (1, *task.shape)})
+
+
+def _remembers(module: nn.Module, call: Call) -> bool:
+    """Whether calls change attributes of `module` that matter to its outputs, unlike a cache or a statistic."""
+    rows = _probe(call), 1 - 3 * _probe(call)
+    fresh = [call(copy.deepcopy(module), row, ())[0] for row in rows]
+    if not attributes.changed_by(lambda: [call(module, row, ()) for row in rows], module):
+        return False
+    return any(not torch.equal(call(module, rows[step % 2], ())[0], fresh[step % 2]) for step in range(LONG_EPISODE))
 
 
 def _is_exported(module: nn.Module) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -51,6 +52,15 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
     from torch._decomp import decomposition_table
 
     return decomposition_table
+
+
+class _OneHotByComparing(TorchFunctionMode):
+    """Torch's `one_hot` looks at its input's values, which would stop the recording."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.nn.functional.one_hot and len(given := [*args, *(kwargs or {}).values()]) == 2:
+            return (given[0][..., None] == torch.arange(given[1])).long()
+        return func(*args, **kwargs or {})
 
 
 class _Write(NamedTuple):
@@ -208,7 +218,7 @@ def trace(step: StepFunction, input_shape: Sequence[int], memory: Sequence[Tenso
     recorder = _Recorder({INPUT: row, MEMORY: flat})
     constants = {MEMORY: flat.clone()} if memory else {}
     try:
-        with recorder:
+        with _OneHotByComparing(), recorder:
             pieces = zip(flat.split([part.numel() for part in memory]), memory, strict=True) if memory else ()
             output, updated = step(row, [piece.reshape(part.shape).to(part.dtype) for piece, part in pieces])
             if [part.numel() for part in updated] != [part.numel() for part in memory]:
