@@ -6,10 +6,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
+from tests.importers.policies import to_onnx
 from tests.support import ROOT, SHARED
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -38,6 +40,8 @@ def test_its_commands_run(page, command):
     if "model.zip" in page.read_text(encoding="utf-8"):
         model = PPO("MlpPolicy", env := VecNormalize(make_vec_env("Hopper-v5")), device="cpu", seed=0)
         model.save("model.zip"), model.save("new_model.zip"), env.save("vecnormalize.pkl")
+    if "policy.onnx" in page.read_text(encoding="utf-8"):
+        to_onnx(torch.nn.Linear(11, 3), torch.zeros(1, 11))
     Path("poison.toml").write_text(POISON)
     for words in commands(page):
         if "model_best.model" in " ".join(words):

@@ -60,6 +60,8 @@ class FrameStack(gym.Wrapper[Any, Any, Any, Any]):
     def __init__(self, env: Env, frames: int, fill: tuple[float, ...] | None) -> None:
         super().__init__(env)
         space = _box(env.observation_space, "frame_stack")
+        if fill and (len(fill),) != space.shape:
+            raise InputError(f"the agent stacks frames of {len(fill)} values, not of shape {space.shape}; check --env")
         low, high = np.concatenate([np.minimum(space.low, 0)] * frames), np.concatenate([space.high] * frames)
         self.observation_space = gym.spaces.Box(low, np.maximum(high, 0), dtype=low.dtype.type)
         self._stack = self._empty = np.array(fill * frames, low.dtype) if fill else np.zeros_like(low)

@@ -17,6 +17,7 @@ from robench.storage import files
 
 CONFIG, ARGUMENTS, STATISTICS = "config.yml", "args.yml", "vecnormalize.pkl"
 HUB_ARGUMENTS, HUB_STATISTICS = "env_kwargs.yml", "vec_normalize.pkl"
+MAX_ALIASES = 16  # each can double the size of what a YAML file stands for
 WRAPPERS = {"TimeFeatureWrapper": Wrapper(kind="time_feature"), "AtariWrapper": Wrapper(kind="sb3_atari")}
 # The wrappers' options at the values that robench rebuilds. Rewards are never clipped, and lives never end an episode.
 _USUAL_OPTIONS = {
@@ -56,7 +57,10 @@ _DataLoader.add_multi_constructor("tag:yaml.org,2002:python/", _untagged)
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        content = yaml.load(files.read_text(path, limit=1 << 20), _DataLoader)
+        text = files.read_text(path, limit=1 << 20)
+        if sum(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)) > MAX_ALIASES:
+            raise InputError(f"{path}: has more than the limit of {MAX_ALIASES} aliases; write their values out")
+        content = yaml.load(text, _DataLoader)
     except (yaml.YAMLError, RecursionError, TypeError, ValueError) as error:
         raise InputError(f"{path}: not valid YAML ({describe(error):.160}); restore the file") from None
     if not isinstance(content, dict):
@@ -102,6 +106,8 @@ def find(model: Path, config: Path | None) -> Settings:
     if folder is None or not (config or (folder / CONFIG).exists()):
         return Settings(statistics=statistics)
     content = _read(config := config or folder / CONFIG)
+    if any(isinstance(value, dict) and value.keys() & {"policy", "n_timesteps"} for value in content.values()):
+        raise InputError(f"{config}: lists settings for each task; give the {CONFIG} that was saved with the agent")
     normalize = content.get("normalize", False)  # true, a table, or a table's Python source as text
     rewards_only = bool(re.search(r"norm_obs\W+False", str(normalize)))
     normalised = bool(normalize) and not rewards_only

@@ -146,3 +146,9 @@ class Seeker(nn.Module):
 
     def forward(self, seen: dict[str, Tensor]):
         return seen["goal"] - seen["position"]
+
+
+def to_onnx(module, *example, inputs=("obs",), outputs=("actions",), **options):
+    names = {"input_names": inputs, "output_names": outputs}
+    torch.onnx.export(module.eval(), example, "policy.onnx", dynamo=False, **names, **options)
+    return "policy.onnx"

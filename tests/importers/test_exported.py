@@ -24,6 +24,7 @@ from tests.importers.policies import (
     Resettable,
     Seeker,
     actor,
+    to_onnx,
 )  # fmt: skip
 from tests.support import SHARED, needs_shared
 
@@ -35,12 +36,6 @@ ROW, STATE = torch.zeros(1, 2), torch.zeros(2, 1, 6)
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
-
-
-def to_onnx(module, *example, inputs=("obs",), outputs=("actions",), **options):
-    names = {"input_names": inputs, "output_names": outputs}
-    torch.onnx.export(module.eval(), example, "policy.onnx", dynamo=False, **names, **options)
-    return "policy.onnx"
 
 
 def to_script(module, *_, **__):

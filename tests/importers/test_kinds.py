@@ -13,8 +13,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 import robench
 from robench import importers
-from tests.importers.policies import DOORS, GOALS, WIDE, Doors, Goals, LstmInputs, Seeker, Wide
-from tests.importers.test_exported import ROW, STATE, to_onnx
+from tests.importers.policies import DOORS, GOALS, WIDE, Doors, Goals, LstmInputs, Seeker, Wide, to_onnx
+from tests.importers.test_exported import ROW, STATE
 from tests.importers.test_sb3 import FLAT, SKEWED, Spaces
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -64,6 +64,15 @@ def test_the_hubs_files_give_the_task_and_its_arguments(opened):
     assert agent.card.task.args == {"g": 3} and "g=2.0" in said
 
 
+def test_a_config_that_would_unfold_without_end_is_refused(refused):
+    doubling = "".join(f"a{level + 1}: &a{level + 1} [*a{level}, *a{level}]\n" for level in range(40))
+    assert "aliases" in refused("run", "--agent", hub(config=f"a0: &a0 [1]\n{doubling}normalize: *a40\n"))
+
+
+def test_a_table_of_hyperparameters_is_not_taken_for_a_config(refused):
+    assert "for each task" in refused("run", "--agent", hub(config="Pendulum-v1: {policy: MlpPolicy, frame_stack: 2}"))
+
+
 def test_another_task_of_the_same_shape_is_refused_and_another_version_reported(opened):
     hub("CartPole-v1", args="env: CartPole-v1\n")
     assert "give --env CartPole-v1" in opened("hub", "CartPole-v0")[1]
