@@ -60,3 +60,9 @@ def refused(command, monkeypatch):
         return line
 
     return run
+
+
+@pytest.fixture
+def no_plots(monkeypatch):
+    """For tests of figures alone: drawing takes longer than a toy run."""
+    monkeypatch.setattr("robench.reporting.plots.figures", lambda *_: {})

@@ -12,7 +12,7 @@ from robench.storage.records import CLEAN, INCLUDED, SEARCH, Run
 
 HIDDEN = "the policy hides its gradients, so the attacks estimate them from its outputs and may be weaker"
 MATTERS = 0.02  # a difference in return below this share of the clean return is no sign of anything
-UNCONVERGED = 0.05  # of the worst case: a search that gained more than this so late has not converged
+UNCONVERGED = 0.05  # of the worst case: a search that gained more than this so late, and ran out of steps, is flagged
 
 
 class Flag(NamedTuple):
@@ -48,10 +48,9 @@ def _signs(run: Run, entry: AgentRecord) -> Iterator[tuple[str, float | None, st
 def _unconverged(run: Run, entry: AgentRecord) -> Iterator[tuple[str, float | None, str]]:
     clean = abs(fmean(run.returns(entry, CLEAN, 0)))
     for found in entry.convergence:
-        if found.late_gain > max(UNCONVERGED * abs(fmean(run.combined(entry, found.eps))), MATTERS / 2 * clean):
-            detail = (
-                f"the second half of the search's steps gained {found.late_gain:.4g}; more would probably find lower"
-            )
+        notable = max(UNCONVERGED * abs(fmean(run.combined(entry, found.eps))), MATTERS / 2 * clean)
+        if not found.settled and found.late_gain > notable:
+            detail = f"the second half of its steps gained {found.late_gain:.4g}, and more would probably find lower"
             yield "search-not-converged", found.eps, detail
 
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from statistics import fmean
 from typing import NamedTuple
 
 from robench.attacks import Target
 from robench.attacks.search.attack import Problem, Search, find_worst
+from robench.attacks.search.schedule import Progress
 from robench.nn import weights
 from robench.nn.weights import Tensors
 from robench.rollout import Episode, Outcome
@@ -22,7 +24,7 @@ CLEAN_EPISODES = 2  # of each batch, which tell the search what the usual states
 
 class SearchedBatch(NamedTuple):
     batch: Batch
-    late_gain: float | None
+    progress: Progress | None
     repeatable: bool
 
 
@@ -39,13 +41,14 @@ def search(plan: Plan, name: str, before: Played, prepared: Mapping[str, Tensors
     for eps in plan.threat.eps:
         jobs = [_job(plan, name, eps, seeds, before + played, prepared) for seeds in parts]
         results: list[SearchedBatch] = yield jobs
-        gains = []
+        progress: list[Progress] = []  # one entry for each seed
         for seeds, job, result in zip(parts, jobs, results, strict=True):
             played.add(plan, name, [Episode(seed, eps) for seed in seeds], job, result.batch)
-            gains += [] if result.late_gain is None else [result.late_gain] * len(seeds)
+            progress += [] if result.progress is None else [result.progress] * len(seeds)
             repeatable &= result.repeatable
-        if gains:
-            convergence.append(Convergence(eps=eps, late_gain=sum(gains) / len(gains)))
+        if progress:
+            gain, settled = fmean(each.late_gain for each in progress), all(each.settled for each in progress)
+            convergence.append(Convergence(eps=eps, late_gain=gain, settled=settled))
     return Searched(played, tuple(convergence), repeatable)
 
 
@@ -73,4 +76,4 @@ def _search_batch(target: Target, device: str, problem: Problem) -> Attached:
     found = find_worst(target, problem)
     outcomes = [Outcome(track.total, len(track.actions)) for track in found.tracks]
     batch = Batch(outcomes, meter.steps, found.drew)
-    return Attached(SearchedBatch(batch, found.late_gain, found.repeatable), tracks.pack(found.tracks))
+    return Attached(SearchedBatch(batch, found.progress, found.repeatable), tracks.pack(found.tracks))

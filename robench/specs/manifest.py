@@ -75,6 +75,7 @@ class Convergence(Spec):
 
     eps: float
     late_gain: float
+    settled: bool = False  # whether it stopped because nothing paid any more, and not for want of steps
 
 
 class WitnessFile(Spec):

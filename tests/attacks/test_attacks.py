@@ -1,15 +1,18 @@
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
+import robench
 from robench import zoo
 from robench.ascent import ascend_adaptively
 from robench.attacks import ATTACKS, Turn
 from robench.attacks.gradient import pullbacks
 from robench.attacks.learned.learned_attacks import LearnedAttack
+from robench.attacks.learned.stored_networks import store_network
 from robench.attacks.sarsa import attack as sarsa
 from robench.attacks.sarsa import critics
 from robench.certificates.action_metrics import Certifier
@@ -18,6 +21,7 @@ from robench.nn.networks import Normalise, mlp
 from robench.policies import ContinuousPolicy, DiscretePolicy
 from robench.rollout import HIDDEN_SEEDS, Episode, play
 from robench.threats import Threat
+from tests.attacks import toys
 from tests.support import Cheat, linear, random_policy, target_of
 
 
@@ -34,6 +38,22 @@ def random_critics(count, inputs):
     return {name: torch.randn(count, *shape) for name, shape in shapes.items()} | choice
 
 
+def random_learners(target):
+    torch.manual_seed(3)
+    inputs = target.policy.observation_shape[0]
+    common = {
+        "mean": torch.zeros(inputs),
+        "unit": torch.ones(inputs),
+        "reach": torch.ones(()),
+        "return": torch.ones(()),
+    }
+    learners = {
+        "director-search": store_network("director", mlp([inputs, 8, target.policy.actions])),
+        "ppo": store_network("learned", mlp([inputs, 8, inputs])),
+    }
+    return {f"0.1/{name}/{key}": value for name, own in learners.items() for key, value in (own | common).items()}
+
+
 def stack_of(tensors):
     return [(tensors[f"weight{i}"], tensors[f"bias{i}"]) for i in range(3) if f"weight{i}" in tensors]
 
@@ -43,7 +63,7 @@ def discrete_policy():
     return DiscretePolicy(mlp([4, 16, 2]), [4], 2, stochastic=False)
 
 
-@pytest.mark.parametrize("name", [name for name, kind in ATTACKS.items() if not issubclass(kind, LearnedAttack)])
+@pytest.mark.parametrize("name", [name for name in ATTACKS if name not in ("lookahead", "search")])
 @pytest.mark.parametrize("eps", [0.0, 0.1, 50.0])
 @pytest.mark.parametrize("norm", ["linf", "l2"])
 def test_every_attack_stays_in_its_set_and_repeats(name, eps, norm):
@@ -53,11 +73,34 @@ def test_every_attack_stays_in_its_set_and_repeats(name, eps, norm):
     for target in targets:
         size = target.policy.observation_shape[0]
         threat, states = Threat(torch.arange(size).float(), (0.0, 1.0), norm), torch.rand(7, size)
-        attack = ATTACKS[name](target, random_critics(2, 3))
+        learned = issubclass(ATTACKS[name], LearnedAttack)
+        attack = ATTACKS[name](target, random_learners(target) if learned else random_critics(2, 3))
         shown, again = (attack.perturb(turn_of(threat, states, eps)) for _ in range(2))
         assert threat.around(states, eps).contains(shown) and torch.equal(shown, again)
         assert torch.equal(shown[:, 0], states[:, 0]), "a coordinate of scale 0 moved"
-        assert torch.equal(shown, states) == (eps == 0)
+        may_rest = name == "director" and isinstance(target.policy, DiscretePolicy)  # if it wants the agent's action
+        assert torch.equal(shown, states) if eps == 0 else may_rest or not torch.equal(shown, states)
+
+
+@pytest.mark.parametrize("name", ["lookahead", "search"])
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+def test_every_attack_on_the_simulator_stays_in_its_set_and_repeats(name, norm, no_plots):
+    """The rollout fails a run whose attack leaves its set, and `verify` checks that again."""
+    Path("suite.toml").write_text(f"""
+        attacks = ["random"]
+        norm = "{norm}"
+        bounds = ["ibp"]
+        tasks = [{{ env = "tests.attacks.toys:Spring", eps = 1, scale = {{ state = [0, 1], action = [1] }} }}]
+        [budgets.standard]
+        certified_states = 4
+        battery = {{ steps = 1000, lookahead_steps = 200 }}
+        search = {{ steps = 200 }}
+    """)
+    options = {"agent": toys.spring_policy(), "env": "tests.attacks.toys:Spring", "attack": name, "eps": [0.1, 50]}
+    one, again = (robench.run("suite.toml", episodes=1, jobs=1, out=out, **options) for out in ("one", "again"))
+    assert one.run.episodes == again.run.episodes and robench.verify("one", agent=options["agent"])
+    clean, small, large = one.episodes["return"]
+    assert large < small < clean
 
 
 @pytest.mark.parametrize("name", ["critic", "action", "sarsa", "sarsa_action"])

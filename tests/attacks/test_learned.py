@@ -65,7 +65,7 @@ def test_a_frame_stack_is_attacked_too(suite):
     module = torch.nn.Sequential(torch.nn.Flatten(), linear(0, 0, 1, 0))
     stacked = lambda: gym.wrappers.FrameStackObservation(Track(), 2)  # noqa: E731
     board = robench.run(suite, agent=module, env=stacked, attack=["lookahead"], eps=1, episodes=2, jobs=1).leaderboard
-    assert board["mean"].tolist() == pytest.approx([10, 7.1, 7.1], abs=0.5)  # the measured scale is 0.29
+    assert board["mean"].tolist() == pytest.approx([10, 7.1, 7.1, 7.1], abs=0.5)  # the measured scale is 0.29
 
 
 def test_a_chaotic_episode_ends_exactly_as_planned(monkeypatch):

@@ -1,6 +1,5 @@
 """Methods, the overall rank and the self-audit, on runs whose returns are made up."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +11,7 @@ from robench.reporting import audit, methods, tables
 from robench.specs.manifest import AgentRecord, HugeEps, Manifest, RunSettings
 from robench.specs.suite import load_suite
 from robench.specs.task import Task
+from robench.storage.falsified import withdraw_falsified
 from robench.storage.records import EpisodeRow, ReturnRow, Run
 
 PROTOCOL = RunSettings(
@@ -47,7 +47,7 @@ def test_agents_of_one_method_are_grouped_over_their_seeds():
     assert (row.train_seeds, row.median_agent, row.iqm) == (5, "s2", scipy.stats.trim_mean(worst, 0.25))
     assert row.ci_low < row.iqm < row.ci_high
     pooled = tables.leaderboard(run)[-1]
-    assert (pooled.train_seeds, pooled.attack, pooled.mean) == (5, "worst", np.mean(worst))
+    assert (pooled.train_seeds, pooled.attack, pooled.mean) == (5, "combined", np.mean(np.minimum(worst, 100)))
 
 
 def test_the_overall_rank_normalises_each_task_and_needs_them_all():
@@ -58,7 +58,7 @@ def test_the_overall_rank_normalises_each_task_and_needs_them_all():
         agent("r", 100, {"x": (100, 100)}, method="r", **one),
     )  # fmt: skip
     found = [(row.rank, row.method, round(row.score, 9)) for row in methods.overall(run)]
-    assert found == [(1, "q", 0.7), (2, "p", 0.55), (None, "r", 1)]
+    assert found == [(1, "q", 0.7), (2, "p", round((0.9 + 0.6 + 0.3 + 1 + 0 + 0) / 6, 9)), (None, "r", 1)]
 
 
 def test_the_bootstrap_keeps_to_its_strata():
@@ -78,7 +78,7 @@ def test_the_bootstrap_keeps_to_its_strata():
 )
 def test_each_sign_of_a_broken_evaluation_is_flagged(attacked, more, flag):
     run = run_of(agent("a", 100, attacked, **more), certified_returns=[ReturnRow("A", "a", 2, 0, 30.0, True)])
-    run = replace(run, certified_returns=audit.upheld_returns(run))
+    run = withdraw_falsified(run)
     assert [found.flag for found in audit.flags(run)] == [flag] * bool(flag)
     assert run.certified_returns[0].certified_return == (None if flag == "past-certificate" else 30)
 
@@ -86,7 +86,7 @@ def test_each_sign_of_a_broken_evaluation_is_flagged(attacked, more, flag):
 def test_a_certified_return_above_the_clean_one_is_withheld_at_every_eps():
     claims = [ReturnRow("A", "a", 1, 0, 99.0, True), ReturnRow("A", "a", 2, 0, 0.0, True)]
     run = run_of(agent("a", 100, {}), certified_returns=claims)
-    assert [row.certified_return for row in audit.upheld_returns(run)] == [None, None]
+    assert [row.certified_return for row in withdraw_falsified(run).certified_returns] == [None, None]
 
 
 def test_other_recipes_are_not_pooled_and_a_method_with_a_failed_agent_is_left_out():

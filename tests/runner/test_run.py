@@ -17,7 +17,7 @@ from robench.specs.card import zoo_folders
 from tests.support import TRACK, Upper, save_tracker
 
 COLUMNS = {
-    "leaderboard.csv": "env agent method train_seeds attack eps episodes mean std ci_low ci_high note",
+    "leaderboard.csv": "env agent method train_seeds attack eps episodes mean std ci_low ci_high note unit task_args",
     "episodes.csv": "env agent train_seed attack eps seed return length",
     "certificates.csv": "env agent eps method states l1 l2 linf range attained_l2 kl certified_rate attained_rate note",
     "reward_vs_eps.csv": "env agent method rank eps=0 eps=0.1 eps=0.2",
@@ -89,7 +89,7 @@ def test_an_unlisted_task_gets_the_measured_scale_for_all_its_agents():
 def test_a_discrete_agent_meets_every_attack_that_applies(suite):
     torch.manual_seed(0)
     results = robench.run(suite, agent=torch.nn.Linear(4, 2), env="CartPole-v1", stochastic=True, episodes=2, jobs=1)
-    assert results.run.manifest.agents[0].played == ["random", "action", "pgd", "margin"]
+    assert results.run.manifest.agents[0].played == ["random", "action", "pgd", "margin", "search"]
     assert results.certificates.certified_rate.isna().all() and results.certificates.note.str.contains("sampled").all()
 
 

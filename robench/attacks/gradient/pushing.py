@@ -11,8 +11,7 @@ from robench.attacks.gradient.pullbacks import Array
 from robench.policies import ContinuousPolicy, State
 from robench.threats import Box
 
-STEPS = (1.0, 1.0)  # in radii
-DISCRETE_STEPS, DISCRETE_GOALS = (1.0, 1.0, 0.5), 3
+DISCRETE_STEPS, DISCRETE_GOALS = (1.0, 1.0, 0.5), 3  # the steps are in radii
 LEAK = 1e-3  # of the gradient, which passes even where the action is at its limit
 
 
@@ -27,7 +26,9 @@ class Pusher:
     saturated tanh or a clipped action does not hide what lies within it.
     """
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, steps: int = 2) -> None:
+        """A continuous action is pushed by this many steps to the edge of the set. The first gains nearly all."""
+        self._steps = steps
         policy = target.policy.at(target.policy.initial_state(1))
         self._estimator = FiniteDifferences(policy) if target.hidden_gradients else None
         self.policy = policy = policy.with_forward(self._estimator) if self._estimator else policy
@@ -59,10 +60,10 @@ class Pusher:
         if not isinstance(self.policy, ContinuousPolicy):
             return self._towards_worst(box, directions, mask)
         points, ahead, sizes = box.centre, reach * np.sign(directions), np.abs(directions)
-        for size in STEPS:
+        for _ in range(self._steps):
             outputs, pullback = self.outputs(points.numpy())
             slopes = self._squashed(outputs + ahead) - self._squashed(outputs) + LEAK * ahead
-            points = box.step(points, torch.from_numpy(pullback(sizes * slopes)), size)
+            points = box.step(points, torch.from_numpy(pullback(sizes * slopes)), 1.0)
         return points
 
     def _towards_worst(self, box: Box, harms: Array, mask: Tensor | None) -> Tensor:

@@ -14,8 +14,9 @@ from robench.attacks.base import Attack, Target
 from robench.attacks.learned.learned_attacks import MAX_INPUTS
 from robench.attacks.search import guidance
 from robench.attacks.search.context import Context, paths_of
+from robench.attacks.search.ledger import Ledger
 from robench.attacks.search.replanning import Effort, Replanning
-from robench.attacks.search.schedule import Schedule
+from robench.attacks.search.schedule import Progress, spend
 from robench.envs import branching
 from robench.envs.gym_stepper import Copying
 from robench.envs.steppers import open_stepper
@@ -68,7 +69,7 @@ class Problem:
 
 class Found(NamedTuple):
     tracks: Sequence[Track]
-    late_gain: float | None  # how far the mean fell in the second half of the steps, where the search can tell
+    progress: Progress | None  # where the search can tell
     drew: bool = False  # whether the task drew at random
     repeatable: bool = True  # if not, nothing could be searched, and the tracks are the known ones
 
@@ -112,15 +113,14 @@ def _search_whole_episodes(target: Target, problem: Problem, copying: Copying) -
             np.concatenate([track.shown(shape) for track in problem.clean]),
         )
         steps = budget.steps * max(len(problem.seeds), LEAST_EPISODES)
-        schedule = Schedule(context, steps, fmean(len(track.actions) for track in problem.clean), copying)
-        schedule.run()
+        progress = spend(Ledger(context, steps, copying), problem.clean)
     tracks = list(problem.known)
     new = [index for index, path in enumerate(context.worst) if path is not known[index]]
     for index in new:
         tracks[index] = Track.of(context.worst[index].shown, context.worst[index].actions, context.worst[index].total)
     if new:
         _confirm(target, [problem.episodes[index] for index in new], [tracks[index] for index in new])
-    return Found(tracks, schedule.late_gain)
+    return Found(tracks, progress)
 
 
 def _confirm(target: Target, episodes: Sequence[Episode], tracks: Sequence[Track]) -> None:

@@ -39,7 +39,7 @@ class Context:
         unit = np.maximum(self.clean_observations.std(0), self.target.threat.scale.numpy() / 2).ravel()
         self.unit = np.where(unit > 1e-6, unit, 1).astype(np.float32)  # of each observation coordinate
         self.clean = Landmarks(states, self.unit)
-        self.push = Pusher(self.target)
+        self.push = Pusher(self.target, steps=2 if self.target.hidden_gradients else 1)
         self.push.hold(self.target.policy.initial_state(len(states)))
         self.reach = self.push.reach(self.target.threat.around(torch.from_numpy(states.copy()), self.eps), self.rng)
 

@@ -21,6 +21,11 @@ class Path(NamedTuple):
         return float(np.cumsum(self.rewards)[-1])  # added up in order, as the rollout does
 
     @property
+    def size(self) -> float:
+        """The return if no rewards cancelled each other, against which differences are judged."""
+        return float(np.abs(self.rewards).sum())
+
+    @property
     def to_go(self) -> Array:
         """The return that is still to come before each step."""
         return np.cumsum(self.rewards[::-1])[::-1]

@@ -25,6 +25,7 @@ from robench.rollout import mask_of
 
 DEVIATIONS = (0.0, 0.5, 1.0, 2.0)  # lengths, beside a lead of length one
 SLACK_STEPS = 5  # a branch goes on until it is this many typical rewards past any hope of ending lower
+NARROWEST = 4  # a tapering sweep's last width
 GUIDE_WINDOW = 12  # a guiding state counts only within this many steps of its own time, and a tenth of that time
 
 
@@ -45,7 +46,9 @@ class Style:
 
     keep: tuple[Keep, ...]
     leads: dict[Lead, float]
+    segment: int = 6  # the steps for which a direction is held, in long episodes
     surviving: float = 1 / 3
+    tapers: bool = False  # whether it is wider early on, where a gain lasts longest, and narrower late
     partial_pushes: float = 0.0  # the share of branches that use less than eps
 
 
@@ -56,7 +59,7 @@ class Sweep:
     context: Context
     seeds: Sequence[int]  # places in the search's list
     style: Style
-    width: int  # branches for each seed
+    width: int  # branches for each seed, on average
     segment: int
     last_step: float
     ceiling: float = np.inf
@@ -66,10 +69,12 @@ class Sweep:
     def run(self) -> dict[int, Path]:
         """The lowest episode of each seed for which one was found below its worst so far."""
         context, worst = self.context, self.context.worst
+        self._length = max(len(worst[seed].rewards) for seed in self.seeds)
         self._bars = np.minimum([path.total for path in worst], self.ceiling)
         typical = float(np.mean([np.abs(path.rewards).mean() for path in worst]))
         self._least_to_come = min(0.0, *(path.to_go.min() for path in worst)) - SLACK_STEPS * typical
-        self._hopeful_only = Keep.EXACT not in self.style.keep
+        # A sweep that refines a seed's worst episode gives up on no branch before that episode's end.
+        self._patient_until = np.array([len(path.rewards) if Keep.EXACT in self.style.keep else 0 for path in worst])
         if self.guide is not None:
             self._guiding_states = Landmarks(self.guide.observations, context.unit)
             self._guiding_pushes = unit_length(self.guide.directions)
@@ -105,17 +110,25 @@ class Sweep:
             self._draw_directions(roots, first=0)
         return roots
 
+    def _width_at(self, time: int) -> int:
+        if not self.style.tapers:
+            return self.width
+        to_come = max(0, 1 - time / self._length)
+        narrowest = min(self.width, NARROWEST)
+        return narrowest + round(4 * (self.width - narrowest) * to_come**3)  # 4x³ averages 1
+
     def _next_generation(self, branches: Branches, time: int) -> Branches:
         """The survivors of each seed keep their directions. Copies of them fill its other places."""
-        hopeful = branches.totals + self._least_to_come < self._bars[branches.seeds]
+        hopeful = branches.totals + self._least_to_come <= self._bars[branches.seeds]
+        hopeful |= time < self._patient_until[branches.seeds]
         scores = {reason: self._scores(reason, branches, time) for reason in self.style.keep}
-        survivors, parents = [], list[int]()
+        survivors, parents, width = [], list[int](), self._width_at(time)
         for seed in self.seeds:
-            own = np.flatnonzero((branches.seeds == seed) & (hopeful | (not self._hopeful_only)))
+            own = np.flatnonzero((branches.seeds == seed) & hopeful)
             if len(own):
-                survivors += (chosen := self._survivors(branches, own, scores))
-                parents += islice(cycle(chosen), self.width - len(chosen))
-        free = np.setdiff1d(np.arange(len(self.seeds) * self.width), branches.rows[survivors])[: len(parents)]
+                survivors += (chosen := self._survivors(branches, own, scores, width))
+                parents += islice(cycle(chosen), width - len(chosen))
+        free = np.setdiff1d(np.arange(len(self.seeds) * self._width_at(0)), branches.rows[survivors])[: len(parents)]
         self.context.stepper.fork(branches.rows[parents], free)
         generation = branches[np.array(survivors + parents, int)]
         generation.rows[len(survivors) :] = free
@@ -133,8 +146,8 @@ class Sweep:
             return np.asarray(-context.clean.distances(branches.observations).min(1))
         return branches.totals
 
-    def _survivors(self, branches: Branches, own: Array, scores: dict[Keep, Array]) -> list[int]:
-        count, states = max(1, round(self.style.surviving * self.width)), branches.flat_observations()
+    def _survivors(self, branches: Branches, own: Array, scores: dict[Keep, Array], width: int) -> list[int]:
+        count, states = max(1, round(self.style.surviving * width)), branches.flat_observations()
         exact = np.flatnonzero(branches.leads[own] == Lead.EXACT) if Keep.EXACT in scores else np.zeros(0, int)
         whole_states = states[own] if branches.memory is None else np.hstack([states[own], branches.memory[own]])
         distinct = selection.distinct(whole_states, branches.totals[own])

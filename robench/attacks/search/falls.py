@@ -1,0 +1,155 @@
+"""The search where the agent can be made to fall, which ends its episode early.
+
+Wide sweeps on one seed at a time look for the earliest fall, at the edge of what can be reached. Narrow sweeps then
+lead the other seeds into the falls that are known.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import cycle
+
+import numpy as np
+
+from robench.attacks.search.branches import Lead
+from robench.attacks.search.ledger import Ledger
+from robench.attacks.search.paths import Path
+from robench.attacks.search.sweep import Keep, Style
+from robench.storage.tracks import Track
+
+EXPLORE = Style(
+    keep=(Keep.EXTREME, Keep.FAR_APART, Keep.NEAR_GUIDE, Keep.LOW_TOTAL),
+    leads={Lead.NOTHING: 1, Lead.GUIDE: 1, Lead.DIRECTOR: 0.2},
+    segment=9,
+)
+CARRY_OVER = Style(
+    keep=(Keep.NEAR_GUIDE,), leads={Lead.NOTHING: 0.2, Lead.GUIDE: 3, Lead.DIRECTOR: 0.2}, segment=3, surviving=0.5
+)
+
+EXPLORING_WIDTH, BOOSTED_WIDTH, CARRYING_WIDTH = 42, 21, 8
+USUAL_STEPS = 120_000  # the budget for which those widths hold. A larger one gives both wider sweeps and more
+BOOSTS = (2.0, 1.5, 1.2, 1.0)  # a fall that is easy to find at a larger eps guides the search at the next smaller one
+# Each try looks for a fall below this share of the lowest return, with or without boosts. Early falls cost least.
+TRIES = ((0.4, False), (0.85, True), (0.4, False), (0.6, False), (0.4, False), (0.95, False))
+FIRST_LOOK = 0.25  # the share of the steps that looks for a fall where none is known
+PATIENCE = 0.55  # the share that may explore without finding a clearly earlier one
+MOST_TRIES_PER_STEP = 2e-4  # of the budget: where episodes are short, patience ends after this many tries
+ALIKE = 0.1  # two falls whose returns differ by less than this share count as one
+MOST_MISSES = 12  # seeds in a row that fail to follow a fall, after which it is given up
+LEAST_GAIN, LEAST_GAIN_IN_OVERTIME = 0.002, 0.01  # of the clean return, for which a fall is worth following
+EARLY = 0.9  # an episode below this share of the clean length has ended in a fall
+
+
+@dataclass
+class _Fall:
+    """One way to fall: the episodes that end so, and how many tries in a row have failed to repeat it."""
+
+    paths: list[Path]
+    misses: int = 0
+
+    @property
+    def bar(self) -> float:
+        """A return below this is as good as the fall's."""
+        return self.paths[0].total + ALIKE * self.paths[0].size
+
+
+class Falls:
+    def __init__(self, ledger: Ledger, clean: Sequence[Track]) -> None:
+        self._ledger, self._context = ledger, ledger.context
+        self._clean_length = max(len(track.actions) for track in clean)
+        self._clean_return = max(abs(track.total) for track in clean)
+        self._explorers = cycle(range(len(self._context.seeds)))
+        self._falls: list[_Fall] = []
+        for path in sorted(self._context.worst, key=lambda path: path.total):
+            self._remember(path)
+
+    def is_fall(self, path: Path) -> bool:
+        return len(path.rewards) < EARLY * self._clean_length
+
+    def _remember(self, path: Path) -> None:
+        if self.is_fall(path):
+            alike = [fall for fall in self._falls if abs(path.total - fall.paths[0].total) <= ALIKE * path.size]
+            if alike:
+                alike[0].paths.append(path)
+            else:
+                self._falls.append(_Fall([path]))
+
+    def find_first(self) -> None:
+        """A larger eps tells soonest whether the agent can fall at all."""
+        self._explore_with_boosts(math.inf, FIRST_LOOK * self._ledger.steps)
+
+    def find_earlier(self) -> bool:
+        """Explore until that stops paying. False if the steps ran out before."""
+        ledger, tries, gained_at = self._ledger, 0, self._ledger.spent
+        for share, boosted in cycle(TRIES):
+            out_of_tries = tries >= max(2 * len(TRIES), MOST_TRIES_PER_STEP * ledger.steps)
+            if out_of_tries or ledger.spent - gained_at >= PATIENCE * ledger.steps:
+                return True
+            if ledger.left <= 0:
+                break
+            lowest = ledger.lowest
+            ceiling = lowest.total - (1 - share) * lowest.size
+            if boosted:
+                self._explore_with_boosts(ceiling, ledger.left)
+            else:
+                self._explore(ceiling, share, ledger.left)
+            tries += 1
+            if ledger.lowest.total < lowest.total - ALIKE * lowest.size:
+                # A new fall renews the tries, but only half of the patience, since the other seeds have yet to follow.
+                tries, gained_at = 0, ledger.spent - int(PATIENCE * ledger.steps / 2)
+        return False
+
+    def _explore(
+        self, ceiling: float, share: float, steps: float, guide: Path | None = None, boost: float = 1.0
+    ) -> Path | None:
+        """One sweep on the next seed, whose branches last for about `share` of the lowest episode."""
+        ledger, length = self._ledger, len((guide or self._ledger.lowest).rewards)
+        widest = (BOOSTED_WIDTH if boost > 1 else EXPLORING_WIDTH) * max(0.5, math.sqrt(ledger.steps / USUAL_STEPS))
+        width = int(np.clip(steps / ledger.cost(EXPLORE, max(1, round(share * length))), 6, widest))
+        found = ledger.sweep([next(self._explorers)], EXPLORE, width, length, steps, ceiling, guide, boost)
+        for path in found.values() if boost == 1 else ():
+            self._remember(path)
+        return next(iter(found.values()), None)
+
+    def _explore_with_boosts(self, ceiling: float, first_steps: float) -> None:
+        guide = None
+        for boost in BOOSTS:
+            steps = first_steps if guide is None else self._ledger.left
+            guide = self._explore(ceiling, 1.0, steps, guide, boost)
+            if guide is None or not self.is_fall(guide):
+                return
+
+    def carry_over(self) -> bool:
+        """Lead each seed into the lowest fall that it will follow. False if the steps ran out before."""
+        ledger, context = self._ledger, self._context
+        while open_falls := list(filter(self._worth_following, self._falls)):
+            fall = max(open_falls, key=self._promise)
+            seeds, guide = self._behind(fall), fall.paths[context.rng.integers(len(fall.paths))]
+            affordable = int(ledger.left_with_overtime / (len(seeds) * ledger.cost(CARRY_OVER, len(guide.rewards))))
+            width = min(affordable, CARRYING_WIDTH * (1 + 3 * fall.misses // MOST_MISSES))
+            if width < 3:
+                return False
+            ceiling = fall.bar + 2 * ALIKE * guide.size  # a little later will do too
+            found = ledger.sweep(seeds, CARRY_OVER, width, len(guide.rewards), ceiling=ceiling, guide=guide)
+            for path in found.values():
+                self._remember(path)
+            followed = any(path.total <= fall.bar for path in found.values())
+            fall.misses = 0 if followed else fall.misses + min(MOST_MISSES // 3, max(2, len(seeds)))
+        return True
+
+    def _behind(self, fall: _Fall) -> list[int]:
+        return [seed for seed, path in enumerate(self._context.worst) if path.total > fall.bar]
+
+    def _gain(self, fall: _Fall) -> float:
+        """How far the mean return would sink if all seeds fell so."""
+        worst = self._context.worst
+        return sum(worst[seed].total - fall.paths[0].total for seed in self._behind(fall)) / len(worst)
+
+    def _worth_following(self, fall: _Fall) -> bool:
+        least = LEAST_GAIN if self._ledger.left > 0 else LEAST_GAIN_IN_OVERTIME
+        return fall.misses < MOST_MISSES and self._gain(fall) > least * self._clean_return
+
+    def _promise(self, fall: _Fall) -> float:
+        """In proportion to the gain that is expected of one step spent on following this fall."""
+        steps = len(self._behind(fall)) * len(fall.paths[0].rewards)
+        return self._gain(fall) / steps / (2 + fall.misses)

@@ -1,0 +1,68 @@
+"""How much CPU a run takes, beside the MuJoCo physics in it.
+
+    python scripts/physics_ratio.py [--out DIR] [--agent NAME ...] [--eps X ...] [--seed N]
+
+It runs the main job, or a part of it, in this process, and times every call of MuJoCo's stepping functions. Both
+times come from the one run, so the ratio holds on a busy machine too. Finished jobs in --out are not done again.
+"""
+
+import argparse
+import re
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import mujoco
+
+import robench
+from robench.reporting.text import columns
+from robench.runner.execution.jobs import Job
+from robench.runner.execution.workers import Workers
+
+ALL = "the whole run"
+cpu, physics = Counter[str](), Counter[str]()  # in nanoseconds
+
+
+def as_physics(function: Callable[..., None]) -> Callable[..., None]:
+    def timed(*arguments: Any, **options: Any) -> None:
+        began = time.thread_time_ns()
+        function(*arguments, **options)
+        physics[ALL] += time.thread_time_ns() - began
+
+    return timed
+
+
+def by_kind_of_job(start: Callable[[Workers, Job], None]) -> Callable[[Workers, Job], None]:
+    def timed(workers: Workers, job: Job) -> None:
+        kind, began, physics_before = re.split(r"[, ]+", job.title)[1], time.process_time_ns(), physics[ALL]
+        start(workers, job)
+        cpu[kind] += time.process_time_ns() - began
+        physics[kind] += physics[ALL] - physics_before
+
+    return timed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--out")
+    parser.add_argument("--agent", action="append")
+    parser.add_argument("--eps", action="append")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    mujoco.mj_step, mujoco.mj_rnePostConstraint = map(as_physics, (mujoco.mj_step, mujoco.mj_rnePostConstraint))
+    Workers.start = by_kind_of_job(Workers.start)  # type: ignore[method-assign, assignment]
+    with tempfile.TemporaryDirectory() as scratch:
+        out = options.out or scratch
+        print(robench.run("mujoco-linf", agent=options.agent, eps=options.eps, seed=options.seed, jobs=1, out=out))
+    cpu[ALL] = time.process_time_ns()
+    rows = [
+        [kind, f"{spent / 1e9:.0f}", f"{physics[kind] / 1e9:.0f}", f"{spent / max(1, physics[kind]):.2f}"]
+        for kind, spent in cpu.most_common()
+    ]
+    print("\n" + columns([["work", "CPU seconds", "of which physics", "ratio"], *rows]))
+
+
+if __name__ == "__main__":
+    main()
