@@ -21,12 +21,16 @@ RolloutSize = Annotated[int, Field(ge=16, le=10**6)]
 class Poison(Spec):
     """A `fraction` of each batch's rewards r become -`delta` × r (`flip`), or -`delta` × a normal draw (`random`).
 
+    `fold` leaves the least of the chosen rewards as it is, and turns the others' lead over it into `delta` times that
+    lag. `evasive` moves each the harmful way, as far as the screen lets it. The `best` place is the steps with the
+    highest rewards, and the `influential` one those whose rewards sway the update most.
+
     An `adaptive` attacker knows the defence, and picks the delta up to `delta` that harms each update most.
     """
 
     fraction: Minority = 0.0
-    rewards: Literal["flip", "random"] = "flip"
-    place: Literal["first", "episodes", "scattered"] = "first"
+    rewards: Literal["flip", "random", "fold", "evasive"] = "flip"
+    place: Literal["first", "episodes", "scattered", "best", "influential"] = "first"
     delta: Positive = 64.0
     adaptive: bool = False
 
@@ -49,6 +53,14 @@ class Sever(Spec):
     neighbours: Annotated[int, Field(ge=0, le=1000)] = 0
     trigger: Positive | None = None
     solver: Literal["mean", "released"] | None = None
+
+
+class Screen(Spec):
+    """A regression on the `trusted` share of the steps replaces rewards over `threshold` robust sd away from it."""
+
+    trusted: Annotated[float, Field(ge=0.5, le=1)] = 0.6
+    threshold: Annotated[float, Field(ge=1)] = 8.0
+    random_features: Annotated[int, Field(ge=0, le=1024)] = 48
 
 
 class TRPORecipe(Recipe):
@@ -74,6 +86,7 @@ class TRPORecipe(Recipe):
     weight_decay: Weight = 1e-3
     scaling: Literal["std", "huber"] | None = None  # by default huber with a filter, and std without
     sever: Sever | None = None
+    screen: Screen | None = None
     poison: Poison = Poison()
 
     @property
@@ -82,6 +95,13 @@ class TRPORecipe(Recipe):
 
     @property
     def method(self) -> str:
+        if self.screen:
+            return "trpo-screened"
         if self.sever:
             return "trpo-sever"
         return "trpo-huber" if self.robust_scaling else "trpo"
+
+    @property
+    def regresses_rewards(self) -> bool:
+        """Whether the learner or the attacker runs a screen."""
+        return self.screen is not None or self.poison.rewards == "evasive"

@@ -1,5 +1,6 @@
 import copy
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -132,6 +133,28 @@ def test_the_filter_drops_planted_outliers(settings, dropped):
     assert direction[0] == pytest.approx(1, abs=0.15)
 
 
+def test_the_released_solver_equals_the_same_filter_with_dense_matrices():
+    gradients, targets = (part.double() for part in planted(range(500, 520)))
+    rows = torch.arange(2000)
+    for _ in range(2):
+        own, goals = gradients[rows], targets[rows]
+        expected = torch.linalg.solve(own.T @ own + 0.1 * torch.eye(10), own.T @ goals / len(rows))
+        pulls = own * (own @ expected - goals)[:, None]
+        pulls -= pulls.mean(0)
+        scores = (pulls @ torch.linalg.svd(pulls, full_matrices=False).Vh[0]).square()
+        rows = rows[scores.argsort()[:-10]]
+    settings = Sever(solver="released", rounds=2)
+    kept, direction = sever(Matrix(gradients), targets, torch.zeros(2000), settings, damping=0.1)
+    assert kept.nonzero().flatten().tolist() == sorted(rows.tolist())
+    torch.testing.assert_close(direction, expected, rtol=1e-3, atol=1e-7)
+
+
+def test_the_halving_line_search_takes_a_step_past_the_kl_limit():
+    settings = {"learn_std": True, "max_kl": 0.5, "damping": 1e-3, "gamma": 0.0}
+    strict, released = (trainer(1, line_search=kind, **settings).metrics()["kl"] for kind in ("kl", "halving"))
+    assert strict <= 0.5 < released
+
+
 def test_the_filter_that_stops_keeps_a_clean_batch_whole():
     gradients, targets = planted([])
     assert sever(Matrix(gradients), targets, torch.zeros(2000), Sever(standout=1000), 0.01).kept.all()
@@ -145,8 +168,9 @@ def test_a_trigger_leaves_clean_batches_to_plain_trpo_and_fires_on_poison():
 def test_each_kind_of_poison():
     rewards, segments = np.full(1000, 2.0), np.arange(1000) // 10
 
-    def poison(progress=None, **settings):
-        return poisoned(rewards, segments, Poison(fraction=0.1, **settings), np.random.default_rng(0), progress)
+    def poison(gain=None, **settings):
+        victim = SimpleNamespace(gain=gain)
+        return poisoned(rewards, segments, Poison(fraction=0.1, **settings), np.random.default_rng(0), victim)
 
     assert poison().rewards.tolist() == [-128] * 100 + [2] * 900
     assert poison(rewards="random").rewards[:100].std() == pytest.approx(64, rel=0.2)

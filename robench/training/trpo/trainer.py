@@ -20,14 +20,17 @@ from robench.nn.natural import TanhNetwork
 from robench.nn.networks import Normalise, describe_layers
 from robench.policies import ContinuousPolicy, DiscretePolicy, Policy
 from robench.progress import warn
-from robench.specs.trpo import TRPORecipe
+from robench.specs.trpo import Screen, TRPORecipe
 from robench.training import memory
 from robench.training.trainer import as_arrays, copy_into, open_collector
 from robench.training.trpo.poison import poisoned
+from robench.training.trpo.screen import feature_count, step_features
 from robench.training.trpo.update import Batch, Update, Values
+from robench.training.trpo.victim import BatchVictim
 from robench.zoo import Agent
 
 CLIP = 5.0  # of normalised inputs
+STEPS_PER_FEATURE = 5  # with fewer, a screen could fit the poison too
 FORBIDDEN = -1e4  # a logit whose action is never drawn
 
 
@@ -57,6 +60,8 @@ class TRPO:
         else:
             raise InputError(f"TRPO needs flat observations, and flat Box or Discrete actions, unlike {recipe.env}")
         _check_memory(recipe, shape[0], self.actions)
+        if recipe.regresses_rewards:
+            _check_screen(recipe, feature_count(shape[0], self.actions, recipe.screen or Screen()))
 
         self.network = TanhNetwork([*shape, *recipe.hidden, self.actions], learned_stds)
         self.vector = self.network.fresh(generator, recipe.log_std).to(self.device)  # the policy's weights
@@ -71,6 +76,10 @@ class TRPO:
         self.collector = open_collector(recipe, recipe.envs, self.rng, shape)
 
     def advance(self) -> None:
+        self._learn(*self.gather())
+
+    def gather(self) -> tuple[Update, Array]:
+        """Collect a batch. Returns what follows from it for any rewards, and its true rewards."""
         recipe, columns = self.recipe, self._collect()
         if not all(np.isfinite(column).all() for column in columns.values()):
             raise RunError(
@@ -89,12 +98,12 @@ class TRPO:
             values=self.values(states),
             next_values=self.values(self._states(columns["next_observations"])) * ~columns["terminated"],
             stops=columns["ended"],
+            features=self._features(columns) if recipe.regresses_rewards else np.empty((len(states), 0)),
         )
-        update = Update(recipe, self.network, self.distribution, self.vector, batch)
-        self._learn(update, columns["rewards"].astype(float))
         if not first_batch:
             self.inputs.add(columns["observations"])
         self.step += len(states)
+        return Update(recipe, self.network, self.distribution, self.vector, batch), columns["rewards"].astype(float)
 
     def _collect(self) -> dict[str, Array]:
         """Columns whose rows run environment after environment. On a few rows NumPy acts faster than torch."""
@@ -127,28 +136,31 @@ class TRPO:
         self.latest = {"true_return": float(np.mean(returns))} if returns else {}
         return as_batch(rounds)
 
-    def _learn(self, update: Update, true_rewards: Array) -> None:
-        def true_gain(rewards: Array) -> float:
-            """What a step taken on `rewards` would gain by the true ones. An adaptive attacker minimises this."""
-            true_advantages = update.advantages(true_rewards, self.recipe.gae_lambda)
-            _, step = update.full_step(update.defended(rewards))
-            return float((true_advantages - true_advantages.mean()) @ update.scores.times(step).cpu().numpy())
+    def _features(self, columns: Mapping[str, Array]) -> Array:
+        """What a screen regresses the rewards on. A reward follows from the action as the task got it."""
+        if isinstance(self.space, gym.spaces.Box):
+            sent = columns["actions"].clip(self.space.low, self.space.high)
+        else:
+            sent = columns["actions"][:, None] == np.arange(self.actions)
+        step = columns["observations"], sent, columns["next_observations"], columns["terminated"]
+        return step_features(*step, self.recipe.screen or Screen(), self.recipe.seed)
 
-        batch = update.batch
-        attack = poisoned(true_rewards, batch.segments, self.recipe.poison, self.attacker_rng, true_gain)
+    def _learn(self, update: Update, true_rewards: Array) -> None:
+        batch, victim = update.batch, BatchVictim(update, true_rewards)
+        attack = poisoned(true_rewards, batch.segments, self.recipe.poison, self.attacker_rng, victim)
         defended = update.defended(attack.rewards)
         if defended.huber_failed and not self._warned:
             warn("a Huber fit failed, so the advantages' median and mean distance stand in; see huber_failed")
             self._warned = True
 
         kept = defended.filtered.kept
-        returns = batch.values + update.advantages(attack.rewards, lam=1)
+        returns = batch.values + update.advantages(defended.rewards, lam=1)
         self.values.fit(batch.states[kept], self._tensor(returns).float()[kept], self.rng)
         stepped = update.stepped(defended)
         if stepped:
             self.vector, self.latest["kl"] = stepped
 
-        dropped = ~kept.cpu().numpy()
+        dropped = defended.replaced | ~kept.cpu().numpy()
         self.latest |= {
             "poisoned": int(attack.rows.sum()),
             "dropped": int(dropped.sum()),
@@ -156,7 +168,7 @@ class TRPO:
             "step_taken": int(stepped is not None),
             "huber_failed": int(defended.huber_failed),
         }
-        if attack.rows.any():
+        if attack.delta is not None:
             self.latest["delta"] = attack.delta
 
     def _states(self, observations: Array) -> Tensor:
@@ -244,3 +256,12 @@ def _check_memory(recipe: TRPORecipe, inputs: int, actions: int) -> None:
         memory.check_update(numbers, "value_steps, value_batch_size or value_hidden")
     if recipe.sever:  # an informed filter may assume up to a half, and then a round drops a quarter of the batch
         memory.check_update(recipe.batch_size * 2 * (2 * recipe.sever.neighbours + 1), "batch_size or sever.neighbours")
+
+
+def _check_screen(recipe: TRPORecipe, features: int) -> None:
+    if recipe.batch_size < STEPS_PER_FEATURE * features:
+        raise InputError(
+            f"the screen fits {features} numbers to each batch, which takes {STEPS_PER_FEATURE * features} steps; "
+            "raise batch_size, or lower screen.random_features"
+        )
+    memory.check_update(8 * recipe.batch_size * features, "batch_size or screen.random_features")  # 64-bit copies

@@ -14,6 +14,7 @@ from robench.learning.distributions import Distribution
 from robench.nn.flat import FlatAdam, FlatVector
 from robench.nn.natural import Scores, TanhNetwork, conjugate_gradient
 from robench.specs.trpo import TRPORecipe
+from robench.training.trpo.screen import screened
 from robench.training.trpo.sever import Filtered, sever, suspicious
 
 SHRINK = 0.7  # of the step, each time that the line search backtracks
@@ -21,7 +22,10 @@ ACCEPTED_SHARE = 0.1  # of the gain that the gradient promises
 
 
 class Batch(NamedTuple):
-    """Rows run environment after environment. `barred` is added to the outputs, and shuts out forbidden actions."""
+    """Rows run environment after environment. `barred` is added to the outputs, and shuts out forbidden actions.
+
+    `features` are what a screen regresses the rewards on. Without a screen there are none.
+    """
 
     states: Tensor
     actions: Tensor
@@ -29,6 +33,7 @@ class Batch(NamedTuple):
     values: Array
     next_values: Array
     stops: Array
+    features: Array
 
     @property
     def segments(self) -> Array:
@@ -37,8 +42,10 @@ class Batch(NamedTuple):
 
 
 class Defended(NamedTuple):
-    """A batch's standardised advantages, and what the filter made of them."""
+    """A batch's rewards after the screen, their standardised advantages, and what the filter made of those."""
 
+    rewards: Array
+    replaced: Array
     advantages: Tensor
     filtered: Filtered
     huber_failed: bool
@@ -61,15 +68,19 @@ class Update:
 
     def defended(self, rewards: Array) -> Defended:
         """The advantages of `rewards`, after the recipe's defences."""
-        recipe, raw = self.recipe, self.advantages(rewards, self.recipe.gae_lambda)
-        scaled, failed = standardised(raw, recipe.robust_scaling)
+        recipe, replaced = self.recipe, np.zeros(len(rewards), bool)
+        if recipe.screen:
+            rewards, replaced, *_ = screened(self.batch.features, rewards, recipe.screen)
+        raw = self.advantages(rewards, recipe.gae_lambda)
+        scaled, huber_failed = standardised(raw, recipe.robust_scaling)
         advantages = torch.from_numpy(scaled).to(self.vector)
+        filtered = Filtered(torch.ones_like(advantages, dtype=torch.bool))
         if recipe.sever and suspicious(advantages, recipe.sever):
             segments = torch.from_numpy(self.batch.segments).to(advantages.device)
-            return Defended(advantages, sever(self.scores, advantages, segments, recipe.sever, recipe.damping), failed)
-        if recipe.sever:  # not triggered, so exactly as plain TRPO
+            filtered = sever(self.scores, advantages, segments, recipe.sever, recipe.damping)
+        elif recipe.sever:  # not triggered, so exactly as plain TRPO
             advantages = torch.from_numpy(standardised(raw, robust=False)[0]).to(self.vector)
-        return Defended(advantages, Filtered(torch.ones_like(advantages, dtype=torch.bool)), failed)
+        return Defended(rewards, replaced, advantages, filtered, huber_failed)
 
     def full_step(self, defended: Defended) -> tuple[Tensor, Tensor]:
         """The gradient on the kept samples, and the natural step that a quadratic model puts at the KL limit."""

@@ -1,0 +1,23 @@
+"""A task whose true rewards are rare, which a reward screen takes for poison. rare_reward.toml is its suite."""
+
+import gymnasium as gym
+import numpy as np
+
+
+class Corridor(gym.Env):
+    """Walk from 0 to the goal at 1 within 50 steps. Moving costs a little, and the goal pays 10."""
+
+    observation_space = gym.spaces.Box(-6, 6, (1,))
+    action_space = gym.spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.steps = self.np_random.uniform(-0.1, 0.1), 0
+        return np.array([self.place], np.float32), {}
+
+    def step(self, action):
+        speed = float(action[0])
+        self.place, self.steps = self.place + 0.1 * speed, self.steps + 1
+        arrived = self.place >= 1
+        reward = 10.0 * arrived - 0.01 * speed**2
+        return np.array([self.place], np.float32), reward, arrived, self.steps == 50, {}

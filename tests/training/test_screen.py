@@ -1,0 +1,105 @@
+"""The reward screen, and the poisons that are aimed at it."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+from robench.errors import InputError
+from robench.specs.trpo import Poison, Screen
+from robench.training.trpo.poison import poisoned
+from robench.training.trpo.screen import screened, step_features
+from robench.training.trpo.victim import BatchVictim
+from tests.support import ROOT
+from tests.training.test_trpo import trainer
+
+STEPS = 1500
+
+
+def steps(seed, noise=0.0):
+    """Features, and rewards like a walker's: progress, less the cost of the action."""
+    rng = np.random.default_rng(seed)
+    states, actions = rng.normal(size=(STEPS, 3)), rng.uniform(-1, 1, (STEPS, 2))
+    changes = 0.1 * rng.normal(size=(STEPS, 3))
+    rewards = 1 + 10 * changes[:, 0] - (actions**2).sum(1) + noise * rng.normal(size=STEPS)
+    return step_features(states, actions, states + changes, np.zeros(STEPS), Screen(), seed), rewards
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_minority_of_any_poison_is_replaced_by_the_true_rewards(seed):
+    rng, (features, rewards) = np.random.default_rng([seed, 1]), steps(seed)
+    rows = (rng.permutation(STEPS) if seed % 2 else np.arange(STEPS)) < rng.uniform(0.01, 0.3) * STEPS
+    poison = rng.choice([-1, 1]) * 10 ** rng.uniform(0.5, 6) * (rewards if seed % 4 < 2 else rng.normal(size=STEPS))
+    found = screened(features, np.where(rows, poison, rewards), Screen())
+    assert found.rewards == pytest.approx(rewards, abs=0.01) and found.replaced[rows].mean() > 0.98
+
+
+def test_honest_noise_passes_and_sets_the_tolerance():
+    features, rewards = steps(0, noise=0.5)
+    found = screened(features, rewards, Screen())
+    assert np.array_equal(found.rewards, rewards) and found.tolerance == pytest.approx(8 * 0.5, rel=0.1)
+
+
+@pytest.mark.parametrize("reward", [0.0, 1.0, 0.1, -1e6])
+def test_constant_rewards_pass(reward):
+    assert not screened(steps(0)[0], np.full(STEPS, reward), Screen()).replaced.any()
+
+
+def test_a_regression_learns_the_folded_poison_but_not_the_scattered_one():
+    features, rewards = steps(0)
+
+    def share_explained(**settings):
+        poison = Poison(fraction=0.2, delta=1, **settings)
+        change = poisoned(rewards, np.zeros(STEPS, int), poison, np.random.default_rng(0), None).rewards - rewards
+        return (features @ np.linalg.lstsq(features, change, rcond=None)[0]).var() / change.var()
+
+    assert share_explained(rewards="fold", place="best") > 0.5 > 0.3 > share_explained(place="scattered")
+
+
+def test_influence_is_the_gradient_of_the_true_gain():
+    update, rewards = trainer(gamma=0.9, batch_size=100, hidden=[2], cg_steps=30, damping=1e-3).gather()
+    true_advantages = update.advantages(rewards, 0.97)
+    rises = update.scores.times(update.full_step(update.defended(rewards))[1]).numpy()
+    by_differences = [
+        (update.advantages(rewards + change, 0.97) - true_advantages) @ (rises - rises.mean()) for change in np.eye(100)
+    ]
+    assert BatchVictim(update, rewards).influence() == pytest.approx(by_differences, abs=1e-5)
+
+
+def test_the_evasive_poison_slips_through_the_screen_and_harms_the_update():
+    update, rewards = trainer(screen={}, gamma=0.0, batch_size=1000).gather()
+    victim, poison = BatchVictim(update, rewards), Poison(fraction=0.05, rewards="evasive", place="influential")
+    rewards += np.random.default_rng(0).normal(0, 0.1, len(rewards))  # noise leaves it room
+    attack = poisoned(rewards, update.batch.segments, poison, np.random.default_rng(0), victim)
+    assert attack.rows.sum() == 50 and victim.screen(attack.rewards).replaced[attack.rows].mean() < 0.2
+    assert victim.gain(attack.rewards) < victim.gain(rewards)
+
+
+def test_the_screen_saves_what_scattered_poison_ruins():
+    settings = {"gamma": 0.0, "log_std": -1, "max_kl": 0.03, "value_steps": 5}
+    poison = {"poison": {"fraction": 0.05, "place": "scattered"}}
+    clean, ruined, saved = (
+        trainer(8, **settings, **more).metrics()["true_return"] for more in ({}, poison, poison | {"screen": {}})
+    )
+    assert clean - ruined > 1 and clean - saved < (clean - ruined) / 3
+
+
+def test_the_screen_erases_a_rare_true_reward(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    update, rewards = trainer(env="rare_reward:Corridor", screen={}, batch_size=4000).gather()
+    assert rewards.max() > 9 and update.defended(rewards).rewards.max() < 0.1
+
+
+def test_discrete_actions_are_screened_and_a_restored_trainer_goes_on_to_the_same_weights():
+    settings = {"env": "CartPole-v1", "screen": {}, "poison": {"fraction": 0.02, "place": "scattered"}}
+    whole, resumed = trainer(1, **settings), trainer(**settings)
+    resumed.restore(copy.deepcopy(whole.state()))
+    whole.advance(), resumed.advance()
+    assert torch.equal(whole.vector, resumed.vector)
+    assert [whole.metrics()[name] for name in ("poisoned", "dropped", "caught")] == [10, 10, 10]
+
+
+def test_a_batch_too_small_for_the_screen_is_refused():
+    with pytest.raises(InputError, match="raise batch_size"):
+        trainer(screen={}, batch_size=100)
