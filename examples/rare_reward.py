@@ -1,21 +1,23 @@
 """A task whose true rewards are rare, which a reward screen takes for poison. rare_reward.toml is its suite."""
 
+from typing import Any
+
 import gymnasium as gym
 import numpy as np
 
 
-class Corridor(gym.Env):
+class Corridor(gym.Env[Any, Any]):
     """Walk from 0 to the goal at 1 within 50 steps. Moving costs a little, and the goal pays 10."""
 
     observation_space = gym.spaces.Box(-6, 6, (1,))
     action_space = gym.spaces.Box(-1, 1, (1,))
 
-    def reset(self, *, seed=None, options=None):
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         self.place, self.steps = self.np_random.uniform(-0.1, 0.1), 0
         return np.array([self.place], np.float32), {}
 
-    def step(self, action):
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         speed = float(action[0])
         self.place, self.steps = self.place + 0.1 * speed, self.steps + 1
         arrived = self.place >= 1

@@ -4,6 +4,7 @@
 
 The zoo's TRPO Hopper collects batches of 5,000 steps. The table gives the mean share of the clean update's gain that
 the poisoned update keeps, by the true rewards. At 1 the poison does nothing, and below 0 the agent learns backwards.
+In the last column every honest reward has noise of sd 1, and the clean update learns from that noise too.
 """
 
 from statistics import fmean
@@ -17,7 +18,7 @@ from robench.nn import compute
 from robench.reporting.text import markdown_table
 from robench.specs.card import zoo_folders
 from robench.specs.poison import load_poison_suite
-from robench.specs.trpo import Poison, Screen
+from robench.specs.trpo import Poison, Screen, TRPORecipe
 from robench.training.registry import load_recipe
 from robench.training.trpo import TRPO
 from robench.training.trpo.poison import poisoned
@@ -47,6 +48,7 @@ def kept_share(update: Update, rewards: Array, noise: float, screen: Screen | No
 
 def main() -> None:
     recipe, _ = load_recipe(AGENT, {"batch_size": 5000, "screen": {}})
+    assert isinstance(recipe, TRPORecipe)
     trainer = TRPO(recipe, torch.device("cpu"), zoo.load(zoo_folders()[AGENT]))
     for _ in range(2):  # a stored agent has no value function, so these batches fit one
         trainer.advance()

@@ -6,12 +6,13 @@ from pydantic import Field, model_validator
 
 from robench.errors import InputError, unknown
 from robench.specs.base import FORMAT_VERSION, Spec, overlay, validate
+from robench.specs.recipe import RolloutSize
 from robench.specs.suite import MAX_EPISODES, MAX_EPS_VALUES, Span, read_suite
-from robench.specs.trpo import Minority, Poison, RolloutSize, TRPORecipe
+from robench.specs.trpo import Minority, Poison, TRPORecipe
 from robench.storage import files
 
 KEYS_SET_BY_THE_SUITE = {"env", "seed", "steps", "batch_size", "poison", "pretrained"}
-RESERVED_NAMES = {"none", "worst", "combined"}  # rows that the tables add themselves
+RESERVED_NAMES = {"none", "worst", "combined", "published", "search"}  # rows with a meaning of their own in tables
 MAX_ENTRIES = 100  # tasks, agents, poisons or budgets
 MAX_RUNS = 10_000
 MAX_ROWS = 10_000_000  # of episodes.csv, and of learning_curves.csv
@@ -85,8 +86,8 @@ class PoisonSuite(Spec):
     def _consistent(self) -> "PoisonSuite":
         if taken := self.poisons.keys() & RESERVED_NAMES:
             raise ValueError(f"the tables use the name {taken.pop()!r} themselves; rename that poison")
-        if marked := [name for name in self.poisons if "@" in name]:
-            raise ValueError(f"@ marks an attack that is borrowed from another run; rename the poison {marked[0]!r}")
+        if marked := [name for name in self.poisons if "@" in name or name.startswith("standard/")]:
+            raise ValueError(f"@ and standard/ mark attacks of other runs and budgets; rename the poison {marked[0]!r}")
         for settings in (self.settings, *self.agents.values(), *(task.settings for task in self.tasks)):
             if fixed := settings.keys() & KEYS_SET_BY_THE_SUITE:
                 raise ValueError(f"the suite and its budget decide the recipe key {fixed.pop()!r}; remove it")
@@ -107,7 +108,9 @@ class PoisonSuite(Spec):
 
 
 def is_poison(name: files.StrPath) -> bool:
-    return read_suite(name)[0].get("kind") == "poison"
+    """Only a poison suite has `agents`, so one whose `kind` is missing or misspelt is told so when it is loaded."""
+    content, _ = read_suite(name)
+    return content.get("kind") == "poison" or "agents" in content
 
 
 def load_poison_suite(name: files.StrPath) -> PoisonSuite:

@@ -19,6 +19,7 @@ Period = Annotated[int, Field(ge=1, le=MAX_STEPS)]
 Iterations = Annotated[int, Field(ge=1, le=1000)]  # of a solver or an attack, within one update
 UpdateCount = Annotated[int, Field(ge=1, le=100_000)]
 BatchSize = Annotated[int, Field(ge=1, le=65_536)]
+RolloutSize = Annotated[int, Field(ge=16, le=10**6)]  # the steps of an on-policy batch
 BufferSize = Annotated[int, Field(ge=1000, le=10**8)]
 EnvCount = Annotated[int, Field(ge=1, le=256)]
 ReturnLength = Annotated[int, Field(ge=1, le=100)]

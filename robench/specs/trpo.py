@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from robench.specs.base import Fraction, Positive, Spec, Weight
-from robench.specs.recipe import BatchSize, EnvCount, Iterations, Recipe, UpdateCount, Widths
+from robench.specs.recipe import BatchSize, EnvCount, Iterations, Recipe, RolloutSize, UpdateCount, Widths
 
 
 def _minority(fraction: float) -> float:
@@ -15,7 +15,6 @@ def _minority(fraction: float) -> float:
 
 
 Minority = Annotated[Weight, AfterValidator(_minority)]
-RolloutSize = Annotated[int, Field(ge=16, le=10**6)]
 
 
 class Poison(Spec):

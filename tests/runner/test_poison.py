@@ -1,10 +1,13 @@
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
 import robench
+from robench.storage import records
+from robench.storage.records import BEST_PUBLISHED, BORROWED, CLEAN, COMBINED, INCLUDED, SEARCH, WORST
 from tests.support import TRACK
 
 SUITE = f"""
@@ -36,6 +39,11 @@ def test_the_filter_saves_what_the_poison_ruins(suite):
     assert len(pd.read_csv("run/learning_curves.csv")) == 2 * 2 * 2 * 8
     assert robench.check("run", "run").passed and str(robench.report("run")) == str(results)
 
+    # An attacker cannot choose among training runs: the lowest mean counts, even where another cell has a lower seed.
+    run, made_up = records.load(Path("run")), {(CLEAN, 0): 1, (CLEAN, 1): 9, ("flip", 0): 5, ("flip", 1): 2}
+    rows = [row._replace(total_reward=made_up[row.attack, row.train_seed]) for row in run.episodes]
+    assert replace(run, episodes=rows).combined(run.manifest.agents[0], 0.04) == [5, 2]
+
     episodes = pd.read_csv("run/episodes.csv")
     shutil.copytree("run", "worse")
     episodes.assign(**{"return": episodes["return"] * (0.1 + 0.3 * episodes.train_seed)}).to_csv("worse/episodes.csv")
@@ -62,8 +70,8 @@ def test_bad_options_are_refused(suite, refused, words, cause):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        *((f"poisons.{name} = {{}}", "rename") for name in ("none", "worst", "combined")),
-        ('poisons."a@b" = {}', "rename"),
+        *((f'poisons."{name}" = {{}}', "rename") for name in (CLEAN, WORST, COMBINED, BEST_PUBLISHED, SEARCH)),
+        *((f'poisons."{name}" = {{}}', "rename") for name in (f"a{BORROWED}b", f"{INCLUDED}flip")),
         ("budgets.big = { episodes = 1, train_seeds = 1, batches = 1, batch_size = 1e9, fractions = [0] }", "1000000"),
     ],
 )
@@ -75,6 +83,8 @@ def test_bad_suites_are_refused(suite, refused, text, cause):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
+        ('kind = "poison"', 'kind = "Poison"', "should be 'poison'"),
+        ('kind = "poison"', "", "'kind' is missing"),
         ("batches = 8", "batches = 1_000_000", "100000"),
         ("train_seeds = 2, batches = 8", "train_seeds = 100, batches = 100_000", "a table would have"),
         ("2, batches = 8, batch_size = 500, fractions = [0, 0.04]", "100, batches = 8, batch_size = 500, "
@@ -82,6 +92,6 @@ def test_bad_suites_are_refused(suite, refused, text, cause):
         ("{ hidden = [8]", "{ hidden = [8192, 8192, 8192, 8192]", "weights"),
     ],
 )  # fmt: skip
-def test_a_grid_that_is_too_large_is_refused(suite, refused, old, new, cause):
+def test_a_wrong_kind_or_a_grid_that_is_too_large_is_refused(suite, refused, old, new, cause):
     Path(suite).write_text(SUITE.replace(old, new))
     assert cause in refused("run", "--suite", suite)
