@@ -1,1 +1,1 @@
-"""Collection, replay buffers and advantages, which trainers and learned attacks share."""
+"""Collection, replay buffers, advantages and PPO, which trainers and learned attacks share."""

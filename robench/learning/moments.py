@@ -1,4 +1,4 @@
-"""The running mean and variance that normalise a policy's inputs."""
+"""The running mean and variance that normalise a policy's inputs, or its rewards."""
 
 import numpy as np
 
@@ -14,9 +14,12 @@ class RunningMoments:
     def add(self, rows: Array) -> None:
         share = len(rows) / (self.seen + len(rows))
         shift = rows.mean(0, dtype=float) - self.mean
-        self.variance[:] = (1 - share) * (self.variance + share * shift**2) + share * rows.var(0, dtype=float)
+        self.variance[...] = (1 - share) * (self.variance + share * shift**2) + share * rows.var(0, dtype=float)
         self.mean += share * shift
         self.seen += len(rows)
+
+    def arrays(self) -> dict[str, Array]:
+        return {"seen": self.seen, "mean": self.mean, "variance": self.variance}
 
     @property
     def std(self) -> Array:

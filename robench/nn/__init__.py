@@ -4,7 +4,7 @@ Five modules compute gradients by hand, with the kernels in `products`. `make be
 
 - `pullbacks`: at a network's inputs, for attacks.
 - `flat`: at a ReLU network's weights, for DDPG and the learned attacks.
-- `natural`: Jacobian and Fisher products of a tanh network, for TRPO.
+- `natural`: Jacobian and Fisher products of a tanh network, for TRPO and PPO.
 - `crown_ibp`: through IBP and CROWN-IBP, for robust training.
 - `convolution`: through convolutions whose windows do not overlap.
 """

@@ -41,7 +41,9 @@ def _orders(planes: int, down: int, tall: int, across: int) -> tuple[Order, Orde
 
 def _tiles(size: Sequence[int], weight: Tensor, stride: Sequence[int], padding: Sequence[int]) -> bool:
     """Whether the windows cover an input of `size` exactly once, and NumPy can be used on it."""
-    if torch.jit.is_tracing() or len(size) != 4 or size[0] == 0 or any(padding) or not weight.is_cpu:
+    if torch.jit.is_tracing():  # type: ignore[attr-defined]
+        return False
+    if len(size) != 4 or size[0] == 0 or any(padding) or not weight.is_cpu:
         return False
     return tuple(stride) == weight.shape[2:] and size[2] % stride[0] == size[3] % stride[1] == 0
 

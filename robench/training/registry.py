@@ -6,7 +6,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from robench import zoo
+from robench import plugins, zoo
 from robench.errors import InputError, unknown
 from robench.nn import compute
 from robench.progress import warn
@@ -17,9 +17,11 @@ from robench.storage import files
 from robench.training.ddpg import DDPG
 from robench.training.dqn import DQN
 from robench.training.loop import Session
+from robench.training.ppo import PPO
+from robench.training.trainer import Trainer
 from robench.training.trpo import TRPO
 
-TRAINERS: dict[str, Any] = {"sa-ddpg": DDPG, "sa-dqn": DQN, "trpo": TRPO}
+TRAINERS: dict[str, Any] = {"sa-ddpg": DDPG, "sa-dqn": DQN, "trpo": TRPO, "ppo": PPO}
 
 
 def _find_recipe(name: files.StrPath) -> Path:
@@ -37,16 +39,32 @@ def _nested(dotted_key: str, value: Any) -> dict[str, Any]:
     return {key: _nested(rest, value) if dot else value}
 
 
+def _trainer_type(name: object, source: object) -> Any:
+    """A built-in trainer by its name, or a user's own by `package.module:Class`."""
+    if name is None:
+        raise InputError(f"{source}: the key 'trainer' is missing; add it, as one of: {', '.join(sorted(TRAINERS))}")
+    if not plugins.is_reference(str(name)):
+        if str(name) not in TRAINERS:
+            raise InputError(f"{source}: {unknown('trainer', name, TRAINERS)}, or give package.module:Class")
+        return TRAINERS[str(name)]
+    found = plugins.resolve(str(name))
+    recipe_type = getattr(found, "recipe_type", None)
+    if not (isinstance(recipe_type, type) and issubclass(recipe_type, Recipe)):
+        raise InputError(f"{source}: {name} needs a recipe_type, which is robench.specs.recipe.Recipe or a subclass")
+    methods = [method for method, member in vars(Trainer).items() if callable(member) and not method.startswith("_")]
+    if missing := [method for method in methods if not hasattr(found, method)]:
+        raise InputError(f"{source}: {name} lacks {', '.join(missing)}; see robench.training.trainer.Trainer")
+    return found
+
+
 def load_recipe(name: files.StrPath, changes: Mapping[str, Any]) -> tuple[Recipe, Path]:
     """A recipe and its file, from a path or a zoo name, with `changes` by dotted key laid over it."""
     path = _find_recipe(name)
     content = read_toml(path)
     for key, value in changes.items():
         content = overlay(content, _nested(key, value))
-    if str(content.get("trainer")) not in TRAINERS:
-        raise InputError(f"{path}: {unknown('trainer', content.get('trainer'), TRAINERS)}")
     source = f"{path} with --set" if changes else path
-    return validate(TRAINERS[content["trainer"]].recipe_type, content, source), path
+    return validate(_trainer_type(content.get("trainer"), source).recipe_type, content, source), path
 
 
 def _seen_from(out: Path, agent: Path) -> str:
@@ -72,9 +90,10 @@ def train(name: files.StrPath, out: Path, changes: Mapping[str, Any], device: st
         recipe = recipe.model_copy(update={"pretrained": _seen_from(out, folder)})
     if getattr(recipe, "warmup_steps", 0) > recipe.steps:
         warn(f"{path}: the run ends within its warmup_steps, so nothing is learned")
+    trainer_type = _trainer_type(recipe.trainer, path)
     with compute.one_thread():
         try:
-            trainer = TRAINERS[recipe.trainer](recipe, target, pretrained)
+            trainer = trainer_type(recipe, target, pretrained)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
         with closing(trainer), files.exclusive(out):

@@ -17,6 +17,8 @@ from robench.specs.task import Scale
 
 
 class Trainer(Protocol):
+    """Its class has a `recipe_type`, and is called with such a recipe, a device, and the pretrained agent or None."""
+
     step: int  # environment steps so far
     scale: Scale | None  # the threat it trains against, for the card
     eps: float | None

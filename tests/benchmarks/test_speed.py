@@ -1,15 +1,21 @@
 """`make bench`. Each group times robench and the usual way in one run, on one thread: read their ratio."""
 
 import copy
+import statistics
+import time
 
 import pytest
 import torch
 from stable_baselines3 import DDPG as TheirDDPG
+from stable_baselines3 import PPO as TheirPPO
+from stable_baselines3.common.env_util import make_vec_env
 
 from robench.nn.networks import mlp
 from robench.specs.ddpg import DDPGRecipe
+from robench.specs.ppo import PPORecipe
 from robench.threats import Box
 from robench.training.ddpg import DDPG, losses
+from robench.training.ppo import PPO
 from tests import lirpa
 
 STEPS, WARMUP = 200, 300
@@ -60,3 +66,21 @@ def test_convex_regulariser(benchmark, engine, beta):
         return loss.item()
 
     assert benchmark(step) == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("envs", [1, 8])
+def test_ppo(envs, capsys):
+    """Hopper, in batches of 2048 steps with 10 epochs of 32 minibatches. The two trainers take turns."""
+    ours = PPO(PPORecipe(trainer="ppo", env="Hopper-v5", envs=envs), torch.device("cpu"), None)
+    theirs = TheirPPO("MlpPolicy", make_vec_env("Hopper-v5", envs, seed=0), n_steps=2048 // envs, device="cpu", seed=0)
+    ratios = []
+    for _ in range(4):
+        began = time.process_time()
+        ours.advance()
+        between = time.process_time()
+        theirs.learn(2048, reset_num_timesteps=False)
+        ratios.append((time.process_time() - between) / (between - began))
+    ratio = statistics.median(ratios[1:])  # the first turn warms up
+    with capsys.disabled():
+        print(f"\nPPO with envs = {envs}: {ratio:.2f} times as fast as Stable-Baselines3", end=" ")
+    assert ours.step == theirs.num_timesteps and (theirs.batch_size, theirs.n_epochs) == (2048 // 32, 10)

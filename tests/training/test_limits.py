@@ -23,7 +23,6 @@ def lacks_a_limit(setting):
 @pytest.mark.parametrize("spec", [PoisonSuite, *(trainer.recipe_type for trainer in TRAINERS.values())])
 def test_every_integer_and_list_has_a_limit(spec):
     schema = spec.model_json_schema()
-    schema["$defs"].pop("Atari", None)  # part of the task
     settings = [entry for table in (schema, *schema["$defs"].values()) for entry in table["properties"].items()]
     assert [name for name, setting in settings if lacks_a_limit(setting)] == ["format_version"]
 

@@ -218,8 +218,7 @@ class TRPO:
 
     def _tensors(self) -> dict[str, Tensor]:
         """Everything that training changes, sharing its memory."""
-        inputs = self.inputs
-        arrays = {"seen": inputs.seen, "mean": inputs.mean, "variance": inputs.variance, "totals": self.totals}
+        arrays = self.inputs.arrays() | {"totals": self.totals}
         return {
             **{name: torch.from_numpy(array) for name, array in arrays.items()},
             **{f"values_adam_{name}": tensor for name, tensor in self.values.optimiser.state.items()},

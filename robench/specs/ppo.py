@@ -1,0 +1,126 @@
+"""The recipe of the PPO trainer, and of the robust parts that can be added to it."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field, model_validator
+
+from robench.plugins import is_reference
+from robench.specs.base import Fraction, Positive, Spec, Weight
+from robench.specs.recipe import MAX_INPUTS, EnvCount, Iterations, Recipe, RolloutSize, Schedule, Widths
+
+Clip = Annotated[float, Field(gt=0, lt=1)]
+
+
+def _names_a_class(text: str) -> str:
+    if not is_reference(text):
+        raise ValueError(f"{text!r} names no class; write it as package.module:Class")
+    return text
+
+
+class OwnPart(Spec):
+    """A class of the user's, as `package.module:Class`, and the keyword arguments that it is made with."""
+
+    name: Annotated[str, AfterValidator(_names_a_class)]
+    args: dict[str, Any] = {}
+
+
+class StateAdversarial(Spec):
+    """SA-PPO's regulariser (Zhang, Chen et al., NeurIPS 2020), which keeps the action steady within eps."""
+
+    solver: Literal["convex", "sgld"] = "convex"
+    kappa: Weight = 0.1
+    sgld_steps: Iterations = 10
+
+
+class Radial(Spec):
+    """RADIAL (Oikarinen et al., NeurIPS 2021). `share` of the objective is its worst case within eps."""
+
+    share: Fraction = 0.5
+
+
+class Atla(Spec):
+    """ATLA's adversary (Zhang et al., ICLR 2021). It learns by PPO, with these settings and otherwise the agent's."""
+
+    lr: Positive = 3e-3
+    value_lr: Positive = 3e-5
+    entropy: Weight = 0.0
+    clip: Clip = 0.2
+
+
+class Robust(Spec):
+    """Regularisers follow the schedule `eps`. An adversary has its final value from the start.
+
+    With `units = "task"`, eps multiplies `scale`, or else the suite's scale. With "agent" it multiplies the running
+    standard deviation of each input, as in the papers.
+    """
+
+    eps: Schedule
+    units: Literal["task", "agent"] = "task"
+    scale: Annotated[tuple[Weight, ...], Field(min_length=1, max_length=MAX_INPUTS)] | None = None
+    sa: StateAdversarial | None = None
+    radial: Radial | None = None
+    regulariser: OwnPart | None = None
+    atla: Atla | None = None
+    adversary: OwnPart | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Robust":
+        if not self.part_names:
+            raise ValueError("nothing robust is chosen; add one of sa, radial, regulariser, atla and adversary")
+        if self.atla and self.adversary:
+            raise ValueError("atla and adversary would both perturb the observations; remove one")
+        if self.scale and self.units == "agent":
+            raise ValueError("scale belongs to units = 'task'; remove one of them")
+        if self.scale and not any(self.scale):
+            raise ValueError("scale is zero everywhere, so nothing would be perturbed; correct or remove it")
+        return self
+
+    @property
+    def part_names(self) -> list[str]:
+        own = [part.name.partition(":")[2] for part in (self.adversary, self.regulariser) if part]
+        return [name for name in ("atla", "sa", "radial") if getattr(self, name)] + own
+
+
+class PPORecipe(Recipe):
+    """The defaults are those of the SA-MDP paper's PPO on Hopper, but for `envs`, which is 1 there."""
+
+    hidden: Widths = (64, 64)
+    lstm: bool = False  # then `hidden` is the size of a linear embedding, and that of the LSTM
+    memory_steps: Iterations = 100  # how far back an LSTM's gradients reach
+    log_std: Annotated[float, Field(ge=-10, le=5)] = 0.0
+    batch_size: RolloutSize = 2048
+    envs: EnvCount = 8
+    epochs: Iterations = 10
+    minibatches: Iterations = 32
+    clip: Clip = 0.2
+    entropy: Weight = 0.0
+    gamma: Fraction = 0.99
+    gae_lambda: Fraction = 0.95
+    lr: Positive = 3e-4
+    value_lr: Positive = 2.5e-4
+    final_lr_fraction: Fraction = 0.0
+    adam_eps: Positive = 1e-5
+    robust: Robust | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "PPORecipe":
+        if self.minibatches > self.batch_size:
+            raise ValueError("there are more minibatches than steps in a batch; lower minibatches")
+        if self.lstm and len(self.hidden) != 2:
+            raise ValueError("with lstm, hidden needs two sizes: the embedding's and the LSTM's")
+        robust = self.robust
+        if self.lstm and robust and (robust.radial or (robust.sa and robust.sa.solver == "convex")):
+            raise ValueError("radial and the convex solver cannot bound an LSTM; use robust.sa.solver = 'sgld'")
+        return self
+
+    @property
+    def method(self) -> str:
+        if self.trainer != "ppo":  # a user's subclass
+            return self.trainer
+        parts = self.robust.part_names if self.robust else ["ppo"]
+        name = "sa-ppo" if parts == ["sa"] else "-".join(parts)
+        return f"{name}-lstm" if self.lstm else name
+
+    @property
+    def final_eps_step(self) -> int:
+        return self.robust.eps.end_step if self.robust else 0

@@ -1,0 +1,6 @@
+"""PPO, with SA-PPO, ATLA and RADIAL as parts, and the base classes for parts of your own."""
+
+from robench.training.ppo.parts import Adversary, Minibatch, Regulariser, View
+from robench.training.ppo.trainer import PPO
+
+__all__ = ["PPO", "Adversary", "Minibatch", "Regulariser", "View"]
