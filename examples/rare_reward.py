@@ -7,7 +7,10 @@ import numpy as np
 
 
 class Corridor(gym.Env[Any, Any]):
-    """Walk from 0 to the goal at 1 within 50 steps. Moving costs a little, and the goal pays 10."""
+    """Walk from 0 to the goal at 1 within 50 steps. The goal pays 10.
+
+    Resting pays a little, so that ending the episode is worth nothing in itself.
+    """
 
     observation_space = gym.spaces.Box(-6, 6, (1,))
     action_space = gym.spaces.Box(-1, 1, (1,))
@@ -21,5 +24,5 @@ class Corridor(gym.Env[Any, Any]):
         speed = float(action[0])
         self.place, self.steps = self.place + 0.1 * speed, self.steps + 1
         arrived = self.place >= 1
-        reward = 10.0 * arrived - 0.01 * speed**2
+        reward = 10.0 * arrived + 0.01 * (1 - speed**2)
         return np.array([self.place], np.float32), reward, arrived, self.steps == 50, {}
