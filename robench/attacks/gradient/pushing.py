@@ -59,12 +59,16 @@ class Pusher:
             self._estimator.box = box
         if not isinstance(self.policy, ContinuousPolicy):
             return self._towards_worst(box, directions, mask)
-        points, ahead, sizes = box.centre, reach * np.sign(directions), np.abs(directions)
+        points = box.centre
         for _ in range(self._steps):
-            outputs, pullback = self.outputs(points.numpy())
-            slopes = self._squashed(outputs + ahead) - self._squashed(outputs) + LEAK * ahead
-            points = box.step(points, torch.from_numpy(pullback(sizes * slopes)), 1.0)
+            points = box.step(points, torch.from_numpy(self.gradient(points.numpy(), directions, reach)), 1.0)
         return points
+
+    def gradient(self, points: Array, directions: Array, reach: float | Array) -> Array:
+        """The gradient of a continuous action's harm at these observations."""
+        (outputs, pullback), ahead = self.outputs(points), reach * np.sign(directions)
+        slopes = self._squashed(outputs + ahead) - self._squashed(outputs) + LEAK * ahead
+        return pullback(np.abs(directions) * slopes)
 
     def _towards_worst(self, box: Box, harms: Array, mask: Tensor | None) -> Tensor:
         """Aims at each of the most harmful actions in turn, and keeps the worst that the agent then takes."""

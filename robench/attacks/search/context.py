@@ -13,7 +13,7 @@ from robench.attacks.search.landmarks import Landmarks
 from robench.attacks.search.paths import Path
 from robench.envs.stepper import Array, Stepper
 from robench.envs.wrappers import Meter
-from robench.policies import DiscretePolicy
+from robench.policies import ContinuousPolicy, DiscretePolicy
 from robench.rollout.episodes import Step
 from robench.rollout.recording import play_again
 from robench.storage.tracks import Track
@@ -42,6 +42,13 @@ class Context:
         self.push = Pusher(self.target, steps=2 if self.target.hidden_gradients else 1)
         self.push.hold(self.target.policy.initial_state(len(states)))
         self.reach = self.push.reach(self.target.threat.around(torch.from_numpy(states.copy()), self.eps), self.rng)
+
+    @property
+    def pushes_to_corners(self) -> bool:
+        """Whether a push is just the radius times the gradient's sign."""
+        target = self.target
+        plain_box = target.threat.norm == "linf" and target.threat.limits is None
+        return plain_box and isinstance(target.policy, ContinuousPolicy) and not target.hidden_gradients
 
 
 def paths_of(target: Target, episodes: Sequence[Episode], tracks: Sequence[Track]) -> list[Path]:

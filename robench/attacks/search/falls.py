@@ -22,9 +22,7 @@ EXPLORE = Style(
     leads={Lead.NOTHING: 1, Lead.GUIDE: 1, Lead.DIRECTOR: 0.2},
     segment=9,
 )
-CARRY_OVER = Style(
-    keep=(Keep.NEAR_GUIDE,), leads={Lead.NOTHING: 0.2, Lead.GUIDE: 3, Lead.DIRECTOR: 0.2}, segment=3, surviving=0.5
-)
+CARRY_OVER = Style(keep=(Keep.NEAR_GUIDE,), leads={Lead.NOTHING: 0.2, Lead.GUIDE: 3}, segment=3, surviving=0.5)
 
 EXPLORING_WIDTH, BOOSTED_WIDTH, CARRYING_WIDTH = 42, 21, 8
 USUAL_STEPS = 120_000  # the budget for which those widths hold. A larger one gives both wider sweeps and more
@@ -124,7 +122,7 @@ class Falls:
         ledger, context = self._ledger, self._context
         while open_falls := list(filter(self._worth_following, self._falls)):
             fall = max(open_falls, key=self._promise)
-            seeds, guide = self._behind(fall), fall.paths[context.rng.integers(len(fall.paths))]
+            seeds, guide = self._behind(fall), fall.paths[context.rng.integers(len(fall.paths)) if fall.misses else -1]
             affordable = int(ledger.left_with_overtime / (len(seeds) * ledger.cost(CARRY_OVER, len(guide.rewards))))
             width = min(affordable, CARRYING_WIDTH * (1 + 3 * fall.misses // MOST_MISSES))
             if width < 3:
@@ -136,6 +134,20 @@ class Falls:
             followed = any(path.total <= fall.bar for path in found.values())
             fall.misses = 0 if followed else fall.misses + min(MOST_MISSES // 3, max(2, len(seeds)))
         return True
+
+    def explore_stragglers(self) -> None:
+        """Seeds that would not follow the lowest fall look for one of their own, which the others may then follow."""
+        ledger, lowest = self._ledger, min(self._falls, key=lambda fall: fall.paths[0].total)
+        last_step = ledger.spent + max(ledger.left, ledger.steps / 4)
+        for attempt in range(len(self._context.seeds) * ledger.steps // USUAL_STEPS):
+            if self._gain(lowest) <= LEAST_GAIN_IN_OVERTIME * self._clean_return or ledger.spent >= last_step:
+                return
+            behind = self._behind(lowest)
+            self._explorers = cycle([behind[attempt % len(behind)]])
+            ceiling = lowest.bar + 2 * ALIKE * lowest.paths[0].size
+            if self._explore(ceiling, 1.0, last_step - ledger.spent) is not None:
+                lowest.misses = 0
+                self.carry_over()
 
     def _behind(self, fall: _Fall) -> list[int]:
         return [seed for seed, path in enumerate(self._context.worst) if path.total > fall.bar]

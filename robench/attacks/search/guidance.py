@@ -52,4 +52,4 @@ def fitted(known: Guidance, target: Target, eps: float, steps: int, meter: Meter
 
 
 def unit_length(directions: Array) -> Array:
-    return np.asarray(directions / (np.linalg.norm(directions, axis=1, keepdims=True) + 1e-20), np.float32)
+    return np.asarray(directions / (np.sqrt(np.vecdot(directions, directions))[:, None] + 1e-20), np.float32)

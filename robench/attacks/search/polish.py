@@ -35,7 +35,7 @@ def polish(context: Context, seed: int) -> None:
     for own, times in zip(changed, segments, strict=True):
         turn = unit_length(context.rng.standard_normal((1, plan.shape[1])))
         size = 3 if isinstance(context.target.policy, DiscretePolicy) else context.rng.choice([0.5, 1, 3])
-        own[0, times], own[1, times] = 0.01 * turn - plan[times], plan[times] + size * turn
+        own[0, times], own[1, times] = -plan[times] - 0.01 * turn, plan[times] + size * turn
     returns = _play(context, seed, [plan, *changed.reshape(-1, *plan.shape)])
 
     harms = returns[0] - returns[1:].reshape(len(segments), CHANGES)

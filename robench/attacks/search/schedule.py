@@ -46,6 +46,7 @@ def spend(ledger: Ledger, clean: Sequence[Track]) -> Progress:
     if falls.is_fall(ledger.lowest):
         settled = falls.find_earlier()
         settled &= falls.carry_over()
+        falls.explore_stragglers()
     standing = [seed for seed, path in enumerate(ledger.context.worst) if not falls.is_fall(path)]
     if standing and 3 * REFINING_WIDTH * _cost(ledger, REFINE, standing) > ledger.steps:
         _descend(ledger, standing, COLLAPSED if ledger.mean < 0 < clean[0].total else 1.0)
@@ -62,7 +63,7 @@ def _cost(ledger: Ledger, style: Style, seeds: Sequence[int]) -> float:
 
 def _refine(ledger: Ledger) -> bool:
     """Wide sweeps around each seed's worst episode, until they gain nothing. False if the steps ran out before."""
-    worst, last_step = ledger.context.worst, ledger.spent + max(ledger.left, ledger.steps / 3)
+    worst, last_step = ledger.context.worst, ledger.spent + max(ledger.left, ledger.steps / 4)
     idle = dict.fromkeys(range(len(worst)), 0)  # for each seed, the sweeps in a row that gained nothing
     for attempt in count():
         waiting = sorted((s for s in idle if idle[s] < IDLE_SWEEPS), key=lambda s: (idle[s], -worst[s].total))

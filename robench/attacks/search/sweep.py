@@ -21,6 +21,7 @@ from robench.attacks.search.landmarks import Landmarks
 from robench.attacks.search.paths import Path, Tree
 from robench.envs.stepper import Array
 from robench.errors import RunError
+from robench.policies import DiscretePolicy
 from robench.rollout import mask_of
 
 DEVIATIONS = (0.0, 0.5, 1.0, 2.0)  # lengths, beside a lead of length one
@@ -75,6 +76,11 @@ class Sweep:
         self._least_to_come = min(0.0, *(path.to_go.min() for path in worst)) - SLACK_STEPS * typical
         # A sweep that refines a seed's worst episode gives up on no branch before that episode's end.
         self._patient_until = np.array([len(path.rewards) if Keep.EXACT in self.style.keep else 0 for path in worst])
+        self._worst_pushes = [unit_length(path.directions) for path in worst]
+        self._radius = np.float32(self.boost * context.eps) * context.target.threat.scale.numpy()
+        self._corners_only = context.pushes_to_corners and not (
+            self.style.partial_pushes or Lead.RANDOM_POINT in self.style.leads
+        )
         if self.guide is not None:
             self._guiding_states = Landmarks(self.guide.observations, context.unit)
             self._guiding_pushes = unit_length(self.guide.directions)
@@ -128,7 +134,9 @@ class Sweep:
             if len(own):
                 survivors += (chosen := self._survivors(branches, own, scores, width))
                 parents += islice(cycle(chosen), width - len(chosen))
-        free = np.setdiff1d(np.arange(len(self.seeds) * self._width_at(0)), branches.rows[survivors])[: len(parents)]
+        is_free = np.ones(len(self.seeds) * self._width_at(0), bool)
+        is_free[branches.rows[survivors]] = False
+        free = np.flatnonzero(is_free)[: len(parents)]
         self.context.stepper.fork(branches.rows[parents], free)
         generation = branches[np.array(survivors + parents, int)]
         generation.rows[len(survivors) :] = free
@@ -151,7 +159,9 @@ class Sweep:
         exact = np.flatnonzero(branches.leads[own] == Lead.EXACT) if Keep.EXACT in scores else np.zeros(0, int)
         whole_states = states[own] if branches.memory is None else np.hstack([states[own], branches.memory[own]])
         distinct = selection.distinct(whole_states, branches.totals[own])
-        own = own[np.concatenate([exact, np.setdiff1d(distinct, exact)])]
+        own = (
+            own[np.concatenate([exact, np.sort(distinct[~np.isin(distinct, exact)])])] if len(exact) else own[distinct]
+        )
         scaled, rankings = states[own] / self.context.unit, list[Sequence[int]]()
         for reason, score in scores.items():
             if reason is Keep.EXTREME:
@@ -196,15 +206,19 @@ class Sweep:
         if (led := leads == Lead.GUIDE).any():
             directions[led] += self._guiding_pushes[self._nearest_guiding_state(branches.observations[led], time)[0]]
         if (led := (leads == Lead.OWN_WORST) | (leads == Lead.EXACT)).any():
-            pushes = [path.directions[min(time, len(path.rewards) - 1)] for path in self.context.worst]
-            directions[led] += unit_length(np.array(pushes))[branches.seeds[led]]
-        for index, director in enumerate(self.context.guidance.directors):
+            pushes = np.array([own[min(time, len(own) - 1)] for own in self._worst_pushes])
+            directions[led] += pushes[branches.seeds[led]]
+        directors = self.context.guidance.directors if Lead.DIRECTOR in self.style.leads else ()
+        for index, director in enumerate(directors):
             if (led := leads == Lead.DIRECTOR + index).any():
                 directions[led] += unit_length(director(branches.observations[led]))
         return directions
 
     def _perturbed(self, branches: Branches, directions: Array) -> Tensor:
         context, true = self.context, torch.from_numpy(branches.observations)
+        if self._corners_only:  # the same points as below, without torch's cost for each call
+            gradient = context.push.gradient(branches.observations, directions, self.boost * context.reach)
+            return torch.from_numpy(branches.observations + np.sign(gradient, dtype=np.float32) * self._radius)
         box = context.target.threat.around(true, self.boost * context.eps)
         shown = context.push(box, directions, branches.masks, self.boost * context.reach)
         if (holding := torch.from_numpy(branches.leads == Lead.RANDOM_POINT)).any():
@@ -230,7 +244,9 @@ class Sweep:
         tree.add(Path(branches.observations, shown.numpy(), actions, directions, step.rewards), branches.nodes)
         branches.nodes, branches.totals = np.arange(len(branches)), branches.totals + step.rewards
         branches.observations, ended = step.observations.astype(np.float32), step.ended
-        branches.masks = mask_of(policy, [{} if over else info for info, over in zip(step.infos, ended, strict=True)])
+        if isinstance(policy, DiscretePolicy):
+            infos = [{} if over else info for info, over in zip(step.infos, ended, strict=True)]
+            branches.masks = mask_of(policy, infos)
         if not (np.isfinite(branches.totals).all() and np.isfinite(branches.observations[~ended]).all()):
             raise RunError("the task gave a non-finite observation or reward")
         return ended
