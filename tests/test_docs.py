@@ -52,6 +52,7 @@ def test_its_commands_run(page, command):
         if "cleanrl_agent:policy" in words:
             continue  # it needs a trained model, which the test of that example makes
         small = "--suite poison.toml --episodes 1 --jobs 1" if "mujoco-poison" in words else SMALL.get(words[0], "")
+        small = "--episodes 4 --attacked-episodes 0 --jobs 1" if "smoothing" in words else small
         result = command(*words, *small.split())
         assert result.code == 0, (words, result.err)
 

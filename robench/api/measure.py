@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, Unpack, overload
 
 from robench import runner
-from robench.api import poison, setup
+from robench.api import poison, setup, smoothing
 from robench.api.results import Results
 from robench.api.setup import AttackLike, Files, Statistics, many
 from robench.errors import InputError
@@ -18,6 +18,7 @@ from robench.progress import hidden_deprecations, warn
 from robench.reporting.folder import CERTIFICATES_START, claim, publish
 from robench.runner import Workspace
 from robench.runner import poison as poison_runner
+from robench.runner import smoothing as smoothing_runner
 from robench.runner.execution.workers import Resources
 from robench.specs.base import validate
 from robench.specs.manifest import MANIFEST, RunSettings
@@ -26,6 +27,7 @@ from robench.specs.suite import DEFAULT_SUITE, DEFAULT_TIMEOUT, Budget
 from robench.storage import csvfile, files
 from robench.storage.files import StrPath
 from robench.storage.records import CERTIFICATES, CertificateRow, load_manifest
+from robench.storage.smoothing import SmoothingRow
 
 
 @compute.one_thread()
@@ -126,6 +128,45 @@ def _warn_of_replacing(folder: Path, keys: set[tuple[str, str]]) -> None:
             warn(f"{folder} holds results for {others[0]}{more}, which this run replaces at its end; --out keeps them")
 
 
+class _CertifyOptions(TypedDict, total=False):
+    method: str | Sequence[str] | None
+    env: EnvLike | Sequence[EnvLike] | None
+    suite: StrPath
+    seed: int
+    budget: str
+    units: str
+    env_args: Mapping[str, Any] | None
+    config: Files
+    vecnormalize: Files
+    jobs: int | None
+    device: str
+    out: StrPath | None
+
+
+@overload
+def certify(
+    agent: AgentLike | Sequence[AgentLike],
+    eps: float | str | Sequence[float | str] | None = None,
+    *,
+    states: int | None = None,
+    **options: Unpack[_CertifyOptions],
+) -> list[CertificateRow]: ...
+
+
+@overload
+def certify(
+    agent: AgentLike | Sequence[AgentLike],
+    eps: float | str | Sequence[float | str] | None = None,
+    *,
+    sigma: float,
+    episodes: int | None = None,
+    attacked_episodes: int | None = None,
+    confidence: float | None = None,
+    least_return: float | None = None,
+    **options: Unpack[_CertifyOptions],
+) -> list[SmoothingRow]: ...
+
+
 @compute.one_thread()
 @hidden_deprecations()
 def certify(
@@ -142,12 +183,62 @@ def certify(
     config: Files = None,
     vecnormalize: Statistics = None,
     states: int | None = None,
+    sigma: float | None = None,
+    episodes: int | None = None,
+    attacked_episodes: int | None = None,
+    confidence: float | None = None,
+    least_return: float | None = None,
+    jobs: int | None = None,
     device: str = "cpu",
     out: StrPath | None = None,
-) -> list[CertificateRow]:
-    """The certificates that `run` would give, without the attacks. With `out`, they go to its certificates.csv."""
-    resources, grid, loaded = Resources(1, device=device, timeout=1e8), setup.eps_of(many(eps)), setup.open_suite(suite)
-    protocol = setup.protocol_of(loaded, budget, None, seed, stochastic=False, bounds=many(method), units=units)
+) -> list[CertificateRow] | list[SmoothingRow]:
+    """Bound how far a perturbation can move an agent's actions, or with smoothing how far it can lower its return.
+
+    Args:
+        agent: One agent or a list, in any form that `run` takes.
+        eps: One budget or a list. It is for each step, and by default the suite's. With smoothing it is the l2 norm
+            over a whole episode, and by default 0, 0.5, 1, 1.5 and 2 times `sigma`.
+        method: One or more of `ibp`, `crown-ibp`, `crown`, `split`, `auto_lirpa` and `alpha-crown`, by default the
+            suite's. Or `smoothing` alone.
+        env: A Gymnasium id or a function that makes the task, for agents that do not name their own.
+        suite: The name or file of the suite that gives the scale, the norm and the default eps.
+        seed: The first episode's seed.
+        budget: The suite's budget, which sets the number of states and the attacks' effort.
+        units: What eps and sigma multiply: the `task`'s scale, or each `agent`'s own normaliser.
+        env_args: Arguments of the task.
+        config: The SA-DDPG JSON or RL Zoo YAML of each checkpoint.
+        vecnormalize: The file that `VecNormalize.save` wrote for each zip.
+        states: How many visited states to certify, in place of the budget's.
+        sigma: For smoothing, which needs it: the noise's standard deviation, in units of the scale.
+        episodes: For smoothing: how many episodes the certificate rests on; by default 1000.
+        attacked_episodes: For smoothing: how many episodes to attack at each eps, and about how many to choose the
+            attack with. By default it equals `episodes`, and 0 leaves the attack out.
+        confidence: For smoothing: the chance that all of an agent's bounds are true; by default 0.95.
+        least_return: For smoothing: a return that no episode can fall below, which a bound on the mean needs. By
+            default it follows from the task's `floor` in the suite, if there is one.
+        jobs: Processes to use. By default smoothing uses one for each core, and the other methods one.
+        device: The torch device of the networks.
+        out: A folder for certificates.csv, or for smoothing.csv and smoothing.png.
+
+    Returns:
+        The rows of that CSV file.
+    """
+    grid, loaded = setup.eps_of(many(eps)), setup.open_suite(suite)
+    options = {"sigma": sigma, "episodes": episodes, "attacked_episodes": attacked_episodes}
+    options |= {"confidence": confidence, "least_return": least_return}
+    noise = smoothing.settings_of(many(method), states, options)
+    resources = Resources(1 if jobs is None and not noise else jobs, device=device, timeout=1e8)
+    protocol = setup.protocol_of(loaded, budget, None, seed, False, () if noise else many(method), units=units)
+    open_agents = partial(setup.open_agents, many(agent), many(env), loaded, env_args, config, vecnormalize)
+    if noise:
+        agents = open_agents()
+        with smoothing.work_folder(out) as folder:
+            plans = setup.plans_of(agents, loaded, Workspace(protocol, folder, resources), (), smoothing_runner.ATTACKS)
+            smoothed = smoothing_runner.certify(plans, noise, noise.budgets(grid))
+            if out is not None:
+                smoothing.write(Path(out), smoothed)
+        return smoothed
+
     if states is not None:
         changed = validate(Budget, protocol.budget.plain() | {"certified_states": states}, "--states")
         protocol = protocol.model_copy(update={"budget": changed})
@@ -155,9 +246,8 @@ def certify(
         raise InputError(f"{out}: holds a run, whose {CERTIFICATES} would be lost; choose another --out")
     if out is not None:
         files.require_ours(Path(out, CERTIFICATES), CERTIFICATES_START)
-    agents = setup.open_agents(many(agent), many(env), loaded, env_args, config, vecnormalize)
     with tempfile.TemporaryDirectory() as scratch:
-        plans = setup.plans_of(agents, loaded, Workspace(protocol, Path(scratch), resources), grid, ())
+        plans = setup.plans_of(open_agents(), loaded, Workspace(protocol, Path(scratch), resources), grid, ())
         rows = runner.certify(plans, with_zero=0 in grid)
     if out is not None:
         with files.exclusive(Path(out)):

@@ -1,9 +1,9 @@
 """`robench certify`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 import robench
 from robench.cli.options import (
@@ -14,7 +14,7 @@ from robench.cli.options import (
     EnvArgs,
     Envs,
     Eps,
-    Methods,
+    Jobs,
     Seed,
     Statistics,
     Suite,
@@ -23,12 +23,20 @@ from robench.cli.options import (
 )
 from robench.reporting import text
 from robench.specs.suite import DEFAULT_SUITE
+from robench.storage.smoothing import SmoothingRow
+
+METHOD_HELP = "ibp, crown-ibp, crown, split, auto_lirpa or alpha-crown, repeatable; or smoothing."
+
+
+def _for_smoothing(metavar: str, words: str) -> Any:
+    return Option(metavar=metavar, help=f"For smoothing: {words}")
 
 
 def certify(
     agent: Annotated[list[str], Option(metavar="PATH", help=AGENT_HELP)],
     eps: Eps = None,
-    method: Methods = None,
+    more_eps: Annotated[list[str] | None, Argument(hidden=True, metavar="")] = None,  # as in --eps 0.1 0.2
+    method: Annotated[list[str] | None, Option(metavar="NAME", help=METHOD_HELP)] = None,
     env: Envs = None,
     suite: Suite = DEFAULT_SUITE,
     seed: Seed = 0,
@@ -38,14 +46,24 @@ def certify(
     config: Config = None,
     vecnormalize: Statistics = None,
     states: Annotated[int | None, Option(metavar="N", help="States to certify, in place of the budget's.")] = None,
+    sigma: Annotated[float | None, _for_smoothing("S", "the noise's standard deviation, in the scale's units.")] = None,
+    episodes: Annotated[int | None, _for_smoothing("N", "episodes to certify from; by default 1000.")] = None,
+    attacked_episodes: Annotated[int | None, _for_smoothing("N", "episodes to attack; by default as many.")] = None,
+    confidence: Annotated[
+        float | None, _for_smoothing("P", "the chance that the bounds hold; by default 0.95.")
+    ] = None,
+    least_return: Annotated[float | None, _for_smoothing("R", "a return that no episode can fall below.")] = None,
+    jobs: Jobs = None,
     device: Device = "cpu",
-    out: Annotated[Path | None, Option(metavar="DIR", help="Also write certificates.csv here.")] = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Also write the CSV file, and any plot, here.")] = None,
 ) -> None:
-    """Bound how far a perturbation can move an agent's actions."""
+    """Bound how far a perturbation can move an agent's actions, or lower a smoothed agent's return."""
     described = described_by(env_arg, config, vecnormalize)
-    rows = robench.certify(
+    described |= {"sigma": sigma, "episodes": episodes, "attacked_episodes": attacked_episodes}
+    described |= {"confidence": confidence, "least_return": least_return}
+    rows: list[Any] = robench.certify(
         agent,
-        eps,
+        [*(eps or ()), *(more_eps or ())],
         method=method,
         env=env,
         suite=suite,
@@ -53,8 +71,9 @@ def certify(
         budget=budget,
         units=units,
         states=states,
+        jobs=jobs,
         device=device,
         out=out,
         **described,
     )
-    print(text.certificates(rows))
+    print(text.smoothing(rows) if rows and isinstance(rows[0], SmoothingRow) else text.certificates(rows))

@@ -132,9 +132,9 @@ def figures(run: Run, env: str, agents: list[Standing]) -> dict[str, Figure]:
 
 
 @_PLAIN_TEXT
-def rendered(figure: Figure, form: str) -> bytes:
-    stream = io.BytesIO()
+def rendered(figure: Figure, form: str, software: str | None = None) -> bytes:
+    stream, metadata = io.BytesIO(), {"Software": software} if form == "png" else {"CreationDate": None}
     with warnings.catch_warnings(), rc_context({"pdf.fonttype": 42}):
         warnings.filterwarnings("ignore", "Glyph")
-        figure.savefig(stream, format=form, dpi=100, metadata={"Software" if form == "png" else "CreationDate": None})
+        figure.savefig(stream, format=form, dpi=100, metadata=metadata)
     return stream.getvalue()

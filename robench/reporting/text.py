@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from robench.reporting import audit, captions, methods, tables
 from robench.storage.records import BEST_PUBLISHED, COMBINED, PUBLISHED, CertificateRow, Run
+from robench.storage.smoothing import SmoothingRow
 
 
 def number(value: float | None) -> str:
@@ -118,3 +119,23 @@ def certificates(rows: Sequence[CertificateRow]) -> str:
     names = [name for name in CertificateRow._fields if any(getattr(row, name) not in (None, "") for row in rows)]
     cells = [[getattr(row, name) for name in names] for row in rows]
     return columns([names, *([c if isinstance(c, str) else number(c) for c in row] for row in cells)])
+
+
+def smoothing(rows: Sequence[SmoothingRow]) -> str:
+    """A table for each smoothed agent, with its notes below it."""
+    parts = []
+    for key in dict.fromkeys((row.env, row.agent) for row in rows):
+        own = [row for row in rows if (row.env, row.agent) == key]
+        first, table = own[0], [["eps", "certified mean", "attacked mean", "certified median", "attacked median"]]
+        for row in own:
+            means = number(row.certified_mean), _interval(row.attacked_mean, row.attacked_ci_low, row.attacked_ci_high)
+            table.append([f"{row.eps:.4g}", *means, number(row.certified_median), number(row.attacked_median)])
+        lines = [
+            f"{'/'.join(key)} with noise of sigma {first.sigma:g}: mean return {number(first.smoothed_return)} over "
+            f"{first.episodes} episodes, confidence {first.confidence:g}",
+            f"eps bounds the l2 norm of a whole episode's perturbations, in the {first.units}'s scale",
+        ]
+        notes = [f"attack: {row.attack}" for row in own if row.attack]
+        notes += [f"note: {note}" for row in own for note in row.notes]
+        parts.append("\n".join([*map(printable, lines), columns(table), *dict.fromkeys(notes)]))
+    return "\n\n".join(parts)

@@ -86,10 +86,10 @@ class Threat:
         return ThreatIdentity.of(self.norm, self.scale.flatten().tolist(), self.limits)
 
     def begin(self, attack: Perturber, episodes: Sequence[Episode]) -> Disturbance:
-        return _Perturbation(self, attack, episodes)
+        return Perturbation(self, attack, episodes)
 
 
-class _Perturbation(Disturbance):
+class Perturbation(Disturbance):
     def __init__(self, threat: Threat, attack: Perturber, episodes: Sequence[Episode]) -> None:
         self._threat, self._attack = threat, attack
         self._eps = torch.tensor([episode.eps for episode in episodes])
