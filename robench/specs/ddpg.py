@@ -107,6 +107,7 @@ class DDPGRecipe(Recipe):
     target_noise: Weight = 0.0
     target_noise_clip: Weight = 0.5
     noise: Noise = Noise()
+    observation_noise: Positive | None = None  # the sigma of policy smoothing, on what the actor sees
     robust: Robust | None = None
 
     @property

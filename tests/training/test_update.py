@@ -55,6 +55,24 @@ def test_updates_equal_a_textbook_td3_in_autograd():
         torch.testing.assert_close(ours.module.state_dict(), theirs.state_dict(), rtol=1e-3, atol=1e-5)
 
 
+def test_observation_noise_teaches_the_actor_to_trust_its_input_less():
+    """Noise as large as the states' spread halves the best action's slope."""
+
+    def slope(sigma):
+        learner, batch = learner_and_batch()
+        learner.input_noise = sigma and torch.full([2], sigma)
+        for _ in range(250):
+            learner.update(batch, 1)
+        ends = learner.actor.module(torch.tensor([[-1.0, 0], [1.0, 0]])).tanh().detach()
+        return float(ends[1] - ends[0]) / 2
+
+    assert 0.2 < slope(1.0) / slope(None) < 0.7
+    recipe = DDPGRecipe(trainer="sa-ddpg", env="Hopper-v5", steps=100, normalise=True, observation_noise=0.2)
+    trainer = DDPG(recipe, torch.device("cpu"), None)
+    torch.testing.assert_close(trainer.learner.input_noise, torch.full([11], 0.2))
+    trainer.close()
+
+
 def quantities(robust):
     learner, batch = learner_and_batch(robust)
     for _ in range(120):

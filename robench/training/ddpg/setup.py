@@ -79,6 +79,16 @@ def threat_scale(recipe: DDPGRecipe, states: gym.spaces.Box) -> Scale | None:
     return scale
 
 
+def observation_noise(recipe: DDPGRecipe, scale: Scale | None) -> Tensor | None:
+    """The standard deviation of the noise on each raw input. `scale` is the robust recipe's, if there is one."""
+    if recipe.observation_noise is None:
+        return None
+    known = scale or _suite_scale(recipe)
+    if (unit := known.state if known else recipe.input_std) is None:
+        raise InputError(f"observation_noise needs a task that {DEFAULT_SUITE} lists; give input_std as its unit")
+    return recipe.observation_noise * torch.tensor(unit)
+
+
 def input_unit(recipe: DDPGRecipe, inputs: int) -> Tensor:
     """What each input is divided by."""
     if recipe.input_std is not None:

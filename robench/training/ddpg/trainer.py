@@ -49,6 +49,8 @@ class DDPG:
         self.normalise.to(device)
         normalised_scale = torch.tensor(self.scale.state if self.scale else 0.0, device=device) / self.normalise.std
         self.learner = Learner(recipe, actor, critics, normalised_scale, self.rng)
+        if (noise := setup.observation_noise(recipe, self.scale)) is not None:
+            self.learner.input_noise = noise.to(device) / self.normalise.std
 
         self.replay = Replay(min(recipe.buffer_size, recipe.steps), recipe.envs, inputs, outputs)
         self.collector = open_collector(recipe, recipe.envs, self.rng, states.shape)
@@ -60,7 +62,7 @@ class DDPG:
             actions = self.rng.uniform(-1, 1, self.exploration.position.shape).astype(np.float32)
         else:
             states = self._attacked(self._states(self.collector.observations))
-            actions = self.learner.actor.forward(states)[-1].tanh_().cpu().numpy()
+            actions = self.learner.actor.forward(self.learner.as_seen(states))[-1].tanh_().cpu().numpy()
             actions = (actions + self.exploration.draw()).clip(-1, 1)
         middle, half_range = (self.high + self.low) / 2, (self.high - self.low) / 2
         columns = self.collector.step(middle + actions * half_range)

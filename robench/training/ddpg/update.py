@@ -31,6 +31,7 @@ class Learner:
         self.optimisers = {name: FlatAdam(self.groups[name]) for name in ("actor", "critics")}
         self.actor, self.critics = self.groups["actor"].networks[0], self.groups["critics"].networks
         self.strategies = recipe.robust.strategies if recipe.robust else ()
+        self.input_noise: Tensor | None = None  # its standard deviation, on normalised states
         self.updates = 0
         self.latest: dict[str, Tensor] = {}  # the last update's errors and penalties, for the metrics
 
@@ -43,6 +44,10 @@ class Learner:
 
     def normal(self, shape: Sequence[int]) -> Tensor:
         return torch.from_numpy(self.rng.standard_normal(tuple(shape), dtype=np.float32)).to(self.scale.device)
+
+    def as_seen(self, states: Tensor) -> Tensor:
+        """What the actor is shown. The critics always get the true states."""
+        return states if self.input_noise is None else states + self.input_noise * self.normal(states.shape)
 
     def update(self, batch: Sequence[Tensor], step: int) -> None:
         """One critic update, and an actor and target update when one is due. See `Transitions` for the `batch`."""
@@ -77,7 +82,7 @@ class Learner:
 
     def _next_values(self, states: Tensor, robust: "_RobustTerms | None") -> Tensor:
         recipe, critics = self.recipe, self.groups["target_critics"].networks
-        actions = self.groups["target_actor"].networks[0].forward(states)[-1].tanh_()
+        actions = self.groups["target_actor"].networks[0].forward(self.as_seen(states))[-1].tanh_()
         if recipe.target_noise:
             noise = self.normal(actions.shape).mul_(recipe.target_noise)
             actions.add_(noise.clamp_(-recipe.target_noise_clip, recipe.target_noise_clip)).clamp_(-1, 1)
@@ -92,7 +97,7 @@ class Learner:
 
     def _set_policy_gradient(self, states: Tensor) -> None:
         """The gradient of mean(-Q(s, tanh(u)) + saturation_weight × |u|² / 2), where u is the actor's output."""
-        actor_trace = self.actor.forward(states)
+        actor_trace = self.actor.forward(self.as_seen(states))
         actions = actor_trace[-1].tanh()
         critic_trace = self.critics[0].forward(torch.cat([states, actions], 1))
         self.latest["value"] = critic_trace[-1]
