@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -9,16 +10,20 @@ from torch import Tensor, nn
 from robench.bounds import lirpa
 from robench.bounds.activations import Activation
 from robench.bounds.checks import check_finite, check_layers, checked
+from robench.bounds.distance import Distance, largest_distance
 from robench.bounds.engine import intersect, over_ball, propagate
 from robench.bounds.layers import Dense, Interval, Layer
 from robench.bounds.lowering import check_traced, to_layers
 from robench.bounds.margins import differences, followed_by
 from robench.bounds.precision import full_precision
-from robench.bounds.split import DEFAULT_EFFORT, split_bounds
+from robench.bounds.split import DEFAULT_EFFORT, SECONDS, split_bounds, splittable
+from robench.bounds.traced import TracedBounds
 from robench.errors import InputError, UnsupportedNetworkError, describe, unknown
 from robench.nn import compute
+from robench.nn.graph import Graph
 from robench.nn.recurrent import Recurrent
 from robench.policies import Policy, is_unmodified
+from robench.specs import smoothing
 from robench.threats import Ball, Box
 
 BUILT_IN = ("ibp", "crown-ibp", "crown", "split")
@@ -27,6 +32,8 @@ CHUNK_ELEMENTS = 1 << 18  # of the widest layer, over the rows that are bounded 
 
 
 def check_method(method: str) -> None:
+    if method == smoothing.METHOD:
+        raise InputError("smoothing certifies an agent with added noise; use `robench certify --method smoothing`")
     if method not in METHODS:
         raise unknown("bound method", method, METHODS)
     if method not in BUILT_IN:
@@ -90,6 +97,7 @@ class Bounds:
         self.module, self.effort = module, effort
         self._refusal = ""  # why the built-in engine cannot bound the module, once that is known
         self._lowered: dict[torch.device, list[Layer]] = {}
+        self._traced: TracedBounds | None = None
         self._sizes: dict[torch.Size, int] = {}
 
     def _layers(self, device: torch.device) -> list[Layer]:
@@ -101,11 +109,13 @@ class Bounds:
 
     def note(self, method: str) -> str:
         """What a report should say of the bounds that `method` has given."""
+        if self._traced and method in BUILT_IN:
+            return "by affine arithmetic, since the network is no chain of layers"
         return f"by auto_lirpa, since {self._refusal}" if self._refusal and method in BUILT_IN else ""
 
-    def over(self, box: Box, method: str, rows: Tensor | None = None) -> Interval:
+    def over(self, box: Box, method: str, rows: Tensor | None = None, effort: float = 1.0) -> Interval:
         """`between`, for a threat set."""
-        return self.between(box.lower, box.upper, method, rows, box if isinstance(box, Ball) else None)
+        return self.between(box.lower, box.upper, method, rows, box if isinstance(box, Ball) else None, effort)
 
     def margins(self, box: Box, chosen: Tensor, actions: int, method: str) -> Tensor:
         """Lower bounds (batch, actions) on how far the `chosen` action's score is above each action's."""
@@ -113,40 +123,84 @@ class Bounds:
 
     @full_precision()
     def between(
-        self, lower: Tensor, upper: Tensor, method: str, rows: Tensor | None = None, ball: Ball | None = None
+        self,
+        lower: Tensor,
+        upper: Tensor,
+        method: str,
+        rows: Tensor | None = None,
+        ball: Ball | None = None,
+        effort: float = 1.0,
     ) -> Interval:
-        """Bounds on the output, or on `rows @ output`, over the box or the part of it that lies in `ball`."""
+        """Bounds on the output, or on `rows @ output`, over the box or the part of it that lies in `ball`.
+
+        `effort` is the share of its usual time that `split` may take.
+        """
         check_method(method)
         _check_box(lower, upper)
-        found = self._built_in(lower, upper, method, rows, ball) if method in BUILT_IN else None
+        found = self._built_in(lower, upper, method, rows, ball, effort) if method in BUILT_IN else None
         low, high = found or self._by_lirpa(lower, upper, method, rows)
         return _rounded_outwards(*checked(low, high), lower.dtype if lower.is_floating_point() else torch.float32)
 
+    @full_precision()
+    def distances(self, box: Box, distance: Distance, outputs: Interval, attained: Tensor, effort: float) -> Tensor:
+        """For each row a bound on `distance`, whose `clean` has a row for each, by branch and bound where that applies.
+
+        `outputs` must be what `over` gave for `box`. `attained` holds distances that a search has reached.
+        """
+        low, high = (side.double() for side in outputs)
+        bounds = distance.largest_squared(low, high).sqrt()
+        if not self._refusal and (
+            found := splittable(self._layers(low.device), box.lower.double(), box.upper.double())
+        ):
+            layers, (lower, upper) = found
+            for row in range(len(bounds)):
+                own = replace(distance, clean=distance.clean[row])
+                boxes = (lower[row, None], upper[row, None]), (low[row, None], high[row, None])
+                joint = largest_distance(layers, own, *boxes, float(attained[row]), effort * self.effort * SECONDS)
+                bounds[row] = torch.minimum(bounds[row], joint)
+        check_finite(bounds)
+        return bounds
+
     def _built_in(
-        self, lower: Tensor, upper: Tensor, method: str, rows: Tensor | None, ball: Ball | None
+        self, lower: Tensor, upper: Tensor, method: str, rows: Tensor | None, ball: Ball | None, effort: float
     ) -> Interval | None:
         """None if the module needs auto_LiRPA."""
         try:
             size, parts = self._chunk_rows(torch.cat([lower[:4], upper[:4]]).detach().double()), []
         except UnsupportedNetworkError as error:
             self._refusal = str(error)
+            if found := self._by_operators(lower, upper, method, rows):
+                return found
             if lirpa.version() is None:
-                raise UnsupportedNetworkError(f"{error}; auto_LiRPA may bound it, after `{lirpa.INSTALL}`") from None
+                raise UnsupportedNetworkError(
+                    f"{self._refusal}; auto_LiRPA may bound it, after `{lirpa.INSTALL}`"
+                ) from None
             return None
         for part in (slice(first, first + size) for first in range(0, len(lower), size)):
             layers = self._layers(lower.device)
             layers = layers if rows is None else followed_by(layers, rows[part])
-            found = self._propagate(layers, lower[part].double(), upper[part].double(), method)
+            found = self._propagate(layers, lower[part].double(), upper[part].double(), method, effort)
             if ball is not None:
                 inner = over_ball(layers, ball[part].centre.double(), ball[part].radius.double())
-                found = intersect(found, self._propagate(*inner, method))
+                found = intersect(found, self._propagate(*inner, method, effort))
             parts.append(found)
         low, high = (torch.cat(side) for side in zip(*parts, strict=True))
         return low, high
 
-    def _propagate(self, layers: Sequence[Layer], lower: Tensor, upper: Tensor, method: str) -> Interval:
+    def _by_operators(self, lower: Tensor, upper: Tensor, method: str, rows: Tensor | None) -> Interval | None:
+        """For an imported graph, whose operators are all known and pure. None for any other module."""
+        if not any(isinstance(part, Graph) for part in self.module.modules()):
+            return None
+        try:
+            self._traced = self._traced or TracedBounds(self.module, [torch.cat([lower[:2], upper[-2:]]).float()])
+        except UnsupportedNetworkError as error:
+            self._refusal = str(error)
+            return None
+        return self._traced.between(lower, upper, [], rows, linear=method != "ibp")
+
+    def _propagate(self, layers: Sequence[Layer], lower: Tensor, upper: Tensor, method: str, effort: float) -> Interval:
         if method == "split":
-            return split_bounds(layers, lower, upper, self.effort)
+            return split_bounds(layers, lower, upper, effort * self.effort)
         return propagate(layers, lower, upper, method)
 
     def _by_lirpa(self, lower: Tensor, upper: Tensor, method: str, rows: Tensor | None) -> Interval:
@@ -168,6 +222,27 @@ class Bounds:
             check_traced(self.module, layers, sample)
             self._sizes[sample.shape[1:]] = max(1, CHUNK_ELEMENTS // max(shape.numel() for shape in shapes))
         return self._sizes[sample.shape[1:]]
+
+
+class OneStepBounds:
+    """Bounds on one step of a recurrent network from a given memory. They hold for no other memory."""
+
+    def __init__(self, network: Recurrent) -> None:
+        self.network = network
+        self._traced: TracedBounds | None = None
+
+    @full_precision()
+    def over(self, box: Box, memories: Tensor, method: str, rows: Tensor | None = None) -> Interval:
+        """Bounds on the output, or on `rows @ output`. Beside `ibp`, the built-in methods are all the same here."""
+        check_method(method)
+        if method not in BUILT_IN:
+            raise UnsupportedNetworkError(f"{method} does not bound a policy with memory; use crown")
+        _check_box(box.lower, box.upper)
+        if self._traced is None:
+            examples = [torch.cat([box.lower[:2], box.upper[-2:]]), torch.cat([memories[:2], memories[-2:]])]
+            self._traced = TracedBounds(lambda inputs, memory: self.network.step(inputs, memory)[0], examples)
+        found = self._traced.between(box.lower, box.upper, [memories], rows, linear=method != "ibp")
+        return _rounded_outwards(*checked(*found), box.lower.dtype)
 
 
 def _check_box(lower: Tensor, upper: Tensor) -> None:

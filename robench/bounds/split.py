@@ -7,15 +7,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from robench.bounds import costs
 from robench.bounds.activations import Relu
 from robench.bounds.backward import both_signs, first_mixing, upper_bounds
 from robench.bounds.engine import intervals, propagate, refined
+from robench.bounds.folding import folded
 from robench.bounds.layers import Dense, Interval, Layer, dot
 
 DEFAULT_EFFORT = 1.0
-WORK = 9e9  # the multiplications that an effort of 1 buys for one state: under a second on one core
-PART_OVERHEAD = 1e6  # what a part costs beside its matrix products, in the same unit
-PARTS_A_ROUND = 64
+SECONDS = 0.6  # that an effort of 1 buys for one state, as `costs` estimates them
+HALVED_A_ROUND = 64
+FEWEST_PARTS = 8
+TUNING_SHARE = 0.2  # of the time, for tuning slopes at the end. The root takes less
 CLOSE_ENOUGH = 1e-3  # a bound within this share of the output's range of an attained value is left alone
 TUNING_STEPS = 12
 LOOSENING = 3.0
@@ -42,14 +45,15 @@ class Parts(NamedTuple):
     cuts: Tensor
 
 
-def _signed(box: Interval) -> Tensor:
+def signed(box: Interval) -> Tensor:
+    """Upper bounds on the outputs, and then on their negatives."""
     return torch.cat([box[1].flatten(1), -box[0].flatten(1)], dim=1)
 
 
 def _tuned(layers: Sequence[Layer], lower: Tensor, upper: Tensor) -> Tensor:
     """Upper bounds (batch, functions) with the lower lines' slopes found by gradient descent."""
     chain, boxes = refined(layers, lower, upper)
-    (a, constant, end), best = both_signs(chain, boxes[-1][0]), _signed(boxes[-1])
+    (a, constant, end), best = both_signs(chain, boxes[-1][0]), signed(boxes[-1])
     alphas = {
         index: a.new_full((len(lower), a.shape[1], *boxes[index][0].shape[1:]), 0.5).requires_grad_()
         for index in range(end)
@@ -66,63 +70,110 @@ def _tuned(layers: Sequence[Layer], lower: Tensor, upper: Tensor) -> Tensor:
     return best
 
 
-def _bounded(layers: Sequence[Layer], lower: Tensor, upper: Tensor, inherited: Tensor) -> tuple[Parts, Tensor]:
+def influence(layers: Sequence[Layer], lower: Tensor, upper: Tensor, slopes: Tensor) -> Tensor:
+    """How much halving each input promises, for linear bounds with the `slopes` (parts, functions, inputs).
+
+    An input matters by its slope, and by how far it loosens the relaxations behind it.
+    """
+    first = layers[0]
+    reach = first.weight.norm(dim=0) if isinstance(first, Dense) else lower.new_ones(lower.shape[1])
+    loosening = LOOSENING * slopes.abs().mean(2, keepdim=True) * reach / reach.mean().clamp(min=1e-30)
+    return (upper - lower)[:, None] * (slopes.abs() + loosening)
+
+
+def halves(lower: Tensor, upper: Tensor, cuts: Tensor) -> Interval:
+    """The lower halves of the boxes along the coordinates `cuts`, followed by the upper halves."""
+    cut, middle = torch.arange(lower.shape[1], device=lower.device) == cuts[:, None], (lower + upper) / 2
+    return torch.cat([lower, middle.where(cut, lower)]), torch.cat([middle.where(cut, upper), upper])
+
+
+def round_cost(layers: Sequence[Layer], boxes: Sequence[Interval], slopes: Tensor) -> float:
+    """The estimated seconds of refining `boxes`, and of finding and using the `slopes` of every output."""
+    rows, functions, _ = slopes.shape
+    return costs.refining(layers, boxes) + costs.backward_pass(layers, rows, functions + 2) + costs.bookkeeping(slopes)
+
+
+def is_affordable(layers: Sequence[Layer], box: Interval, seconds: float) -> bool:
+    """Whether `seconds` buy enough parts to gain anything."""
+    return FEWEST_PARTS * costs.refining(layers, intervals(layers, *box)) <= seconds
+
+
+def _bounded(
+    layers: Sequence[Layer], lower: Tensor, upper: Tensor, inherited: Tensor, clock: costs.Clock
+) -> tuple[Parts, Tensor]:
     """The parts, and the best value of each function at the corners that their linear bounds point to."""
     chain, boxes = refined(layers, lower, upper)
     a, constant, end = both_signs(chain, boxes[-1][0])
     bounds, slopes = upper_bounds(chain[:end], boxes, a, 0)
-    bounds = torch.minimum(torch.minimum(bounds + constant, _signed(boxes[-1])), inherited)
-    first, slopes = layers[0], slopes.expand(len(lower), -1, -1)
-    # An input matters by its slope, and by how far it loosens the relaxations behind it.
-    reach = first.weight.norm(dim=0) if isinstance(first, Dense) else lower.new_ones(lower.shape[1])
-    loosening = LOOSENING * slopes.abs().mean(2, keepdim=True) * reach / reach.mean().clamp(min=1e-30)
-    influence = (upper - lower)[:, None] * (slopes.abs() + loosening)
+    bounds = torch.minimum(torch.minimum(bounds + constant, signed(boxes[-1])), inherited)
+    slopes = slopes.expand(len(lower), -1, -1)
+    clock.add_round(round_cost(chain, boxes, slopes), len(lower))
     worst, functions = bounds.argmax(0), torch.arange(bounds.shape[1], device=bounds.device)
     corners = torch.where(slopes[worst, functions] > 0, upper[worst], lower[worst])
-    return Parts(lower, upper, bounds, influence.argmax(2)), _signed(intervals(layers, corners, corners)[-1]).amax(0)
+    parts = Parts(lower, upper, bounds, influence(layers, lower, upper, slopes).argmax(2))
+    return parts, signed(intervals(layers, corners, corners)[-1]).amax(0)
 
 
-def _one_state(layers: Sequence[Layer], lower: Tensor, upper: Tensor, budget: int) -> Tensor:
-    root = torch.minimum(_signed(propagate(layers, lower, upper, "crown")), _tuned(layers, lower, upper))
-    parts, attained = _bounded(layers, lower, upper, root)
+def _tunable(layers: Sequence[Layer], box: Interval, functions: int, seconds: float) -> int:
+    """How many parts can be tuned within `seconds`."""
+    refining = costs.refining(layers, intervals(layers, *box))
+    none, one = (3 * TUNING_STEPS * costs.backward_pass(layers, rows, functions) for rows in (0, 1))
+    return max(0, int((seconds - none) / (one - none + refining)))
+
+
+def _one_state(layers: Sequence[Layer], lower: Tensor, upper: Tensor, seconds: float) -> Tensor:
+    root = signed(propagate(layers, lower, upper, "crown"))
+    if not is_affordable(layers, (lower, upper), seconds):
+        return root[0]
+    layers = folded(layers, lower, upper)
+    if tunable := _tunable(layers, (lower, upper), root.shape[1], TUNING_SHARE * seconds):
+        root = torch.minimum(root, _tuned(layers, lower, upper))
+    clock = costs.Clock(seconds * (1 - 1.5 * TUNING_SHARE if tunable else 1))
+    parts, attained = _bounded(layers, lower, upper, root, clock)
     width = root[0].view(2, -1).sum(0).repeat(2)
-    while budget >= 2:
+    while True:
         excess = parts.bounds - attained - CLOSE_ENOUGH * width
         # Each function has its worst parts halved, the more of them the further it is from an attained value.
         share = excess.amax(0).clamp(min=0)
-        ranks = excess.argsort(0, descending=True).argsort(0)
-        urgency, function = (share * (excess > 0) / (1 + ranks)).max(1)
-        if not (count := min(int((urgency > 0).sum()), PARTS_A_ROUND // 2, budget // 2)):
+        worst = excess.topk(min(len(excess), HALVED_A_ROUND), dim=0).indices
+        ranks = torch.arange(1, len(worst) + 1, device=worst.device)[:, None]
+        urgencies = torch.zeros_like(excess).scatter(0, worst, share * (excess.gather(0, worst) > 0) / ranks)
+        urgency, function = urgencies.max(1)
+        clock.spent += 6 * costs.COEFFICIENT * excess.numel()
+        if not (count := clock.affordable(min(int((urgency > 0).sum()), HALVED_A_ROUND))):
             break
         chosen, rest = urgency.argsort(descending=True).split([count, len(urgency) - count])
-        low, high = parts.lower[chosen], parts.upper[chosen]
-        cut = torch.arange(low.shape[1], device=low.device) == parts.cuts[chosen, function[chosen]][:, None]
-        middle = (low + high) / 2
-        halves = torch.cat([low, middle.where(cut, low)]), torch.cat([middle.where(cut, high), high])
-        new, reached = _bounded(layers, *halves, parts.bounds[chosen].repeat(2, 1))
+        boxes = halves(parts.lower[chosen], parts.upper[chosen], parts.cuts[chosen, function[chosen]])
+        new, reached = _bounded(layers, *boxes, parts.bounds[chosen].repeat(2, 1), clock)
         parts = Parts(*(torch.cat([old[rest], more]) for old, more in zip(parts, new, strict=True)))
-        attained, budget = torch.maximum(attained, reached), budget - 2 * count
-    worst = parts.bounds.topk(min(len(parts.bounds), 8), dim=0).indices.unique()
-    parts.bounds[worst] = torch.minimum(parts.bounds[worst], _tuned(layers, parts.lower[worst], parts.upper[worst]))
+        attained = torch.maximum(attained, reached)
+    if tunable:
+        last = worst[: max(1, min(8, tunable // root.shape[1]))].unique()[:tunable]
+        parts.bounds[last] = torch.minimum(parts.bounds[last], _tuned(layers, parts.lower[last], parts.upper[last]))
     return parts.bounds.amax(0)
+
+
+def splittable(layers: Sequence[Layer], lower: Tensor, upper: Tensor) -> tuple[Sequence[Layer], Interval] | None:
+    """The layers from the first that mixes coordinates, and the boxes there. None for images and l2 sets."""
+    if (first := first_mixing(layers)) is None:
+        return None
+    box = intervals(layers[:first], lower, upper)[-1]
+    if box[0].dim() > 2 or (isinstance(head := layers[first], Dense) and (head.ball or head.weight.dim() == 3)):
+        return None
+    return layers[first:], box
 
 
 @torch.no_grad()
 def split_bounds(layers: Sequence[Layer], lower: Tensor, upper: Tensor, effort: float = DEFAULT_EFFORT) -> Interval:
     """Never looser than `crown`, which is all that it gives for images and l2 sets. `effort` is each row's budget."""
-    first = first_mixing(layers)
-    if first is None:
+    if (found := splittable(layers, lower, upper)) is None:
         return propagate(layers, lower, upper, "crown")
-    lower, upper = intervals(layers[:first], lower, upper)[-1]
-    if lower.dim() > 2 or (isinstance(head := layers[first], Dense) and (head.ball or head.weight.dim() == 3)):
-        return propagate(layers[first:], lower, upper, "crown")
-    sizes = [layer.weight.shape[-2:].numel() for layer in layers if isinstance(layer, Dense)]
-    budget = int(effort * WORK / (PART_OVERHEAD + 2 * lower.shape[1] * sum(sizes[1:])))
+    layers, (lower, upper) = found
     rows = []
     for row in range(len(lower)):
         chain = [
             Dense(x.weight[row], x.bias[row]) if isinstance(x, Dense) and x.weight.dim() == 3 else x for x in layers
         ]
-        rows.append(_one_state(chain[first:], lower[row, None], upper[row, None], budget))
+        rows.append(_one_state(chain, lower[row, None], upper[row, None], effort * SECONDS))
     high, negated_low = torch.stack(rows).chunk(2, 1)
     return -negated_low, high

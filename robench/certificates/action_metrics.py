@@ -3,6 +3,7 @@
 Each metric has a value for each state.
 """
 
+import copy
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -11,14 +12,21 @@ from torch.nn import functional as F
 
 from robench.ascent import Objective, ascend, gradient_of
 from robench.bounds import Bounds
+from robench.bounds.activations import Tanh
 from robench.bounds.checks import check_weights
-from robench.bounds.methods import check_no_memory
+from robench.bounds.distance import Clip, Distance
+from robench.bounds.margins import differences
+from robench.bounds.methods import OneStepBounds, check_no_memory
+from robench.certificates.farthest import action_changes, farthest
 from robench.errors import RunError, UnsupportedNetworkError
+from robench.nn.recurrent import Recurrent
 from robench.policies import ContinuousPolicy, Policy, is_unmodified, masked
 from robench.threats import Box
 
 Metrics = dict[str, Tensor]
 RESTARTS, STEPS = 4, 12
+OUTPUTS_EFFORT, DISTANCES_EFFORT = 0.15, 0.85  # how `split` shares its time for a state with continuous actions
+ONE_STEP = "one step from the clean memory: perturbations of earlier steps are not covered"
 ROUNDING = 2e-6  # of the largest score: a smaller margin might not survive running the network in single precision
 
 
@@ -28,10 +36,23 @@ class Certifier:
     def __init__(self, policy: Policy) -> None:
         check_weights(policy.net)
         self.policy, self.bounds = policy, Bounds(policy.net)
+        self._one_step = OneStepBounds(policy.net) if isinstance(policy.net, Recurrent) else None
+        self._memories: Tensor | None = None
+
+    def at(self, memories: Tensor | None) -> "Certifier":
+        """A certifier of one step from each row's memory, for boxes with as many rows."""
+        view = copy.copy(self)
+        view._memories = memories if self._one_step else None
+        return view
+
+    def note(self, method: str) -> str:
+        """What a report must say beside the figures that `method` has given."""
+        return ONE_STEP if self._one_step else self.bounds.note(method)
 
     def check_policy(self) -> None:
-        """Refuse a policy whose actions do not follow from its network and one observation."""
-        check_no_memory(self.policy)
+        """Refuse a policy whose actions do not follow from its network, one observation and any memory given."""
+        if self._memories is None:
+            check_no_memory(self.policy)
         if not is_unmodified(self.policy):
             name = type(self.policy).__name__
             raise UnsupportedNetworkError(f"{name} may compute its actions in a way that bounds cannot see")
@@ -39,12 +60,24 @@ class Certifier:
     def _head(self, box: Box) -> Tensor:
         """The network's outputs for the true observations."""
         self.check_policy()
-        return _finite(self.policy.net(box.centre.clone()))
+        return _finite(self.policy.at(self._memories).net(box.centre.clone()))
+
+    def _margins(self, box: Box, rows: Tensor, chosen: Tensor, actions: int, method: str) -> Tensor:
+        if self._one_step is None or self._memories is None:
+            return self.bounds.margins(box[rows], chosen[rows], actions, method)
+        matrices = differences(chosen[rows], actions, torch.float64)
+        return self._one_step.over(box[rows], self._memories[rows], method, matrices)[0]
 
     def metrics(self, box: Box, mask: Tensor | None, method: str) -> Metrics:
-        if isinstance(self.policy, ContinuousPolicy):
-            return _distances(self.policy, self._head(box), *self.bounds.over(box, method))
-        return {"certified_rate": self.possible(box, mask, [method]).sum(1) == 1}
+        """With `split` on continuous actions, these include what its own, longer search attained."""
+        if not isinstance(self.policy, ContinuousPolicy):
+            return {"certified_rate": self.possible(box, mask, [method]).sum(1) == 1}
+        head = self._head(box)
+        if self._one_step and self._memories is not None:
+            return _distances(self.policy, head, *self._one_step.over(box, self._memories, method))
+        if method == "split":
+            return _joint_distances(self.policy, self.bounds, box, head)
+        return _distances(self.policy, head, *self.bounds.over(box, method))
 
     def possible(self, box: Box, mask: Tensor | None, methods: Sequence[str]) -> Tensor:
         """The allowed actions (batch, actions) that no method shows to lose to the chosen one throughout `box`."""
@@ -54,8 +87,7 @@ class Certifier:
         possible = torch.ones_like(scores, dtype=torch.bool) if mask is None else mask.clone()
         for method in methods:
             if (rows := possible.sum(1) > 1).any():
-                margins = self.bounds.margins(box[rows], chosen[rows], scores.shape[1], method)
-                possible[rows] &= margins <= enough[rows]
+                possible[rows] &= self._margins(box, rows, chosen, scores.shape[1], method) <= enough[rows]
         return possible | F.one_hot(chosen, scores.shape[1]).bool()
 
 
@@ -71,6 +103,27 @@ def _distances(policy: ContinuousPolicy, head: Tensor, lower: Tensor, upper: Ten
     metrics = {"l1": distance.sum(1), "l2": distance.norm(dim=1), "linf": distance.amax(1), "range": distance.mean(1)}
     if policy.std is not None:
         metrics["kl"] = (torch.maximum(upper - head, head - lower).double() / policy.std).square().sum(1) / 2
+    return metrics
+
+
+def _joint_distances(policy: ContinuousPolicy, bounds: Bounds, box: Box, head: Tensor) -> Metrics:
+    """`split` spends most of its time on the l2 distance and the KL divergence, and the rest on each output."""
+    low, high, clean = policy.low.double(), policy.high.double(), head.double()
+    if policy.squashing == "tanh":
+        action = Distance(Tanh(), (high - low) / 2, clean)
+    else:
+        action = Distance(Clip(low, high), torch.ones_like(low), clean)
+    outputs = bounds.over(box, "split", effort=OUTPUTS_EFFORT)
+    effort = DISTANCES_EFFORT if policy.std is None else DISTANCES_EFFORT / 2
+    reached = farthest(policy, box, action_changes(policy))
+    metrics = {"l2": bounds.distances(box, action, outputs, reached, effort), "attained_l2": reached}
+    each = torch.maximum(*(action.changes(side.double()).abs() for side in outputs)).minimum(metrics["l2"][:, None])
+    metrics |= {"l1": each.sum(1), "linf": each.amax(1), "range": each.mean(1)}
+    if policy.std is not None:
+        endless = torch.full_like(low, torch.inf)
+        in_stds = Distance(Clip(-endless, endless), 1 / policy.std.double(), clean)
+        reached = farthest(policy, box, lambda moved, start: (moved - start).double() * in_stds.weights)
+        metrics["kl"] = bounds.distances(box, in_stds, outputs, reached, effort).square() / 2
     return metrics
 
 

@@ -40,7 +40,7 @@ def certify(
         return attained(policy.at(part.memories), box, None if part.masks.all() else part.masks)
 
     def bounded(method: str, box: Box, part: States) -> Metrics:
-        return certifier.metrics(box, part.masks, method)
+        return certifier.at(part.memories).metrics(box, part.masks, method)
 
     rows, falsified = [], False
     for eps in grid:
@@ -49,8 +49,10 @@ def certify(
             row = {"eps": eps, "method": method, "states": len(states.masks), **_means(reached)}
             try:
                 certified = in_all_states(eps, partial(bounded, method))
-                _check_against_search(certified, reached)
-                rows.append(row | {"note": certifier.bounds.note(method)} | _means(certified))
+                if "attained_l2" in certified:  # the method made a search of its own
+                    certified["attained_l2"] = certified["attained_l2"].maximum(reached["attained_l2"])
+                _check_against_search(certified, reached | certified)
+                rows.append(row | {"note": certifier.note(method)} | _means(certified))
             except UnsupportedNetworkError as error:
                 falsified |= isinstance(error, FalsifiedBoundError)
                 rows.append(row | {"note": f"no certificate: {error}"})

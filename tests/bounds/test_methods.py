@@ -22,7 +22,7 @@ def test_split_is_sound_at_any_effort_and_closes_on_a_grid_search(activation):
         parameter *= 3
     box, line = (-torch.ones(1, 2), torch.ones(1, 2)), torch.linspace(-1, 1, 301)
     attained, widths = net(torch.cartesian_prod(line, line)).aminmax(dim=0), [width(robench.output_bounds(net, *box))]
-    for effort in (0, 0.002, 0.1):
+    for effort in (0, 0.05, 0.5):
         low, high = robench.output_bounds(net, *box, "split", effort=effort)
         assert (low <= attained.min + 1e-6).all() and (attained.max - 1e-6 <= high).all()
         widths.append(width((low, high)))

@@ -84,12 +84,12 @@ class Clock(Recurrent):
         return memory * inputs[:, :1] * self.factors, memory + 1
 
 
-def test_a_policy_with_memory_gets_a_note_and_is_searched_from_the_memory_that_it_had():
+def test_a_policy_with_memory_gets_a_labelled_one_step_certificate_and_no_other():
     limit = torch.tensor([99.0])
     agent = target_of(ContinuousPolicy(Clock(1), [2], -limit, limit, "clip")).agent
     seen = states.visited(agent, [0], 10, stochastic=False)
     (row,) = certificates.report(agent.policy, THREAT, seen, [0.1], ["crown"])
-    assert "has memory" in row["note"] and "l2" not in row
+    assert "one step from the clean memory" in row["note"] and row["l2"] == pytest.approx(0.1 * 4.5, rel=1e-4)
     assert row["attained_l2"] == pytest.approx(0.1 * 4.5, rel=1e-4)  # 4.5 is the mean of the clock over ten steps
     assert not states.acts_alike(agent.policy, seen)
     for module in (agent.policy, agent.policy.net, agent.policy.at(torch.ones(1, 1))):

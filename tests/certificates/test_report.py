@@ -30,6 +30,9 @@ def test_a_linear_policys_figures_have_a_closed_form():
     policy = ContinuousPolicy(with_weight([[1.0, 1.0], [2.0, -1.0]]), [2], -limit, limit, "clip", std=std)
     for row in report(policy, torch.rand(30, 2), [0.1], METHODS):
         expected = {"l1": 0.7, "l2": 0.5, "linf": 0.4, "range": 0.35, "kl": (0.36 + 0.04) / 2}
+        if row["method"] == "split":  # no one corner attains both outputs' extremes
+            assert (row["l2"], row["kl"]) == pytest.approx((17**0.5 / 10, 0.36 / 2), rel=3e-3)
+            del expected["l2"], expected["kl"]
         assert {name: row[name] for name in expected} == pytest.approx(expected, rel=1e-4)
         assert row["attained_l2"] == pytest.approx(17**0.5 / 10, rel=1e-3)  # at the corner (0.1, -0.2)
 

@@ -12,7 +12,10 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import nn
 
 import robench
+from robench import certificates
+from robench.certificates import States
 from robench.nn.graph import Graph
+from robench.threats import Threat
 from tests.importers.policies import (
     GOALS,
     WIDE,
@@ -118,6 +121,9 @@ def test_memory_is_carried_over_100_steps(export, make, start):
     }
     policy = assert_loads_and_imports(export(module, ROW, *start, **names), expected)
     assert np.abs(policy.act(STEPS[50]) - expected[50]).max() > 1e-4  # so memory matters here
+    states = States(torch.tensor(STEPS[1]), torch.ones(3, 1).bool(), torch.tensor(policy.predict(STEPS[0])[1]))
+    (row,) = certificates.report(policy, Threat(torch.ones(2)), states, [0.01], ["crown"])
+    assert "one step" in row["note"] and 0 < row["attained_l2"] <= row["l2"] + 1e-6 < 2 * row["attained_l2"]
 
 
 def edited_in_place(x):
