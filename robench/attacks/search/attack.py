@@ -44,6 +44,8 @@ class Search(Attack):
     def why_not_applicable(cls, target: Target) -> str | None:
         if math.prod(target.policy.observation_shape) > MAX_INPUTS:
             return f"needs observations of at most {MAX_INPUTS} values"
+        if not target.budget.search.steps:
+            return "the budget gives it no steps"
         return None if branching.probe(target.agent.make_env).copying else NOT_COPYABLE
 
     @classmethod
