@@ -81,7 +81,11 @@ def _is_factory(source: object) -> bool:
 
 
 def _is_checkpoint(source: AgentLike) -> bool:
-    return sb3_loaded.is_model(source) or (_is_path(source) and not (names_its_task(source) or _is_factory(source)))
+    """Whether it may come with a config or statistics."""
+    if not _is_path(source):
+        return sb3_loaded.is_model(source)
+    is_exported = (path := Path(_text(source))).is_file() and exported.format_of(path)
+    return not (names_its_task(source) or _is_factory(source) or is_exported)
 
 
 def contexts(
@@ -96,8 +100,8 @@ def contexts(
         if given and len(given) != len(places):
             fix = "give it once for each, in their order" if places else "leave it out, or give a checkpoint as --agent"
             raise InputError(
-                f"--{option} is given {len(given)} time(s) for {len(places)} checkpoint(s), and a robench agent or "
-                f"a module holds its own normaliser; {fix}"
+                f"--{option} is given {len(given)} time(s) for {len(places)} checkpoint(s), and a robench agent, "
+                f"a module or an exported policy holds its own normaliser; {fix}"
             )
     for order, index in enumerate(places):
         found[index] = replace(
@@ -129,8 +133,6 @@ def _open(source: AgentLike, context: Context) -> zoo.Agent:
     if imported := _read_checkpoint(path, context):
         return pairing.paired(imported, context, str(path), path.stem)
     if exported.format_of(path):
-        if context.config:
-            raise InputError(f"{path}: is an exported policy, so --config does not apply; leave it out")
         return exported.agent_of(path, context, str(path), path.stem)
     agent = sa_ddpg.read(path, context.task(path), path.stem, Path(context.config) if context.config else None)
     return replace(agent, env_factory=context.factory)

@@ -44,7 +44,8 @@ def format_of(path: Path) -> Format | None:
         if "constants.pkl" in names:
             return Format.TORCHSCRIPT
         return Format.EXPORT if names & {"archive_format", "serialized_exported_program.json"} else None
-    with path.open("rb") as stream:
+    start = b""
+    with suppress(OSError), path.open("rb") as stream:  # whoever opens it next says why that fails
         start = stream.read(3)
     numbers_its_version = start[:1] == b"\x08" and start[2:] in (b"\x12", b"\x3a")  # the first fields of a model
     return Format.ONNX if numbers_its_version or (path.suffix.lower() == ".onnx" and start[:1] != b"\x80") else None
