@@ -78,10 +78,18 @@ def _was_wrapped(model: Zip, layout: sb3_network.Layout) -> bool | None:
         if model.data.get("_last_original_obs") is not None:
             return True
         return False if model.steps and "_last_original_obs" in model.data else None
-    # An off-policy zip keeps raw observations either way. What the policy saw last may lie outside their bounds.
+    # An off-policy zip keeps raw observations either way, so what the policy saw last has to give it away.
     seen, raw = (model.last_observations(key, layout) for key in ("_last_obs", "_last_original_obs"))
-    bounds = model.observation_bounds()
-    if seen is None or raw is None or bounds is None or not seen.shape[1] == raw.shape[1] == len(bounds[0]):
+    if seen is None or raw is None:
+        return None
+    seen_type, raw_type = map(model.last_type, ("_last_obs", "_last_original_obs"))
+    if seen_type == np.uint8:
+        return False
+    if seen.shape != raw.shape:  # frames were stacked after normalising
+        return True
+    if raw_type is not None and raw_type != np.float32 and not model.from_gym:  # VecNormalize gives single precision
+        return seen_type != raw_type
+    if (bounds := model.observation_bounds()) is None or seen.shape[1] != len(bounds[0]):
         return None
     seen_outside, raw_outside = (((rows < bounds[0] - 0.1) | (rows > bounds[1] + 0.1)).any() for rows in (seen, raw))
     return True if seen_outside and not raw_outside else None
@@ -103,7 +111,7 @@ def _own_statistics(
                 f"{model.origin}: trained under VecNormalize, and its statistics are missing; {WHICH_STATISTICS}, "
                 "or --vecnormalize none if only rewards were normalised (norm_obs=False)"
             )
-        if settings.normalised is None and model.off_policy:
+        if settings.normalised is None and model.off_policy and was_wrapped is None:
             warn(
                 f"{model.origin}: this kind of zip does not tell if VecNormalize was used; "
                 "give --vecnormalize FILE if so, and --vecnormalize none if not"
@@ -125,23 +133,25 @@ def _warn_of_other_statistics(model: Zip, layout: sb3_network.Layout, statistics
         return
     fix = "give as --vecnormalize the file that was saved with it"
     resets = int(model.data.get("n_envs") or 1)  # each environment's first observation is counted too
+    raw = model.last_observations("_last_original_obs", layout) if model.off_policy else statistics.last_raw
+    seen, gap = model.last_observations("_last_obs", layout), None
+    if raw is not None and seen is not None and raw.shape == seen.shape == (len(raw), statistics.mean.size):
+        gap = np.nanmax(np.abs(statistics.apply(raw) - seen))
+    if gap is not None and gap < 1e-5:  # the counts may still differ, since each call of learn starts the zip's anew
+        return
     if not model.steps / STEPS_APART <= statistics.count <= STEPS_APART * (model.steps + resets):
         warn(
             f"{model.origin}: was saved after {model.steps} steps, and {statistics.origin} after "
             f"{statistics.count:.0f}, so they may not belong together; {fix}"
         )
         return
-    if model.off_policy:
-        raw = model.last_observations("_last_original_obs", layout)
-    elif re.search(r"\d+_steps|best_model", str(model.origin)) or model.steps < model.data.get("_total_timesteps", 0):
-        raw = None  # a callback saves the zip before it notes the step's observations
-    else:
-        raw = statistics.last_raw if statistics.count < model.steps + resets + 1 and model.algorithm != "ars" else None
-    seen = model.last_observations("_last_obs", layout)
-    if raw is not None and seen is not None and raw.shape == seen.shape == (len(raw), statistics.mean.size):
-        saved_together = abs(statistics.count - model.steps) < resets + 1
-        if saved_together and np.nanmax(np.abs(statistics.apply(raw) - seen)) > 0.05:
-            warn(f"{model.origin}: {statistics.origin} does not give the observations that it saw last; {fix}")
+    # A callback saves an on-policy zip before it notes the step's observations.
+    by_callback = re.search(r"\d+_steps|best_model", str(model.origin)) or model.steps < model.data.get(
+        "_total_timesteps", 0
+    )
+    comparable = model.off_policy or not (by_callback or model.algorithm == "ars")
+    if comparable and abs(statistics.count - model.steps) < resets + 1 and gap is not None and gap > 0.05:
+        warn(f"{model.origin}: {statistics.origin} does not give the observations that it saw last; {fix}")
 
 
 def _for_frame_stack(

@@ -180,8 +180,7 @@ class Zip:
                 highs.append(np.ravel(part.attributes.get("high", np.ones(size))))
             low, high = np.concatenate(lows).astype(float), np.concatenate(highs).astype(float)
             # Gym left many tasks without the bounds that Gymnasium gives them.
-            from_gym = "'gym." in self.data["observation_space"][":type:"]
-            return None if from_gym and np.isinf(low).all() else (low, high)
+            return None if self.from_gym and np.isinf(low).all() else (low, high)
         return None
 
     def last_observations(self, key: str, layout: Layout) -> Array | None:
@@ -189,6 +188,18 @@ class Zip:
         with suppress(*_UNREADABLE):
             return flat_rows(self._unpickled(key), layout)
         return None
+
+    def last_type(self, key: str) -> np.dtype[Any] | None:
+        """The type of those observations, if they are one array."""
+        with suppress(*_UNREADABLE):
+            dtype: np.dtype[Any] = pickles.array(self._unpickled(key)).dtype
+            return dtype
+        return None
+
+    @property
+    def from_gym(self) -> bool:
+        """Whether a release before Gymnasium saved it."""
+        return "'gym." in self.data["observation_space"][":type:"]
 
     def training_returns(self) -> TrainingReturns | None:
         with suppress(*_UNREADABLE):

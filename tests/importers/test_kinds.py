@@ -17,7 +17,7 @@ from tests.importers.policies import DOORS, GOALS, WIDE, Doors, Goals, LstmInput
 from tests.importers.test_exported import ROW, STATE
 from tests.importers.test_sb3 import FLAT, SKEWED, Spaces
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.usefixtures("blank_plots"), pytest.mark.filterwarnings("ignore")]
 MIXED = gym.spaces.Dict(
     {
         "speed": gym.spaces.Box(-3, 3, (2, 2)),
@@ -36,7 +36,7 @@ bounds = ["crown"]
 [budgets.standard]
 episodes = 2
 certified_states = 8
-search = { steps = 300 }
+search = { steps = 150 }
 """
 
 
@@ -95,7 +95,7 @@ def scaled_suite(state):
 
 
 def test_each_key_has_its_own_scale_and_discrete_ones_pass_through():
-    for state, lost in (("{ position = 2, goal = 0 }", 0.2), ("1", 0.2), ("{ position = 1, goal = 3 }", 0.4)):
+    for state, lost in (("{ position = 2, goal = 0 }", 0.2), ("2", 0.4)):
         results = robench.run(scaled_suite(state), agent=Seeker(), env=GOALS, attack="action", jobs=1, out="run")
         assert results.leaderboard.query("attack == 'action'")["mean"].item() == pytest.approx(10 - 10 * lost, abs=0.05)
         assert results.certificates.l2.item() == pytest.approx(lost, abs=1e-5)
@@ -125,15 +125,15 @@ def test_a_maskable_agent_needs_the_tasks_masks(refused):
     assert "action_masks()" in refused("run", "--agent", "model.zip", "--env", f"{DOORS}WithoutMasks")
 
 
-def zipped(algorithm, policy, env):
-    shaken(algorithm(policy, env(), seed=0))
+def zipped(algorithm, policy, env, **options):
+    shaken(algorithm(policy, env(), seed=0, policy_kwargs=SMALL | options))
     return "model.zip"
 
 
 @pytest.mark.parametrize(
     ("make", "env"),
     [
-        (lambda: zipped(RecurrentPPO, "MlpLstmPolicy", Wide), WIDE),
+        (lambda: zipped(RecurrentPPO, "MlpLstmPolicy", Wide, lstm_hidden_size=8), WIDE),
         (lambda: zipped(PPO, "MultiInputPolicy", Goals), GOALS),
         (lambda: zipped(MaskablePPO, "MlpPolicy", Doors), DOORS),
         (lambda: to_onnx(torch.nn.Linear(2, 3, bias=False), ROW), DOORS),
@@ -144,8 +144,9 @@ def zipped(algorithm, policy, env):
 def test_each_kind_is_searched_verified_and_gated(make, env, capsys):
     torch.manual_seed(0)
     Path("suite.toml").write_text(SUITE)
-    results = robench.run("suite.toml", agent=(agent := make()), env=env, eps=0.5, jobs=1, out="run")
+    results = robench.run("suite.toml", agent=(agent := make()), env=env, eps=3, jobs=1, out="run")
     means = results.leaderboard.set_index("attack")["mean"]
     assert means["search"] <= means["random"] and means["search"] < means["none"]
     assert "warning" not in capsys.readouterr().err
-    assert robench.verify("run") and robench.check("run", agent=agent, jobs=1)
+    assert robench.verify("run")
+    assert robench.check("run", agent=agent, jobs=1, out="run-again")

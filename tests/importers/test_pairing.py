@@ -11,6 +11,7 @@ import pytest
 import torch
 from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.atari_wrappers import AtariWrapper
+from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
@@ -22,6 +23,7 @@ from robench.rollout import Episode, play
 from robench.specs.task import Task
 from tests.support import TRACK, Track, linear, tracker
 
+pytestmark = [pytest.mark.usefixtures("blank_plots"), pytest.mark.filterwarnings("ignore")]
 PENDULUM = "Pendulum-v1"
 TIMED = "env_wrapper: sb3_contrib.common.wrappers.TimeFeatureWrapper\n"
 LINEAR = {"policy_kwargs": {"net_arch": []}, "n_steps": 32, "batch_size": 32, "n_epochs": 1, "seed": 0}
@@ -119,6 +121,21 @@ def test_statistics_must_be_the_checkpoints_own(opened):
     PPO("MlpPolicy", PENDULUM, **LINEAR).learn(32).save("plain.zip")
     agent, said = opened("plain.zip", PENDULUM, vecnormalize="a.pkl")
     assert "left out" in said and agent.card.policy.layers == ("linear 3 1",)
+
+
+def test_statistics_from_several_rounds_of_training_and_from_a_callback_are_its_own(opened):
+    model = trained("a").learn(32, CheckpointCallback(20, ".", save_vecnormalize=True), reset_num_timesteps=False)
+    assert not opened("rl_model_52_steps.zip", PENDULUM)[1]
+    assert not opened(model.learn(32), PENDULUM)[1]
+
+
+def test_an_off_policy_zip_of_a_mujoco_task_shows_whether_it_was_normalised(opened):
+    for name, wrap in (("plain", lambda env: env), ("normalised", VecNormalize)):
+        env = wrap(make_vec_env("InvertedPendulum-v5"))
+        SAC("MlpPolicy", env, buffer_size=10, policy_kwargs={"net_arch": [4]}).learn(5).save(name)
+    assert not opened("plain.zip", "InvertedPendulum-v5")[1]
+    with pytest.raises(robench.InputError, match="statistics are missing"):
+        opened("normalised.zip", "InvertedPendulum-v5")
 
 
 def test_none_says_that_there_are_no_statistics(opened, command):

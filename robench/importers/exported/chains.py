@@ -76,7 +76,7 @@ class _Chain:
             self.layers.append(segment.graph())
             self.shape = (size,)
 
-    def _flatten(self) -> None:
+    def flatten(self) -> None:
         if len(self.shape) != 1:
             self.layers.append(nn.Flatten())
             self.shape = (self.size,)
@@ -95,7 +95,7 @@ class _Chain:
             self.layers.append(Normalise(*(_fewest(values) for values in torch.broadcast_tensors(mean, std))))
 
     def _mix(self, weight: Tensor, bias: Tensor) -> None:
-        self._flatten()
+        self.flatten()
         last = self.layers[-1] if self.layers else None
         if isinstance(last, nn.Linear) and len(weight) <= last.out_features:
             self.layers.pop()
@@ -204,7 +204,7 @@ class _Chain:
             plain = nn.functional.layer_norm(torch.stack(rows), [self.size], eps=eps)
             gain = ((found - bias) * plain).sum(0) / plain.square().sum(0)
             if _same(found, gain * plain + bias):
-                self._flatten()
+                self.flatten()
                 self.layers.append(layer := nn.LayerNorm(self.size, eps))
                 layer.load_state_dict({"weight": gain, "bias": bias})
                 return True
@@ -222,7 +222,7 @@ def chain_of(segments: Sequence[Segment], shape: Sequence[int]) -> nn.Sequential
     chain = _Chain(shape)
     for segment in segments:
         chain.add(segment)
-    chain._flatten()
+    chain.flatten()
     return sequential(*chain.layers).requires_grad_(False)
 
 
