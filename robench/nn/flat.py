@@ -8,9 +8,8 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adam import adam
 
-from robench.nn.products import is_large, linear, relu_backward
+from robench.nn.products import adam_step, is_large, linear, relu_backward
 
 
 class FlatNetwork:
@@ -86,8 +85,5 @@ class FlatAdam:
         }
 
     def step(self, rate: float) -> None:
-        state = self.state
-        adam(
-            [self._group.vector], [self._group.gradient], [state["mean"]], [state["square"]], [], [state["steps"]],
-            lr=rate, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=self._eps, amsgrad=False, maximize=False, fused=True,
-        )  # fmt: skip
+        self.state["steps"] += 1
+        adam_step(self._group.vector, self._group.gradient, rate=rate, eps=self._eps, **self.state)

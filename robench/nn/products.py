@@ -1,4 +1,4 @@
-"""The kernels that the hand-written backpropagations share. Every call into `torch.ops` is made here."""
+"""The kernels that the hand-written backpropagations share. Every private call into torch is made here."""
 
 from typing import Any
 
@@ -25,6 +25,16 @@ def tanh_backward(gradient: Tensor, y: Tensor) -> Tensor:
     """`gradient * (1 - y²)`, where `y` is the tanh's output."""
     result: Tensor = _tanh_backward(gradient, y)
     return result
+
+
+def adam_step(
+    weights: Tensor, gradient: Tensor, mean: Tensor, square: Tensor, steps: Tensor, rate: float, eps: float
+) -> None:
+    """Adam's step number `steps`, in place. torch's public wrapper of this kernel would slow DDPG by a few percent."""
+    torch._fused_adam_(
+        [weights], [gradient], [mean], [square], [], [steps],
+        lr=rate, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=eps, amsgrad=False, maximize=False,
+    )  # fmt: skip
 
 
 def is_large(rows: int, weight_size: int) -> bool:
