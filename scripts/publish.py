@@ -49,6 +49,7 @@ BOARDS = {
         "--agent PongNoFrameskip-v4/convex --agent FreewayNoFrameskip-v4/convex"
     ],
     "mujoco-poison": [POISON],
+    "mujoco-poison-screened": [f"{POISON} --agent trpo-screened --eps 0.05 --attack flip-scattered"],
     "mujoco-poison-kinds": [
         f"{POISON} --env Hopper-v5 --eps 0.01 --attack random --attack flip-episodes --attack flip-scattered "
         "--attack flip-adaptive"

@@ -53,7 +53,8 @@ def filters(run: Run) -> list[FilterRow]:
     cells: dict[tuple[str, str, str, float], list[CurveRow]] = {}
     for row in run.curves:
         cells.setdefault((row.env, row.agent, row.attack, row.eps), []).append(row)
-    sizes = {entry.key: entry.recipe["batch_size"] for entry in run.manifest.agents if "sever" in (entry.recipe or {})}  # type: ignore[index]
+    recipes = {entry.key: entry.recipe or {} for entry in run.manifest.agents}
+    sizes = {key: recipe["batch_size"] for key, recipe in recipes.items() if "sever" in recipe or "screen" in recipe}
     rows = []
     for key, batches in cells.items():
         poisoned, dropped, caught = (

@@ -95,3 +95,11 @@ def test_bad_suites_are_refused(suite, refused, text, cause):
 def test_a_wrong_kind_or_a_grid_that_is_too_large_is_refused(suite, refused, old, new, cause):
     Path(suite).write_text(SUITE.replace(old, new))
     assert cause in refused("run", "--suite", suite)
+
+
+def test_a_screens_recall_is_reported(suite, blank_plots):
+    Path(suite).write_text(
+        SUITE.replace("sever = { standout = 300 }", "screen = {}").replace("batches = 8", "batches = 1")
+    )
+    robench.run(suite, agent="filtered", attack="flip-scattered", episodes=1, jobs=1, out="run")
+    assert pd.read_csv("run/filter.csv").query("eps > 0").recall.item() > 0.9
