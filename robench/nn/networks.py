@@ -96,6 +96,8 @@ def _build_layer(line: str) -> nn.Module:
             return nn.Linear(int(inputs), int(outputs))
         case ["conv", inputs, outputs, kernel, stride]:
             return Convolution(int(inputs), int(outputs), int(kernel), int(stride))
+        case ["conv", inputs, outputs, kernel, stride, padding] if int(padding) <= int(kernel):
+            return nn.Conv2d(int(inputs), int(outputs), int(kernel), int(stride), int(padding))
         case ["dueling", inputs, hidden, actions]:
             return Dueling(int(inputs), int(hidden), int(actions))
         case ["lstm", inputs, hidden]:
@@ -148,7 +150,8 @@ def _describe_layer(layer: nn.Module) -> str:
         case nn.Linear():
             return f"linear {layer.in_features} {layer.out_features}"
         case nn.Conv2d():
-            return f"conv {layer.in_channels} {layer.out_channels} {layer.kernel_size[0]} {layer.stride[0]}"
+            line = f"conv {layer.in_channels} {layer.out_channels} {layer.kernel_size[0]} {layer.stride[0]}"
+            return f"{line} {layer.padding[0]}" if layer.padding[0] else line
         case Dueling():
             return f"dueling {layer.hidden.in_features} {layer.value.in_features} {layer.advantage.out_features}"
         case Lstm():

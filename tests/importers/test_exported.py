@@ -15,6 +15,7 @@ import robench
 from robench import certificates
 from robench.certificates import States
 from robench.nn.graph import Graph
+from robench.nn.networks import build, describe_layers
 from robench.threats import Threat
 from tests.importers.policies import (
     GOALS,
@@ -207,11 +208,14 @@ def test_a_discrete_export_keeps_its_scores(choose):
 def test_a_batch_fixed_above_one_and_an_image():
     module = actor()
     assert_loads_and_imports(to_onnx(module, torch.zeros(4, 2)), played_by_torch(module))
-    camera = nn.Sequential(nn.Conv2d(3, 2, 4, 2), nn.ReLU(), nn.Flatten(), nn.Linear(18, 1))
+    camera = nn.Sequential(nn.Conv2d(3, 2, 4, 2), nn.ReLU(), nn.Conv2d(2, 2, 3, 1, 1), nn.Flatten(), nn.Linear(18, 1))
     images = torch.rand(5, 8, 8, 3)
     policy = robench.load_agent(to_onnx(camera, torch.zeros(1, 3, 8, 8)))
     np.testing.assert_allclose(policy.act(images.numpy()), camera(images.movedim(3, 1)).detach(), atol=1e-5)
-    assert [type(layer).__name__ for layer in policy.net] == ["Convolution", "ReLU", "Flatten", "Linear"]
+    lines = describe_layers(policy.net)
+    assert (
+        lines == describe_layers(build(lines)) == ("conv 3 2 4 2", "relu", "conv 2 2 3 1 1", "flatten", "linear 18 1")
+    )
 
 
 class TwoInputs(nn.Module):

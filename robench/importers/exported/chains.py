@@ -16,7 +16,7 @@ from robench.nn.graph import MOVES, RESHAPES, Step, find_operator
 from robench.nn.networks import Normalise
 from robench.nn.recurrent import sequential
 
-MAX_PROBED_WEIGHTS = 1 << 24  # in a linear layer that is found by feeding in one coordinate at a time
+MAX_PROBED_WEIGHTS = 1 << 21  # in a linear layer that is found by feeding in one coordinate at a time
 _SUMS = {"add", "sub", "rsub", "neg"}
 _PRODUCTS = {"mul", "mm", "bmm", "mv", "dot", "addmm"}  # linear in each of their last two arguments
 _NORMALISING = {*_SUMS, "mul", "div", "mean", "sum", "var", "pow", "sqrt", "rsqrt", "reciprocal", "maximum", "clamp"}
@@ -132,10 +132,18 @@ class _Chain:
             return False
         weight, bias, stride, padding, dilation, transposed, _, groups = map(segment.constant, step.args[1:])
         square = weight.dim() == 4 and weight.shape[2] == weight.shape[3] and len(set(stride)) == 1
-        if not square or any(padding) or set(dilation) != {1} or transposed or groups != 1:
+        if (
+            not square
+            or len(set(padding)) > 1
+            or padding[0] > weight.shape[2]
+            or set(dilation) != {1}
+            or transposed
+            or groups != 1
+        ):
             return False
         with torch.device("meta"):
-            layer = Convolution(weight.shape[1], len(weight), weight.shape[2], stride[0])
+            sizes = weight.shape[1], len(weight), weight.shape[2], stride[0]
+            layer = nn.Conv2d(*sizes, padding=padding[0]) if padding[0] else Convolution(*sizes)
         layer.load_state_dict(
             {"weight": weight, "bias": torch.zeros(len(weight)) if bias is None else bias}, assign=True
         )

@@ -115,11 +115,10 @@ def _convolve(
     x: Tensor, weight: Tensor, bias: Any = None, *, auto_pad: str = "NOTSET", dilations: Any = None, group: int = 1,
     kernel_shape: Any = None, pads: Any = None, strides: Any = None,
 ) -> Tensor:  # fmt: skip
-    ones = [1] * (x.dim() - 2)
-    x = _padded(x, _window_pads(x, weight.shape[2:], strides or ones, pads, auto_pad))
-    return torch.convolution(
-        x, weight, bias, strides or ones, [0] * len(ones), dilations or ones, False, [0] * len(ones), group
-    )
+    ones, zeros = [1] * (axes := x.dim() - 2), [0] * axes
+    pads = _window_pads(x, weight.shape[2:], strides or ones, pads, auto_pad) or zeros * 2
+    x, padding = (x, pads[:axes]) if pads[:axes] == pads[axes:] else (_padded(x, pads), zeros)
+    return torch.convolution(x, weight, bias, strides or ones, padding, dilations or ones, False, zeros, group)
 
 
 def _max_pool(
