@@ -101,11 +101,12 @@ def with_preparations(plan: Plan) -> Plan:
     return replace(plan, prepared=prepared)
 
 
-def play_pool(name: str, size: int, scratch: Path) -> Pool:
+def play_pool(name: str, size: int, searching: bool, scratch: Path) -> Pool:
     suite = setup.open_suite(DEFAULT_SUITE)
     settings = setup.protocol_of(suite, "standard", None, seed=0, stochastic=False).model_copy(update={"bounds": ()})
     agents = setup.open_agents([name], [], suite)
     (plan,) = setup.plans_of(agents, suite, Workspace(settings, scratch, Resources(1)), [], [])
+    plan = replace(plan, attacks={name: kind for name, kind in plan.attacks.items() if searching or name != SEARCH})
     plans = with_preparations(plan), with_preparations(replace(plan, agent=nudged(plan.agent)))
 
     # Each round adds one attack, and finds the jobs of the earlier ones done. So its time is that attack's.
@@ -228,16 +229,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--agent", action="append", help=f"a zoo agent; by default {' and '.join(AGENTS)}")
     parser.add_argument("--pool", type=int, default=20, help="seeds in the pool")
-    parser.add_argument("--trials", type=int, default=500)
+    parser.add_argument("--trials", type=int, default=200)
     parser.add_argument("--stored-runs", action="store_true", help="compare two finished runs, playing nothing more")
+    parser.add_argument("--no-search", action="store_true", help="as for a baseline that was made without the search")
     parser.add_argument("--out", type=Path, default=Path("results/gate-benchmark"), help="keeps the pools for reuse")
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     for name in options.agent or AGENTS:
-        kept = options.out / f"{name.replace('/', '-')}-{options.pool}.pickle"
+        kept = options.out / f"{name.replace('/', '-')}-{options.pool}{'-no-search' * options.no_search}.pickle"
         if not kept.exists():
             with tempfile.TemporaryDirectory() as scratch:
-                kept.write_bytes(pickle.dumps(tuple(play_pool(name, options.pool, Path(scratch)))))
+                pool = play_pool(name, options.pool, not options.no_search, Path(scratch))
+            kept.write_bytes(pickle.dumps(tuple(pool)))
         report(Pool(*pickle.loads(kept.read_bytes())), options.trials, options.stored_runs)
 
 
