@@ -11,8 +11,9 @@ from robench.attacks.gradient.pullbacks import Array
 from robench.policies import ContinuousPolicy, State
 from robench.threats import Box
 
-DISCRETE_STEPS, DISCRETE_GOALS = (1.0, 1.0, 0.5), 3  # the steps are in radii
-LEAK = 1e-3  # of the gradient, which passes even where the action is at its limit
+DISCRETE_STEPS = (1.0, 1.0, 0.5)  # towards one discrete action, in radii
+DISCRETE_GOALS = 3  # how many of the most harmful actions are aimed at
+LEAK = 1e-3  # this share of the gradient passes even where the action is at its limit
 
 
 def _allowed(values: Array, mask: Tensor | None) -> Array:
@@ -20,10 +21,11 @@ def _allowed(values: Array, mask: Tensor | None) -> Array:
 
 
 class Pusher:
-    """A direction (batch, actions) is the harm of a unit of each continuous action, or of each discrete one.
+    """Call it with threat sets and directions, to get the observations that push the agent's actions that way.
 
-    `reach` is how far a push tends to move the network's outputs. Slopes are taken over that distance, so that a
-    saturated tanh or a clipped action does not hide what lies within it.
+    A direction (batch, actions) gives the harm of one unit of each continuous action, or of taking each discrete one.
+    `reach` is how far a push tends to move the network's outputs. The slope of tanh or of clipping is taken over that
+    distance, so that an action which is saturated now, but need not stay so, still has a gradient.
     """
 
     def __init__(self, target: Target, steps: int = 2) -> None:
@@ -43,16 +45,18 @@ class Pusher:
         self.policy.hold(memory)
 
     def _squashed(self, outputs: Array) -> Array:
+        """The continuous actions for what `self.outputs` gave."""
         low, high = self._low, self._high
         if self._before_tanh:
             return np.asarray((high + low) / 2 + np.tanh(outputs) * ((high - low) / 2))
         return np.asarray(np.minimum(np.maximum(outputs, low), high))
 
     def actions(self, shown: Tensor, mask: Tensor | None) -> Array:
-        outputs = self.outputs(shown.numpy())[0]
-        return (
-            self._squashed(outputs) if isinstance(self.policy, ContinuousPolicy) else _allowed(outputs, mask).argmax(1)
-        )
+        """The deterministic actions that the agent takes when it is shown these observations."""
+        outputs, _ = self.outputs(shown.numpy())
+        if isinstance(self.policy, ContinuousPolicy):
+            return self._squashed(outputs)
+        return np.asarray(_allowed(outputs, mask).argmax(1))
 
     def __call__(self, box: Box, directions: Array, mask: Tensor | None, reach: float | Array) -> Tensor:
         if self._estimator:
@@ -66,25 +70,25 @@ class Pusher:
 
     def gradient(self, points: Array, directions: Array, reach: float | Array) -> Array:
         """The gradient of a continuous action's harm at these observations."""
-        (outputs, pullback), ahead = self.outputs(points), reach * np.sign(directions)
+        outputs, pullback = self.outputs(points)
+        ahead = reach * np.sign(directions)
         slopes = self._squashed(outputs + ahead) - self._squashed(outputs) + LEAK * ahead
         return pullback(np.abs(directions) * slopes)
 
     def _towards_worst(self, box: Box, harms: Array, mask: Tensor | None) -> Tensor:
         """Aims at each of the most harmful actions in turn, and keeps the worst that the agent then takes."""
-        rows, eye = np.arange(len(harms)), np.eye(harms.shape[1], dtype=np.float32)
-        best, most = box.centre.numpy(), harms[rows, self.actions(box.centre, mask)]
-        for goals in (-_allowed(harms, mask)).argsort(1).T[: min(DISCRETE_GOALS, len(eye) - 1)]:
-            points = box.centre
-            for size in DISCRETE_STEPS if (harms[rows, goals] > most).any() else ():
+        rows, one_hot = np.arange(len(harms)), np.eye(harms.shape[1], dtype=np.float32)
+        best, best_harm = box.centre.numpy(), harms[rows, self.actions(box.centre, mask)]
+        most_harmful_first = (-_allowed(harms, mask)).argsort(1).T
+        for goals in most_harmful_first[: min(DISCRETE_GOALS, len(one_hot) - 1)]:  # one action for each row
+            points, can_gain = box.centre, (harms[rows, goals] > best_harm).any()
+            for size in DISCRETE_STEPS if can_gain else ():  # up the goal's margin over the best other action
                 scores, pullback = self.outputs(points.numpy())
-                rivals = np.where(eye[goals], -np.inf, _allowed(scores, mask)).argmax(1)
-                points = box.step(points, torch.from_numpy(pullback(eye[goals] - eye[rivals])), size)
-            found = harms[rows, self.actions(points, mask)]
-            best, most = (
-                np.where((found > most).reshape(-1, *[1] * (best.ndim - 1)), points.numpy(), best),
-                np.maximum(found, most),
-            )
+                rivals = np.where(one_hot[goals], -np.inf, _allowed(scores, mask)).argmax(1)
+                points = box.step(points, torch.from_numpy(pullback(one_hot[goals] - one_hot[rivals])), size)
+            harm = harms[rows, self.actions(points, mask)]
+            gained = (harm > best_harm).reshape(-1, *[1] * (best.ndim - 1))
+            best, best_harm = np.where(gained, points.numpy(), best), np.maximum(harm, best_harm)
         return torch.from_numpy(best)
 
     def reach(self, box: Box, rng: np.random.Generator) -> float:
