@@ -1,25 +1,36 @@
-"""Every robench command in the README and the manual runs, cut down to the least work."""
+"""The manual's robench commands and the tutorial's Python run, cut down to the least work. The reference is whole."""
 
 import re
 import shlex
 import shutil
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 import torch
+import typer
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
+from torch.nn.utils import prune
 
+import robench
+from scripts import api_reference
 from tests.importers.policies import to_onnx
 from tests.support import ROOT, SHARED
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = ROOT / "docs" / "tutorial.md"
 POISON = """
 kind = "poison"
 agents = { trpo = {} }
 tasks = [{ env = "Hopper-v5" }]
 budgets.standard = { train_seeds = 1, batches = 1, batch_size = 200 }
+"""
+CARTPOLE = """
+attacks = ["random"]
+budgets.quick = { certified_states = 8, search_nodes = 20, search = { steps = 200 } }
+tasks = [{ env = "CartPole-v1", eps = 0.125, scale.state = [0.080, 0.512, 0.092, 0.773], floor.step = 0 }]
 """
 SMALL = {
     "run": "--episodes 2 --jobs 1 --attack random --eps 0.1",
@@ -35,7 +46,7 @@ def commands(page):
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("robench ")]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [p for p in PAGES if commands(p) and p != TUTORIAL], ids=lambda page: page.name)
 def test_its_commands_run(page, command):
     if "model.zip" in page.read_text(encoding="utf-8"):
         model = PPO("MlpPolicy", env := VecNormalize(make_vec_env("Hopper-v5")), device="cpu", seed=0)
@@ -55,6 +66,66 @@ def test_its_commands_run(page, command):
         small = "--episodes 4 --attacked-episodes 0 --jobs 1" if "smoothing" in words else small
         result = command(*words, *small.split())
         assert result.code == 0, (words, result.err)
+
+
+@pytest.mark.usefixtures("blank_plots")
+def test_the_tutorial_runs_from_top_to_bottom(command, monkeypatch):
+    """Training and episodes are cut short. Pruning takes no weight, and then all, so the verdicts hold on any CPU."""
+    learn, l1_unstructured = PPO.learn, prune.l1_unstructured
+    monkeypatch.setattr(PPO, "learn", lambda model, steps: learn(model, 4000))
+    monkeypatch.setattr(
+        prune, "l1_unstructured", lambda layer, name, amount: l1_unstructured(layer, name, float(amount > 0.9))
+    )
+    monkeypatch.setattr(gym.spec("CartPole-v1"), "max_episode_steps", 40)
+    Path("cartpole.toml").write_text(CARTPOLE)
+    small = {"run": "--suite cartpole.toml --jobs 1", "check": "--jobs 1"}
+    variables, exit_codes = {}, []
+    for language, block in re.findall(r"```(python|sh)\n(.*?)```", TUTORIAL.read_text(encoding="utf-8"), re.DOTALL):
+        if language == "python":
+            exec(block, variables)
+            continue
+        _, *words = shlex.split(block, comments=True)
+        result = command(*words, *small.get(words[0], "").split())
+        assert result.code == (1 if "# exits with 1" in block else 0), (words, result.out, result.err)
+        exit_codes.append(result.code)
+    assert exit_codes == [0, 0, 0, 1] and variables["total"] > 0
+
+
+def test_the_reference_is_current_and_explains_every_argument_and_flag():
+    reference = api_reference.Reference()
+    page = reference.page()
+    assert not reference.gaps
+    assert all(f"### `robench.{name}`" in page for name in robench.__all__)
+    assert api_reference.PAGE.read_text(encoding="utf-8") == page, "run python scripts/api_reference.py"
+
+
+def test_the_reference_notices_what_is_not_explained():
+    def play(agent, seed=0):
+        """Play.
+
+        Args:
+            agent: Who plays.
+            steps: An argument that is gone.
+        """
+
+    class Player:
+        def rest(self):
+            pass
+
+    app = typer.Typer(add_completion=False)
+    app.command()(play)
+    reference = api_reference.Reference()
+    list(reference.entry("play", play))
+    list(reference.entry("Player", Player))
+    list(reference.command("play", typer.main.get_command(app)))
+    assert reference.gaps == [
+        "play does not explain seed",
+        "play explains steps, and takes none",
+        "Player has no docstring",
+        "Player.rest has no docstring",
+        "robench play does not explain agent",
+        "robench play does not explain --seed",
+    ]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

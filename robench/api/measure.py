@@ -60,8 +60,9 @@ def run(
     Args:
         suite: A name from `list_suites`, or a TOML file. It gives the attacks, the budgets, and each task's scale and
             eps.
-        agent: One agent or a list: a folder, a zoo name, a checkpoint, a torch module or `package.module:factory`. By
-            default the zoo's agents on the suite's tasks. A poison suite takes the names of its own agents.
+        agent: One agent or a list: a folder, a zoo name, a checkpoint, an exported policy, a Stable-Baselines3 model, a
+            torch module or `package.module:factory`. `Named` gives one a name. By default the zoo's agents on the
+            suite's tasks. A poison suite takes the names of its own agents.
         env: The task, as a Gymnasium id or a function that makes it: one for all agents, or a list with one for each.
             Without `agent`, it picks among the zoo's tasks.
         attack: One attack or a list, in place of the suite's: a name from `list_attacks`, `package.module:Class`, or
@@ -77,7 +78,8 @@ def run(
         own_critics: Whether to train SARSA critics even for an agent that was imported with one.
         env_args: Keyword arguments for the task.
         config: The SA-DDPG JSON or RL Zoo YAML file of a checkpoint that needs one, or a list with one for each.
-        vecnormalize: The VecNormalize statistics of a Stable-Baselines3 agent, or a list with those of each.
+        vecnormalize: For a Stable-Baselines3 agent: what `VecNormalize.save` wrote, the `VecNormalize` itself, or
+            "none". For several, a list with one for each.
         bounds: One or more bound methods for the certificates, in place of the suite's. `output_bounds` names them.
         jobs: How many processes to use; by default one for each core. The results do not depend on it.
         cluster: The address of a Dask scheduler to do the jobs on, in place of local processes.

@@ -49,6 +49,11 @@ class Named:
                 raise InputError(f"an agent's name and method must be text, not {label!r:.40}")
 
     def label(self, agent: zoo.Agent) -> zoo.Agent:
+        """The opened agent, with this name and method on its card.
+
+        Args:
+            agent: What robench made of the wrapped agent.
+        """
         labels = {"name": self.name, "method": self.method or agent.card.method}
         return replace(agent, card=agent.card.model_copy(update=labels))
 
