@@ -7,9 +7,11 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from logging.handlers import BufferingHandler
 from typing import Any
 
+TRUST = 0.2  # an expected time weighs as much as having timed this share of the work
 LOG_SECONDS = 20  # between two lines of progress, where there is no terminal for a bar
 DEPRECATIONS = (DeprecationWarning, PendingDeprecationWarning, FutureWarning)
 Report = Callable[[int, str], None]
@@ -94,10 +96,11 @@ def command_line() -> Iterator[None]:
 
 
 @contextmanager
-def progress(title: str, total: int, done: int = 0) -> Iterator[Report]:
+def progress(title: str, total: int, done: int = 0, expected_seconds: float = 0) -> Iterator[Report]:
     """Yields a function to call with the amount done so far and a short status."""
+    clock = _Clock(total, done, expected_seconds)
     if not (sys.stderr.isatty() and _DEFAULT_HANDLER.in_use and logger.isEnabledFor(logging.INFO)):
-        yield _occasional_lines(title, total, done)
+        yield _occasional_lines(title, clock)
         return
     from rich import progress as bars
     from rich.console import Console
@@ -106,25 +109,41 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Report]:
         bars.TextColumn("{task.description}", markup=False),
         bars.BarColumn(),
         bars.MofNCompleteColumn(),
-        bars.TimeRemainingColumn(),
+        bars.TextColumn("{task.fields[left]}"),
         bars.TextColumn("{task.fields[status]}", markup=False),
         console=Console(stderr=True),
         refresh_per_second=2,
-        speed_estimate_period=300,
         transient=True,
     ) as bar:
-        task = bar.add_task(title, total=total, completed=done, status="")
-        yield lambda amount, status: bar.update(task, completed=amount, status=status)
+        task = bar.add_task(title, total=total, completed=done, status="", left="")
+        yield lambda amount, status: bar.update(task, completed=amount, status=status, left=clock.left(amount))
 
 
-def _occasional_lines(title: str, total: int, first: int) -> Report:
-    began = last = time.monotonic()
+@dataclass
+class _Clock:
+    """The time left, from the pace so far. Early on that says little, so the expected time counts too."""
+
+    total: int
+    first: int
+    expected_seconds: float
+    began: float = field(default_factory=time.monotonic)
+
+    def left(self, amount: int) -> str:
+        share, weight = (amount - self.first) / max(1, self.total - self.first), TRUST if self.expected_seconds else 0
+        if share + weight <= 0:
+            return ""
+        whole = (time.monotonic() - self.began + weight * self.expected_seconds) / (share + weight)
+        minutes, seconds = divmod(round((1 - share) * whole), 60)
+        return f"about {minutes}:{seconds:02} left"
+
+
+def _occasional_lines(title: str, clock: _Clock) -> Report:
+    last = time.monotonic()
 
     def report(amount: int, status: str) -> None:
         nonlocal last
-        if (now := time.monotonic()) - last >= LOG_SECONDS and amount > first:
+        if (now := time.monotonic()) - last >= LOG_SECONDS and amount > clock.first:
             last = now
-            left = round((now - began) * (total - amount) / (amount - first))
-            say(f"{title}: {amount}/{total}, about {left // 60}:{left % 60:02} left  {status}")
+            say(f"{title}: {amount}/{clock.total}, {clock.left(amount)}  {status}")
 
     return report

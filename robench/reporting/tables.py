@@ -64,7 +64,8 @@ def _rows(run: Run, entry: AgentRecord) -> list[LeaderboardRow]:
             return row(attack, eps, None, f"failed: {entry.failed[attack]}")
         if attack in entry.not_applicable:
             return row(attack, eps, None, f"not applicable: {entry.not_applicable[attack]}")
-        note = captions.convergence(entry, eps) if attack == SEARCH else entry.notes.get(attack, "")
+        searched = attack == SEARCH and not settings.poisons  # a user's poison may have any name
+        note = captions.convergence(entry, eps) if searched else entry.notes.get(attack, "")
         return row(attack, eps, run.returns(entry, attack, eps), note)
 
     def summaries(eps: float) -> list[LeaderboardRow]:

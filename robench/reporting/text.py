@@ -78,6 +78,7 @@ def sections(run: Run) -> Iterator[tuple[str, list[list[str]]]]:
         for agents in standings.values()
         for agent in agents
         if (published := [row for row in agent.rows if row.attack == BEST_PUBLISHED])
+        and not run.manifest.protocol.poisons
         and set(agent.entry.played) - set(PUBLISHED)
     ]
     if rows:

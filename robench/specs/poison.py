@@ -12,7 +12,7 @@ from robench.specs.trpo import Minority, Poison, TRPORecipe
 from robench.storage import files
 
 KEYS_SET_BY_THE_SUITE = {"env", "seed", "steps", "batch_size", "poison", "pretrained"}
-RESERVED_NAMES = {"none", "worst", "combined", "published", "search"}  # rows with a meaning of their own in tables
+RESERVED_NAMES = {"none", "worst"}  # rows with a meaning of their own in tables
 MAX_ENTRIES = 100  # tasks, agents, poisons or budgets
 MAX_RUNS = 10_000
 MAX_ROWS = 10_000_000  # of episodes.csv, and of learning_curves.csv

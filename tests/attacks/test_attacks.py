@@ -215,3 +215,14 @@ def test_an_action_with_no_range_leaves_the_gradients_finite():
     outputs, pullback = pullbacks.of_policy(policy)((states := torch.randn(4, 2)).numpy())
     torch.testing.assert_close(torch.from_numpy(outputs), policy(states))
     assert torch.from_numpy(pullback(outputs)).isfinite().all() and policy.to_unit(policy(states)).isfinite().all()
+
+
+@pytest.mark.parametrize("std", [None, torch.tensor([0.3, 0.3])])
+def test_action_is_not_led_by_an_output_that_is_clipped_anyway(std):
+    """The first output is far past its limit and ten times as sensitive. Only the second can change the action."""
+    net = nn.Sequential(nn.Linear(2, 2))
+    net[0].load_state_dict({"weight": torch.tensor([[10.0, -10.0], [1.0, 1.0]]), "bias": torch.tensor([50.0, 0.0])})
+    policy = ContinuousPolicy(net, [2], -torch.ones(2), torch.ones(2), "clip", std=std).requires_grad_(False)
+    target, states = target_of(policy), torch.zeros(40, 2)
+    shown = ATTACKS["action"](target, {}).perturb(turn_of(target.threat, states, 0.1))
+    assert policy.action(policy(shown))[:, 1].abs().median() > 0.19  # of at most 0.2

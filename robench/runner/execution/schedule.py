@@ -70,7 +70,7 @@ def attempt(chains: Sequence[Chain[T]], workers: Workers, title: str, expected: 
     with closing(workers):
         for index in range(len(chains)):
             advance(index)
-        with progress(title, WHOLE) as report:
+        with progress(title, WHOLE, expected_seconds=estimate.total / workers.size) as report:
             while waiting:
                 while queued and workers.free:
                     job = queued.pop(max(queued, key=lambda file: queued[file].priority))

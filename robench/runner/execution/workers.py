@@ -183,6 +183,11 @@ class Workers:
             self._pool = Cluster(resources.cluster, receive, resources.jobs, resources.timeout)
 
     @property
+    def size(self) -> int:
+        """How many jobs can be done at a time."""
+        return 1 if self._here else max(1, self._pool.size)
+
+    @property
     def free(self) -> bool:
         return not self._running or (not self._here and len(self._running) < self._pool.size)
 
