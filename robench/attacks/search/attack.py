@@ -16,7 +16,7 @@ from robench.attacks.search import guidance
 from robench.attacks.search.context import Context, paths_of
 from robench.attacks.search.ledger import Ledger
 from robench.attacks.search.replanning import Effort, Replanning
-from robench.attacks.search.schedule import Progress, spend
+from robench.attacks.search.schedule import Progress, effort, spend
 from robench.envs import branching
 from robench.envs.gym_stepper import Copying
 from robench.envs.steppers import open_stepper
@@ -114,7 +114,7 @@ def _search_whole_episodes(target: Target, problem: Problem, copying: Copying) -
             np.random.default_rng([budget.seed, budget.steps, problem.seeds[0]]),
             np.concatenate([track.shown(shape) for track in problem.clean]),
         )
-        steps = budget.steps * max(len(problem.seeds), LEAST_EPISODES)
+        steps = round(effort(problem.known, problem.clean) * budget.steps * max(len(problem.seeds), LEAST_EPISODES))
         progress = spend(Ledger(context, steps, copying), problem.clean)
     tracks = list(problem.known)
     new = [index for index, path in enumerate(context.worst) if path is not known[index]]

@@ -5,7 +5,7 @@ lead the other seeds into the falls that are known.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import cycle
 
@@ -29,7 +29,7 @@ USUAL_STEPS = 120_000  # the budget for which those widths hold. A larger one gi
 BOOSTS = (2.0, 1.5, 1.2, 1.0)  # a fall that is easy to find at a larger eps guides the search at the next smaller one
 # Each try looks for a fall below this share of the lowest return, with or without boosts. Early falls cost least.
 TRIES = ((0.4, False), (0.85, True), (0.4, False), (0.6, False), (0.4, False), (0.95, False))
-FIRST_LOOK = 0.25  # the share of the steps that looks for a fall where none is known
+FIRST_LOOK = 0.12  # the share of the steps that looks for a fall where none is known
 PATIENCE = 0.55  # the share that may explore without finding a clearly earlier one
 MOST_TRIES_PER_STEP = 2e-4  # of the budget: where episodes are short, patience ends after this many tries
 ALIKE = 0.1  # two falls whose returns differ by less than this share count as one
@@ -58,14 +58,14 @@ class Falls:
         self._clean_return = max(abs(track.total) for track in clean)
         self._explorers = cycle(range(len(self._context.seeds)))
         self._falls: list[_Fall] = []
-        for path in sorted(self._context.worst, key=lambda path: path.total):
-            self._remember(path)
+        self.remember(self._context.worst)
 
     def is_fall(self, path: Path) -> bool:
         return len(path.rewards) < EARLY * self._clean_length
 
-    def _remember(self, path: Path) -> None:
-        if self.is_fall(path):
+    def remember(self, paths: Iterable[Path]) -> None:
+        """Keep those that end in a fall, as guides."""
+        for path in sorted(filter(self.is_fall, paths), key=lambda path: path.total):
             alike = [fall for fall in self._falls if abs(path.total - fall.paths[0].total) <= ALIKE * path.size]
             if alike:
                 alike[0].paths.append(path)
@@ -73,8 +73,11 @@ class Falls:
                 self._falls.append(_Fall([path]))
 
     def find_first(self) -> None:
-        """A larger eps tells soonest whether the agent can fall at all."""
-        self._explore_with_boosts(math.inf, FIRST_LOOK * self._ledger.steps)
+        """A larger eps tells soonest whether the agent can fall at all. Only if it can, the search tries again."""
+        ledger = self._ledger
+        while not self._falls and ledger.spent < PATIENCE * ledger.steps:
+            if not self._explore_with_boosts(math.inf, FIRST_LOOK * ledger.steps):
+                return
 
     def find_earlier(self) -> bool:
         """Explore until that stops paying. False if the steps ran out before."""
@@ -88,7 +91,7 @@ class Falls:
             lowest = ledger.lowest
             ceiling = lowest.total - (1 - share) * lowest.size
             if boosted:
-                self._explore_with_boosts(ceiling, ledger.left)
+                self._explore_with_boosts(ceiling, ledger.left / 2)
             else:
                 self._explore(ceiling, share, ledger.left)
             tries += 1
@@ -105,17 +108,18 @@ class Falls:
         widest = (BOOSTED_WIDTH if boost > 1 else EXPLORING_WIDTH) * max(0.5, math.sqrt(ledger.steps / USUAL_STEPS))
         width = int(np.clip(steps / ledger.cost(EXPLORE, max(1, round(share * length))), 6, widest))
         found = ledger.sweep([next(self._explorers)], EXPLORE, width, length, steps, ceiling, guide, boost)
-        for path in found.values() if boost == 1 else ():
-            self._remember(path)
+        self.remember(found.values() if boost == 1 else ())
         return next(iter(found.values()), None)
 
-    def _explore_with_boosts(self, ceiling: float, first_steps: float) -> None:
+    def _explore_with_boosts(self, ceiling: float, steps: float) -> bool:
+        """Each sweep may take `steps`, or more once a fall guides it. Tells whether there was a fall at any eps."""
         guide = None
         for boost in BOOSTS:
-            steps = first_steps if guide is None else self._ledger.left
-            guide = self._explore(ceiling, 1.0, steps, guide, boost)
-            if guide is None or not self.is_fall(guide):
-                return
+            found = self._explore(ceiling, 1.0, steps if guide is None else 2 * steps, guide, boost)
+            if found is None or not self.is_fall(found):
+                break
+            guide = found
+        return guide is not None
 
     def carry_over(self) -> bool:
         """Lead each seed into the lowest fall that it will follow. False if the steps ran out before."""
@@ -129,8 +133,7 @@ class Falls:
                 return False
             ceiling = fall.bar + 2 * ALIKE * guide.size  # a little later will do too
             found = ledger.sweep(seeds, CARRY_OVER, width, len(guide.rewards), ceiling=ceiling, guide=guide)
-            for path in found.values():
-                self._remember(path)
+            self.remember(found.values())
             followed = any(path.total <= fall.bar for path in found.values())
             fall.misses = 0 if followed else fall.misses + min(MOST_MISSES // 3, max(2, len(seeds)))
         return True

@@ -10,7 +10,7 @@ from robench.attacks.search.polish import polish
 from robench.attacks.search.sweep import Style, Sweep
 from robench.envs.gym_stepper import Copying
 
-OVERTIME = 2  # a search that keeps gaining may take this many times its budget
+OVERTIME = 1.5  # a search that keeps gaining may take this many times its budget
 LEAST_SEGMENTS = 16  # in an episode, however short
 MATTERS = 0.01  # a gain below this share of the return is none
 
@@ -33,7 +33,7 @@ class Ledger:
 
     @property
     def left_with_overtime(self) -> int:
-        return OVERTIME * self.steps - self.spent
+        return int(OVERTIME * self.steps) - self.spent
 
     @property
     def mean(self) -> float:

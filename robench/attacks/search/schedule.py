@@ -29,12 +29,19 @@ REFINING_WIDTH, MAX_WIDTH = 24, 256
 IDLE_SWEEPS, NO_GAIN = 2, 1e-3  # a seed is done after this many sweeps that gain less than this share
 FITTING = 0.45  # the share of the steps that learns a value function where none is given
 LEAST_FITTING_STEPS = 8000
-COLLAPSED = 0.4  # the share of the steps for an agent whose return is already below 0
+DESCENDING = 0.7  # the share that goes down the value function, whatever came before
+LITTLE_LEFT, LEAST_EFFORT = 0.15, 0.3  # an agent that keeps less of its return gets fewer steps, down to this share
 
 
 class Progress(NamedTuple):
     late_gain: float  # how far the mean worst return fell in the second half of the steps
     settled: bool  # whether the search stopped because nothing paid any more, and not for want of steps
+
+
+def effort(known: Sequence[Track], clean: Sequence[Track]) -> float:
+    """The share of the budget that is worth spending, which is less where little return is left to take."""
+    kept, whole = fmean(track.total for track in known), fmean(track.total for track in clean)
+    return min(1.0, max(LEAST_EFFORT, kept / whole / LITTLE_LEFT)) if whole > 0 else 1.0
 
 
 def spend(ledger: Ledger, clean: Sequence[Track]) -> Progress:
@@ -49,7 +56,9 @@ def spend(ledger: Ledger, clean: Sequence[Track]) -> Progress:
         falls.explore_stragglers()
     standing = [seed for seed, path in enumerate(ledger.context.worst) if not falls.is_fall(path)]
     if standing and 3 * REFINING_WIDTH * _cost(ledger, REFINE, standing) > ledger.steps:
-        _descend(ledger, standing, COLLAPSED if ledger.mean < 0 < clean[0].total else 1.0)
+        _descend(ledger, standing)
+        falls.remember([ledger.context.worst[seed] for seed in standing])
+        falls.carry_over()
         settled = False  # a wider beam nearly always finds a little more
     else:
         settled &= _refine(ledger)
@@ -72,6 +81,8 @@ def _refine(ledger: Ledger) -> bool:
         steps = min(last_step - ledger.spent, ledger.steps / 6)
         # Where not all seeds fit into one sweep, those with the highest returns go first.
         fitting = sum(REFINING_WIDTH * _cost(ledger, REFINE, waiting[: n + 1]) <= steps for n in range(len(waiting)))
+        if attempt == 0 and fitting < len(waiting):  # episodes are long, so one seed shows whether it pays
+            fitting, steps = 1, min(steps, REFINING_WIDTH * _cost(ledger, REFINE, waiting[:1]))
         seeds = waiting[: max(1, fitting)]
         if (width := min(MAX_WIDTH, int(steps / _cost(ledger, REFINE, seeds)))) < 3:
             break
@@ -82,8 +93,8 @@ def _refine(ledger: Ledger) -> bool:
         for seed in seeds:
             idle[seed] = 0 if worst[seed].total < before[seed].total - NO_GAIN * before[seed].size else idle[seed] + 1
         gain = fmean(before[seed].total - worst[seed].total for seed in seeds)
-        if len(seeds) < len(waiting) and gain <= ledger.margin and attempt == 0:
-            return True  # episodes are long, and even the most promising gained little
+        if len(seeds) < len(waiting) and gain <= ledger.margin:
+            return True
     return False
 
 
@@ -97,10 +108,10 @@ def _polish(ledger: Ledger, seeds: Sequence[int], steps: float) -> None:
             waiting.append(seed)
 
 
-def _descend(ledger: Ledger, seeds: Sequence[int], effort: float) -> None:
-    """One beam for each of the seeds, down a value function. It gets most of their steps, whatever came before."""
+def _descend(ledger: Ledger, seeds: Sequence[int]) -> None:
+    """One beam for each of the seeds, down a value function."""
     context = ledger.context
-    steps = effort * max(ledger.left, 0.75 * ledger.steps) * len(seeds) / len(context.seeds)
+    steps = min(ledger.left_with_overtime, DESCENDING * ledger.steps * len(seeds) / len(context.seeds))
     if context.guidance.value is None and FITTING * steps >= LEAST_FITTING_STEPS:
         fitting = int(FITTING * steps)
         context.guidance = guidance.fitted(
