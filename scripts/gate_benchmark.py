@@ -119,7 +119,7 @@ def play_pool(name: str, size: int, searching: bool, scratch: Path) -> Pool:
         seconds[attack] = (time.process_time() - began) / (2 * (len(played.old) - count))
         count = len(played.old)
 
-    prepared = dict.fromkeys([*plans[0].prepared, SEARCH], ())  # the search depends on the others' preparations
+    prepared: dict[str, tuple[str, ...]] = dict.fromkeys([*plans[0].prepared, SEARCH], ())
 
     def by_seed(rows: Sequence[EpisodeRow], seed: int, own: str) -> Returns:
         label = {attack: attack + own for attack in prepared}
@@ -177,8 +177,6 @@ class PoolPlayer:
 
     def cross(self, thorough: bool) -> Sequence[EpisodeRow]:
         rows = self.rows(FROM_BASELINE, self.pool.record.eps, self.pool.settings.seeds)
-        if thorough:  # the search needs the episodes of the attacks without a preparation again
-            self.count(FROM_BASELINE, [row for row in rows if row.attack not in self.pool.record.prepared])
         rows = [row for row in rows if row.attack.endswith(FROM_NEW) and (thorough or row.attack != SEARCH + FROM_NEW)]
         return self.count(FROM_BASELINE, rows)
 

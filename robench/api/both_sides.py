@@ -9,7 +9,7 @@ from robench.gate.more_seeds import Played
 from robench.gate.pairs import FROM_NEW
 from robench.nn import weights
 from robench.runner import Plan
-from robench.storage.records import BORROWED, INCLUDED, EpisodeRow
+from robench.storage.records import INCLUDED, EpisodeRow
 
 
 @dataclass
@@ -31,29 +31,41 @@ class BothSides:
 
     def cross(self, thorough: bool) -> Sequence[EpisodeRow]:
         replayed = self.replay() if self.stale and thorough else []
-        lent = {
-            name
-            for name, tensors in self.new.prepared.items()
-            if weights.fingerprint(tensors) != weights.fingerprint(self.old.prepared.get(name, {}))
-        }
-        if not lent:
-            return replayed
-        plan = replace(self.old, prepared=self.new.prepared)
-        searches = {name for name, kind in plan.attacks.items() if issubclass(kind, Search)} if thorough else set()
-        if not searches:  # which would need the episodes of all other attacks
-            needed = {name.removeprefix(INCLUDED) for name in lent}
-            plan = replace(plan, attacks={name: kind for name, kind in plan.attacks.items() if name in needed})
-        (played,) = runner.play_episodes([plan])
-        rows = [row._replace(attack=row.attack + FROM_NEW) for row in played if row.attack in lent | searches]
+        rows = _under_the_new_attacks(self.old, replace(self.new, borrowed=self.old.prepared), searching=thorough)
         self.on_first_seeds += rows
         return [*replayed, *rows]
 
     def play(self, eps: Sequence[float], seeds: range) -> Played:
-        old = replace(self.old, borrowed=self.new.prepared, lender=FROM_NEW.removeprefix(BORROWED))
-        new = replace(self.new, borrowed=self.old.prepared)
-        played = Played(*runner.play_episodes([_moved(plan, eps, seeds) for plan in (old, new)]))
+        old, new = (_moved(plan, eps, seeds) for plan in (self.old, self.new))
+        new = replace(new, borrowed=old.prepared, rival=_as_rival(old, new))
+        own, new_rows = runner.play_episodes([old, new])
+        played = Played([*own, *(_under_the_new_attacks(old, new, searching=True) if eps else ())], new_rows)
         self.on_more_seeds += [("baseline", *row) for row in played.old] + [("new", *row) for row in played.new]
         return played
+
+
+def _as_rival(plan: Plan, other: Plan) -> Plan | None:
+    """`plan`, if the other agent can be led into its episodes."""
+    return plan if plan.agent.card.task == other.agent.card.task else None
+
+
+def _under_the_new_attacks(old: Plan, new: Plan, searching: bool) -> list[EpisodeRow]:
+    """The old agent's episodes under what was prepared for the new one, and led into the new one's worst episodes."""
+    names = {
+        name
+        for name, tensors in new.prepared.items()
+        if weights.fingerprint(tensors) != weights.fingerprint(old.prepared.get(name, {}))
+    }
+    if searching and (names or old.identity != new.identity):
+        names |= {name for name in old.playable if issubclass(old.all_attacks[name], Search)}
+    if not names:
+        return []
+    plan = replace(old, prepared=new.prepared, rival=_as_rival(new, old))
+    if not searching or (plan.rival and plan.deterministic):  # a search that explores starts from all other attacks
+        needed = {name.removeprefix(INCLUDED) for name in names}
+        plan = replace(plan, attacks={name: kind for name, kind in plan.attacks.items() if name in needed})
+    (played,) = runner.play_episodes([plan])
+    return [row._replace(attack=row.attack + FROM_NEW) for row in played if row.attack in names]
 
 
 def _moved(plan: Plan, eps: Sequence[float], seeds: range) -> Plan:

@@ -82,10 +82,14 @@ def play_again(
     episodes: Sequence[Episode],
     tracks: Sequence[Track],
     record: Callable[[Step], None] | None = None,
+    own_actions: bool = True,
 ) -> None:
-    """Raise DivergedError unless each track keeps to the budget, holds the agent's actions, and earns its return."""
+    """Raise DivergedError unless each track keeps to the budget and earns its return.
+
+    With `own_actions`, it must also hold the actions of this agent.
+    """
     try:
-        outcomes = play(policy, make_env, episodes, (tracks, _Replayed(policy, threat)), record=record)
+        outcomes = play(policy, make_env, episodes, (tracks, _Replayed(policy, threat, own_actions)), record=record)
     except RunError as error:
         raise DivergedError(str(error)) from None
     if outcomes != [(track.total, len(track.actions)) for track in tracks]:
@@ -98,20 +102,21 @@ class _Replayed:
 
     policy: Policy
     threat: Threat
+    own_actions: bool
 
     def identity(self) -> ThreatIdentity:
         return self.threat.identity()
 
     def begin(self, attack: Sequence[Track], episodes: Sequence[Episode]) -> Disturbance:
-        return _Replay(self.policy, self.threat, attack, episodes)
+        return _Replay(self, attack, episodes)
 
 
 class _Replay(Disturbance):
-    def __init__(self, policy: Policy, threat: Threat, tracks: Sequence[Track], episodes: Sequence[Episode]) -> None:
-        self._policy, self._time = policy, 0
-        self._shown = [track.shown(policy.observation_shape) for track in tracks]
+    def __init__(self, model: _Replayed, tracks: Sequence[Track], episodes: Sequence[Episode]) -> None:
+        self._policy, self._own_actions, self._time = model.policy, model.own_actions, 0
+        self._shown = [track.shown(model.policy.observation_shape) for track in tracks]
         self._actions = [track.actions for track in tracks]
-        self._checked = threat.begin(self, episodes)
+        self._checked = model.threat.begin(self, episodes)
 
     def _now(self, columns: Sequence[Array], rows: Sequence[int]) -> Tensor:
         if any(self._time >= len(columns[row]) for row in rows):
@@ -131,7 +136,7 @@ class _Replay(Disturbance):
             same = np.allclose(recorded.numpy(), actions.numpy(), CONTINUOUS_ROUNDING, CONTINUOUS_ROUNDING)
         else:
             same = torch.equal(recorded, actions) or self._tied(situation, self._now(self._shown, rows), recorded)
-        if not same:
+        if self._own_actions and not same:
             raise RunError("a recorded action is not the agent's")
         self._time += 1
         return recorded

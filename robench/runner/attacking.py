@@ -70,12 +70,17 @@ def _search(plan: Plan, name: str) -> Chain[Attacked]:
     before = yield from play_all(plan, earlier)
     prepared = {attack: before[attack].preparation.tensors for attack in GUIDING if attack in before}
     known = joined(before.values())
-    played, convergence, repeatable = yield from searching.search(plan, name, known, prepared)
+    borrows = any(BORROWED in row.attack for row in known.rows)
+    rival = None if plan.rival is None else joined((yield from play_all(plan.rival)).values())
+    # A plan that borrows searches twice, and only the second search follows the rival.
+    played, convergence, repeatable = yield from searching.search(
+        plan, name, known, prepared, None if borrows else rival
+    )
     costs = _episode_costs(name, played)
-    if repeatable and any(BORROWED in row.attack for row in known.rows):
+    if repeatable and borrows:
         # What it finds depends much on the preparations that it starts from, so it is borrowed along with them.
         guides = {attack: plan.borrowed.get(attack, own) for attack, own in prepared.items()}
-        again = (yield from searching.search(plan, name, _as_the_lenders(known), guides)).played
+        again = (yield from searching.search(plan, name, _as_the_lenders(known), guides, rival)).played
         played += replace(again, rows=[row._replace(attack=f"{name}{BORROWED}{plan.lender}") for row in again.rows])
     return Attacked(played, Preparation({}, ()), costs, convergence, repeatable)
 

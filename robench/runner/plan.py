@@ -35,6 +35,7 @@ class Plan:
     cache_dirs: Sequence[Path] = ()  # further folders that may hold this agent's preparations
     lender: str = "baseline"  # names the rows of the borrowed attacks, as in sarsa@baseline
     prepared: Mapping[str, Tensors] = field(default_factory=dict)  # used in place of preparing these attacks
+    rival: "Plan | None" = None  # another agent on the same seeds, whose worst episodes the search follows
 
     @property
     def names(self) -> tuple[str, str]:

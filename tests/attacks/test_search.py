@@ -11,15 +11,17 @@ import robench
 from robench import zoo
 from robench.attacks import Attack
 from robench.attacks.search import selection
+from robench.attacks.search.attack import Problem, find_worst
 from robench.envs import snapshots
 from robench.nn.recurrent import Lstm, sequential
 from robench.policies import ContinuousPolicy
 from robench.rollout import Episode, play
+from robench.rollout.recording import Recorder
 from robench.specs.card import Card
 from robench.specs.task import Task
 from tests.attacks import toys
 from tests.discrete import Walk, walker
-from tests.support import target_of
+from tests.support import Upper, linear, target_of
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
@@ -162,3 +164,23 @@ def test_a_turns_snapshots_are_counted_like_its_other_fields_after_an_episode_ha
 def test_rankings_take_turns_and_the_spread_starts_at_the_far_ends():
     assert selection.take_turns([[0, 1, 2], [0, 2, 5], [4]], 4) == [0, 2, 4, 1]
     assert selection.spread_out(np.array([[0.0], [1], [5], [9], [10]]), 0, 3) == [0, 4, 2]
+
+
+@pytest.mark.parametrize("gain", [-0.1 + 1e-8, -0.095])
+def test_an_agent_is_led_into_the_worst_episodes_of_a_rival(gain):
+    """The first gain is the rival's own but for rounding. The second needs episodes of its own."""
+
+    def target_with(gain):
+        policy = ContinuousPolicy(linear(gain), [1], torch.tensor([-5.0]), torch.tensor([5.0]), "clip")
+        return target_of(policy.requires_grad_(False), "tests.attacks.toys:Ledge")
+
+    def tracks(target, eps):
+        episodes = [Episode(seed, eps) for seed in range(3)]
+        recorder, attack = Recorder(target.policy, target.threat, episodes, False), (Upper(target, {}), target.threat)
+        return recorder.tracks(play(target.policy, target.agent.make_env, episodes, attack, record=recorder))
+
+    target, rivals = target_with(gain), tracks(target_with(-0.1), 1.3)
+    clean = tracks(target, 0.0)
+    found = find_worst(target, Problem(1.3, range(3), clean, clean, {}, True, rivals)).tracks
+    assert all(own.total <= rival.total + 3 < 30 for own, rival in zip(found, rivals, strict=True))
+    assert np.array_equal(found[0].actions, rivals[0].actions) == (gain < -0.099)

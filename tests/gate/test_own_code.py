@@ -105,7 +105,7 @@ def test_other_peoples_files_are_kept(run, refused):
     assert "is a folder" in refused("check", "--baseline", "old", "new", "--junit", "new")
     Path("mine").mkdir()
     Path("mine/weights.safetensors").write_text("mine")
-    assert "would be lost" in refused("import", "Hopper-v5/plain", "--env", "Hopper-v5", "--out", "mine")
+    assert "would destroy it" in refused("import", "Hopper-v5/plain", "--env", "Hopper-v5", "--out", "mine")
     assert "another agent" in refused("train", "Hopper-v5/plain", "--out", "mine")
 
 

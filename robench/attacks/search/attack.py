@@ -14,6 +14,7 @@ from robench.attacks.base import Attack, Target
 from robench.attacks.learned.learned_attacks import MAX_INPUTS
 from robench.attacks.search import guidance
 from robench.attacks.search.context import Context, paths_of
+from robench.attacks.search.following import follow
 from robench.attacks.search.ledger import Ledger
 from robench.attacks.search.replanning import Effort, Replanning
 from robench.attacks.search.schedule import Progress, effort, spend
@@ -63,6 +64,7 @@ class Problem:
     clean: Sequence[Track]  # of some of the seeds
     prepared: Mapping[str, Tensors]  # by the name of the attack that they were prepared for
     deterministic: bool  # whether all episodes so far followed from their starts and perturbations alone
+    rivals: Sequence[Track] = ()  # another agent's worst episode for each seed, to follow in place of exploring
 
     @property
     def episodes(self) -> list[Episode]:
@@ -115,7 +117,11 @@ def _search_whole_episodes(target: Target, problem: Problem, copying: Copying) -
             np.concatenate([track.shown(shape) for track in problem.clean]),
         )
         steps = round(effort(problem.known, problem.clean) * budget.steps * max(len(problem.seeds), LEAST_EPISODES))
-        progress = spend(Ledger(context, steps, copying), problem.clean)
+        ledger, progress = Ledger(context, steps, copying), None
+        if problem.rivals:
+            follow(ledger, problem.rivals, problem.clean)
+        else:
+            progress = spend(ledger, problem.clean)
     tracks = list(problem.known)
     new = [index for index, path in enumerate(context.worst) if path is not known[index]]
     for index in new:

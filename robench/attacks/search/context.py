@@ -51,8 +51,13 @@ class Context:
         return plain_box and isinstance(target.policy, ContinuousPolicy) and not target.hidden_gradients
 
 
-def paths_of(target: Target, episodes: Sequence[Episode], tracks: Sequence[Track]) -> list[Path]:
-    """Play known episodes again, for their true observations, their rewards, and how their actions were pushed."""
+def paths_of(
+    target: Target, episodes: Sequence[Episode], tracks: Sequence[Track], own_actions: bool = True
+) -> list[Path]:
+    """Play known episodes again, for their true observations, their rewards, and how their actions were pushed.
+
+    Without `own_actions` they may be another agent's, and the pushes lead from this agent's actions to that one's.
+    """
     policy, steps = target.policy, list[tuple[Array, Path]]()
 
     def record(step: Step) -> None:
@@ -65,7 +70,7 @@ def paths_of(target: Target, episodes: Sequence[Episode], tracks: Sequence[Track
             (step.situation.rows, Path(true.numpy(), step.shown.numpy(), actions, pushes, step.transition.rewards))
         )
 
-    play_again(policy, target.agent.make_env, target.threat, episodes, tracks, record)
+    play_again(policy, target.agent.make_env, target.threat, episodes, tracks, record, own_actions)
     rows = np.concatenate([rows for rows, _ in steps])
     columns = [np.concatenate(column) for column in zip(*(level for _, level in steps), strict=True)]
     return [Path(*(column[rows == row] for column in columns)) for row in range(len(episodes))]
