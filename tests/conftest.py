@@ -26,12 +26,6 @@ def suite(tmp_path_factory):
 
 
 @pytest.fixture
-def blank_plots(monkeypatch):
-    """Plots are laid out but not rendered, which is most of a small run's time."""
-    monkeypatch.setattr("robench.reporting.plots.rendered", lambda figure, form: b"")
-
-
-@pytest.fixture
 def command(monkeypatch, capsys):
     """Runs the command line in this process."""
 

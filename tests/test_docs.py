@@ -68,7 +68,7 @@ def test_its_commands_run(page, command):
         assert result.code == 0, (words, result.err)
 
 
-@pytest.mark.usefixtures("blank_plots")
+@pytest.mark.usefixtures("no_plots")
 def test_the_tutorial_runs_from_top_to_bottom(command, monkeypatch):
     """Training and episodes are cut short. Pruning takes no weight, and then all, so the verdicts hold on any CPU."""
     learn, l1_unstructured = PPO.learn, prune.l1_unstructured

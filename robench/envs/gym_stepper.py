@@ -30,6 +30,7 @@ class GymStepper:
         self._seeds: dict[int, int] = {}
         self._actions: dict[int, list[Any]] = {}  # only kept for replaying
         self._generators_at_reset: dict[int, bytes] = {}
+        self._drew_globally = False
 
     def reset(self, rows: Rows, seeds: Sequence[int]) -> Transition:
         observations, infos = zip(*map(self._reset, rows, seeds), strict=True)
@@ -47,7 +48,9 @@ class GymStepper:
         if self.copying is Copying.REPLAY:
             for row, action in zip(rows, actions, strict=True):
                 self._actions[row].append(action.copy())
+        before = randomness.global_mark()
         steps = [self.envs[row].step(action) for row, action in zip(rows, actions.copy(), strict=True)]
+        self._drew_globally |= randomness.global_mark() != before
         observations, rewards, terminated, truncated, infos = zip(*steps, strict=True)
         return Transition(
             np.array(observations),
@@ -83,7 +86,7 @@ class GymStepper:
         return snapshots.steps_left(self.envs[row])
 
     def drew(self, row: int) -> bool:
-        return randomness.own_state(self.envs[row]) != self._generators_at_reset[row]
+        return self._drew_globally or randomness.own_state(self.envs[row]) != self._generators_at_reset[row]
 
     def physical_state(self, row: int) -> Array:
         core: Any = self.envs[row].unwrapped

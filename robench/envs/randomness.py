@@ -1,9 +1,13 @@
 """The random generators that a task draws from: noticing draws, and replacing future ones."""
 
+import logging
 import pickle
 import random
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import islice
+from types import BuiltinMethodType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -13,12 +17,19 @@ from robench.envs.snapshots import layers
 from robench.envs.wrappers import Env
 
 Generator = np.random.Generator | np.random.RandomState | random.Random | torch.Generator
-DEPTH = 3  # how far into a task's attributes generators are looked for
+MOST_OBJECTS = 20_000  # among which a task's generators are looked for
+_WITHOUT_GENERATORS = (type, ModuleType, logging.Logger, str, bytes, int, float, np.generic, np.ndarray, torch.Tensor)
 
 
 def global_state() -> bytes:
     """The state of Python's, NumPy's and torch's global generators."""
     return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))
+
+
+def global_mark() -> object:
+    """Changes with every draw from a global generator. It is quick enough to take at every step."""
+    numpy: Any = np.random.get_state()
+    return random.getstate(), numpy[1][0], numpy[2:], torch.get_rng_state().numpy().tobytes()
 
 
 @contextmanager
@@ -34,25 +45,26 @@ def kept_global_state() -> Iterator[None]:
 
 
 def generators(env: Env) -> list[Generator]:
-    """Those among the attributes of the environment and its wrappers, or a few levels below."""
-    found: dict[int, Generator] = {}
-    seen: set[int] = set()
-
-    def visit(thing: Any, depth: int) -> None:
-        if isinstance(thing, Generator):
-            found[id(thing)] = thing
-        elif depth and id(thing) not in seen and not isinstance(thing, type | str | np.ndarray):
+    """All that can be reached from the attributes of the environment and its wrappers, the nearest first."""
+    found, seen, waiting = list[Generator](), set[int](), deque[Any](reversed(list(layers(env))))
+    while waiting and len(seen) < MOST_OBJECTS:
+        if id(thing := waiting.popleft()) not in seen:
             seen.add(id(thing))
-            if isinstance(thing, dict):
-                parts = list(thing.values())
+            if isinstance(thing, Generator):
+                found.append(thing)
             else:
-                parts = list(thing if isinstance(thing, list | tuple) else getattr(thing, "__dict__", {}).values())
-            for part in parts[:200]:
-                visit(part, depth - 1)
+                waiting += (part for part in _parts(thing) if not isinstance(part, _WITHOUT_GENERATORS))
+    return [generator for generator in found if not isinstance(generator, random.SystemRandom)]  # it has no state
 
-    for layer in reversed(list(layers(env))):
-        visit(layer, DEPTH)
-    return list(found.values())
+
+def _parts(thing: Any) -> Iterable[Any]:
+    if isinstance(thing, dict):
+        return islice(thing.values(), MOST_OBJECTS)
+    if isinstance(thing, list | tuple | deque):
+        return islice(thing, MOST_OBJECTS)
+    if isinstance(thing, MethodType | BuiltinMethodType):
+        return [thing.__self__]
+    return getattr(thing, "__dict__", {}).values()
 
 
 def own_state(env: Env) -> bytes:

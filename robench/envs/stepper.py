@@ -51,7 +51,7 @@ class Stepper(Protocol):
         """How many more steps the time limit allows, or infinity."""
 
     def drew(self, row: int) -> bool:
-        """Whether the task has drawn from its own random generators since the row's reset."""
+        """Whether the task has drawn at random since the row's reset. A global draw counts for every row."""
 
     def physical_state(self, row: int) -> Array:
         """A few numbers that pin the simulator's state on any CPU; none for a simulator that robench does not know."""

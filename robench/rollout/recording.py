@@ -11,7 +11,7 @@ from torch import Tensor
 from robench.envs import EnvFactory
 from robench.envs.stepper import Array
 from robench.errors import RunError
-from robench.policies import DiscretePolicy, Policy, masked
+from robench.policies import ContinuousPolicy, DiscretePolicy, Policy, masked
 from robench.rollout.episodes import Outcome, Step, play
 from robench.specs.threat import ThreatIdentity
 from robench.storage.tracks import Track
@@ -71,6 +71,13 @@ class Recorder:
         ]
 
 
+def _stretch(policy: Policy) -> float:
+    """The factor by which stretching a tanh over a wide action range magnifies rounding."""
+    if isinstance(policy, ContinuousPolicy) and policy.squashing == "tanh":
+        return max(1.0, float((policy.high - policy.low).max()) / 2)
+    return 1.0
+
+
 class DivergedError(RunError):
     """A track that does not repeat when it is played again."""
 
@@ -116,6 +123,7 @@ class _Replay(Disturbance):
         self._policy, self._own_actions, self._time = model.policy, model.own_actions, 0
         self._shown = [track.shown(model.policy.observation_shape) for track in tracks]
         self._actions = [track.actions for track in tracks]
+        self._slack = CONTINUOUS_ROUNDING * _stretch(model.policy)
         self._checked = model.threat.begin(self, episodes)
 
     def _now(self, columns: Sequence[Array], rows: Sequence[int]) -> Tensor:
@@ -133,7 +141,7 @@ class _Replay(Disturbance):
         rows = situation.rows.tolist()
         recorded = self._now(self._actions, rows)
         if recorded.is_floating_point():
-            same = np.allclose(recorded.numpy(), actions.numpy(), CONTINUOUS_ROUNDING, CONTINUOUS_ROUNDING)
+            same = np.allclose(recorded.numpy(), actions.numpy(), CONTINUOUS_ROUNDING, self._slack)
         else:
             same = torch.equal(recorded, actions) or self._tied(situation, self._now(self._shown, rows), recorded)
         if self._own_actions and not same:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from robench.policies import Policy
+from robench.policies import ContinuousPolicy, Policy
 from robench.storage.witnesses import STATE_EVERY, Witness
 
 Array = NDArray[Any]
@@ -82,7 +82,10 @@ def _is_agents(
     if own.shape != action.shape or own.dtype != action.dtype:
         return False
     if not discrete:
-        return bool(np.allclose(action, own, ACTION_ROUNDING, ACTION_ROUNDING))
+        stretch = 1.0  # a tanh that is stretched over a wide range magnifies the rounding
+        if isinstance(policy, ContinuousPolicy) and policy.squashing == "tanh":
+            stretch = max(1.0, float((policy.high - policy.low).max()) / 2)
+        return bool(np.allclose(action, own, ACTION_ROUNDING, ACTION_ROUNDING * stretch))
     tied = draws is None and 0 <= action < policy.actions and outputs.max() - outputs[0, int(action)] <= TIE * size
     return bool(action == own or tied)
 

@@ -141,7 +141,7 @@ def _record(plan: Plan, results: _Results) -> AgentRecord:
         weights_sha256=weights.fingerprint(agent.policy.state_dict()),
         structure=agent.structure,
         task_sample=plan.task_behaviour.sample,
-        deterministic=plan.deterministic and not played.drew and results.witnesses is not None,
+        deterministic=plan.deterministic and not (played.drew or unrepeatable) and results.witnesses is not None,
         recurrent=agent.policy.initial_state(1) is not None,
         hides_gradients=plan.target.hidden_gradients,
         constant=results.actions.constant,

@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from robench.attacks import Target
-from robench.envs.stepper import Array
+from robench.envs.gym_stepper import GymStepper
+from robench.envs.stepper import Array, Stepper
 from robench.envs.steppers import open_stepper
 from robench.runner import attacking
 from robench.runner.execution.jobs import Attached, Chain
@@ -23,7 +24,8 @@ SEEDS_PER_FILE = 10
 
 def store_witnesses(plan: Plan) -> Chain[tuple[WitnessFile, ...] | None]:
     """None if the task does not repeat the episodes, so that no witness could be checked."""
-    played = attacking.joined((yield from attacking.play_all(plan)).values())
+    results = (yield from attacking.play_all(plan)).values()
+    played, repeatable = attacking.joined(results), all(result.repeatable for result in results)
     seeds, folder = plan.workspace.settings.seeds, witnesses.open_folder(plan.workspace.folder)
     returns: dict[tuple[str, float], list[float]] = {}
     stored: dict[tuple[str, float, int], StoredTrack] = {}
@@ -33,7 +35,7 @@ def store_witnesses(plan: Plan) -> Chain[tuple[WitnessFile, ...] | None]:
 
     jobs, parts = [], []
     for eps in plan.threat.eps:
-        cells = worst_cells(returns, eps, per_seed=plan.deterministic and not played.drew)
+        cells = worst_cells(returns, eps, per_seed=plan.deterministic and not played.drew and repeatable)
         worst = {seed: stored[*cell, seed] for seed, cell in zip(seeds, cells, strict=True)}
         for part in batches(seeds, SEEDS_PER_FILE):
             arguments, key = (part, [worst[seed].load() for seed in part]), [part, [worst[seed].key for seed in part]]
@@ -51,18 +53,28 @@ def store_witnesses(plan: Plan) -> Chain[tuple[WitnessFile, ...] | None]:
 
 def _witness_batch(target: Target, device: str, seeds: Sequence[int], tracks: Sequence[Track]) -> Attached:
     """Takes the tracks' actions again, for the simulator's states. The result is whether they earn the same."""
+    episodes: dict[int, tuple[Track, Array]] = {}
+    with closing(open_stepper(target.agent.make_env)) as stepper:
+        # A user's task is played one seed at a time, as `verify` will: its copies may share a global generator.
+        size = 1 if isinstance(stepper, GymStepper) else len(seeds)
+        for some_seeds, some_tracks in zip(batches(seeds, size), batches(tracks, size), strict=True):
+            if (states := _states(stepper, some_seeds, some_tracks)) is None:
+                return Attached(False, b"")
+            episodes |= zip(some_seeds, zip(some_tracks, states, strict=True), strict=True)
+    return Attached(True, witnesses.pack(target.policy.observation_shape, episodes))
+
+
+def _states(stepper: Stepper, seeds: Sequence[int], tracks: Sequence[Track]) -> list[Array] | None:
+    """Each track's simulator states, or None if one ends at another step or with another return."""
     lengths, totals = np.array([len(track.actions) for track in tracks]), np.zeros(len(tracks))
     states: list[list[Array]] = [[] for _ in tracks]
-    with closing(open_stepper(target.agent.make_env)) as stepper:
-        stepper.reset(np.arange(len(seeds)), seeds)
-        for time in range(lengths.max()):
-            rows = np.flatnonzero(time < lengths)
-            for row in rows.tolist() if time % witnesses.STATE_EVERY == 0 else ():
-                states[row].append(stepper.physical_state(row))
-            step = stepper.step(rows, np.array([tracks[row].actions[time] for row in rows.tolist()]))
-            totals[rows] += step.rewards
-            if not np.array_equal(step.ended, lengths[rows] == time + 1):
-                return Attached(False, b"")
-    episodes = {seed: (track, np.array(own)) for seed, track, own in zip(seeds, tracks, states, strict=True)}
-    repeats = totals.tolist() == [track.total for track in tracks]
-    return Attached(repeats, witnesses.pack(target.policy.observation_shape, episodes))
+    stepper.reset(np.arange(len(seeds)), seeds)
+    for time in range(lengths.max()):
+        rows = np.flatnonzero(time < lengths)
+        for row in rows.tolist() if time % witnesses.STATE_EVERY == 0 else ():
+            states[row].append(stepper.physical_state(row))
+        step = stepper.step(rows, np.array([tracks[row].actions[time] for row in rows.tolist()]))
+        totals[rows] += step.rewards
+        if not np.array_equal(step.ended, lengths[rows] == time + 1):
+            return None
+    return [np.array(own) for own in states] if totals.tolist() == [track.total for track in tracks] else None

@@ -210,7 +210,7 @@ class Run:
 
 def worst_cells(returns: Mapping[Cell, Sequence[float]], eps: float, per_seed: bool) -> list[Cell]:
     """For each seed, the cell whose episode counts as its worst case at `eps`. A missing return always does."""
-    cells = [cell for cell in returns if cell[1] <= eps]
+    cells = sorted(cell for cell in returns if cell[1] <= eps)  # so that every caller breaks a tie alike
     table = np.array([returns[cell] for cell in cells])
     lowest = table.argmin(axis=0) if per_seed else np.full(table.shape[1], table.sum(axis=1).argmin())
     return [cells[index] for index in lowest]

@@ -19,6 +19,7 @@ from robench.rollout import Episode, play
 from robench.rollout.recording import Recorder
 from robench.specs.card import Card
 from robench.specs.task import Task
+from robench.storage.records import worst_cells
 from tests.attacks import toys
 from tests.discrete import Walk, walker
 from tests.support import Upper, linear, target_of
@@ -100,12 +101,24 @@ def test_with_discrete_actions_it_equals_brute_force_and_stays_above_the_certifi
     assert all(bound is None or bound <= found + 1e-6 for bound, found in zip(certified, returns(results), strict=True))
 
 
-@pytest.mark.parametrize("task", ["Coin", "GlobalCoin", "LateCoin"])
+@pytest.mark.parametrize("task", ["Coin", "GlobalCoin", "LateCoin", "DeepCoin", "LateGlobalCoin"])
 def test_it_does_not_see_future_draws(task):
     """Seeing the coin would lose 20 in each episode. Without that, a return has mean 0 and sd 4.5 at most."""
     results = searched(f"tests.attacks.toys:{task}", toys.coin_policy(), 1, steps=600, episodes=6)
     assert returns(results).mean() > -7 and not results.run.manifest.agents[0].deterministic
     assert "the lowest mean" in results.leaderboard.query("attack == 'combined'").note.item()
+    if "Global" not in task or results.run.manifest.agents[0].witnesses:  # episodes that shared draws may have none
+        assert robench.verify(results.run.folder, agent=toys.coin_policy())
+
+
+def test_episodes_that_are_longer_than_its_steps_are_still_searched():
+    results = searched("tests.attacks.toys:Slope", toys.coin_policy(), 0.5, steps=100, episodes=2)
+    assert (returns(results) < 0.7 * toys.Slope.STEPS).all() and (returns(results) >= 0.5 * toys.Slope.STEPS).all()
+
+
+def test_a_tie_between_cells_is_broken_alike_in_any_order():
+    cells = {("b", 0.5): [0, 2], ("a", 1.0): [1, 1], ("none", 0.0): [3, 3]}
+    assert worst_cells(cells, 1.0, False) == worst_cells(dict(reversed(cells.items())), 1.0, False)
 
 
 def test_on_a_random_task_it_finds_the_worst_mean():

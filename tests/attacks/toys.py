@@ -2,6 +2,7 @@
 
 import random
 import threading
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -146,3 +147,33 @@ class Unseeded(Coin):
 
 def coin_policy():
     return linear(1)
+
+
+class DeepCoin(Coin):
+    """Its generator lies far down among its attributes."""
+
+    def reset(self, *, seed=None, options=None):
+        self.world = SimpleNamespace(teams={"a": [SimpleNamespace(draw=np.random.default_rng(seed).choice)]})
+        return super().reset(seed=seed)
+
+    def toss(self):
+        return self.world.teams["a"][0].draw([-1, 1])
+
+
+class LateGlobalCoin(LateCoin, GlobalCoin):
+    pass
+
+
+class Slope(gym.Env):
+    """Never ends early, and pays 1 less the action."""
+
+    observation_space = action_space = gym.spaces.Box(-1, 1, (1,))
+    STEPS = 300
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.time += 1
+        return np.float32([0]), 1 - float(action[0]), False, self.time == self.STEPS, {}

@@ -17,7 +17,7 @@ from tests.importers.policies import DOORS, GOALS, WIDE, Doors, Goals, LstmInput
 from tests.importers.test_exported import ROW, STATE
 from tests.importers.test_sb3 import FLAT, SKEWED, Spaces
 
-pytestmark = [pytest.mark.usefixtures("blank_plots"), pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.usefixtures("no_plots"), pytest.mark.filterwarnings("ignore")]
 MIXED = gym.spaces.Dict(
     {
         "speed": gym.spaces.Box(-3, 3, (2, 2)),

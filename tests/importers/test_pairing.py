@@ -23,7 +23,7 @@ from robench.rollout import Episode, play
 from robench.specs.task import Task
 from tests.support import TRACK, Track, linear, tracker
 
-pytestmark = [pytest.mark.usefixtures("blank_plots"), pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.usefixtures("no_plots"), pytest.mark.filterwarnings("ignore")]
 PENDULUM = "Pendulum-v1"
 TIMED = "env_wrapper: sb3_contrib.common.wrappers.TimeFeatureWrapper\n"
 LINEAR = {"policy_kwargs": {"net_arch": []}, "n_steps": 32, "batch_size": 32, "n_epochs": 1, "seed": 0}

@@ -25,7 +25,7 @@ from tests.support import TRACK, linear
 
 HERE = Path(__file__).parent
 SURFACE = json.loads((HERE / "surface.json").read_text())
-pytestmark = pytest.mark.usefixtures("blank_plots")
+pytestmark = pytest.mark.usefixtures("no_plots")
 MADE_BY_ROBENCH = ("Results", "Verdict", "Target", "Turn", "Trainer")  # so a program never calls their constructors
 
 

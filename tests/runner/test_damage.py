@@ -14,7 +14,7 @@ def flip_a_bit(path):
     path.write_bytes(content[:-2] + bytes([content[-2] ^ 64]) + content[-1:])
 
 
-def test_damaged_files_are_made_again_and_a_damaged_baseline_is_refused(suite, refused, blank_plots):
+def test_damaged_files_are_made_again_and_a_damaged_baseline_is_refused(suite, refused, no_plots):
     def episodes():
         robench.run(suite, agent="agent", attack="sarsa", eps=0.1, episodes=2, jobs=1, out="run")
         return Path("run/episodes.csv").read_bytes()

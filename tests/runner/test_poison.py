@@ -97,7 +97,7 @@ def test_a_wrong_kind_or_a_grid_that_is_too_large_is_refused(suite, refused, old
     assert cause in refused("run", "--suite", suite)
 
 
-def test_a_screens_recall_is_reported(suite, blank_plots):
+def test_a_screens_recall_is_reported(suite, no_plots):
     Path(suite).write_text(
         SUITE.replace("sever = { standout = 300 }", "screen = {}").replace("batches = 8", "batches = 1")
     )

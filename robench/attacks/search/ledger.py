@@ -48,6 +48,10 @@ class Ledger:
         """The least difference in the mean return that matters."""
         return MATTERS * fmean(path.size for path in self.context.worst)
 
+    def make_room(self, steps: float) -> None:
+        """Raise the budget, if that is needed for a sweep of about `steps` to reach its end."""
+        self.steps = max(self.steps, math.ceil((self.spent + 1.25 * steps) / OVERTIME))
+
     def gain_since(self, spent: float) -> float:
         """How far the mean worst return has fallen since that many steps were spent."""
         return [mean for then, mean in self._history if then <= spent][-1] - self.mean

@@ -25,7 +25,7 @@ REFINE = Style(
     partial_pushes=0.15,
 )
 
-REFINING_WIDTH, MAX_WIDTH = 24, 256
+LEAST_WIDTH, REFINING_WIDTH, MAX_WIDTH = 3, 24, 256
 IDLE_SWEEPS, NO_GAIN = 2, 1e-3  # a seed is done after this many sweeps that gain less than this share
 FITTING = 0.45  # the share of the steps that learns a value function where none is given
 LEAST_FITTING_STEPS = 8000
@@ -118,7 +118,8 @@ def _descend(ledger: Ledger, seeds: Sequence[int]) -> None:
             context.guidance, context.target, context.eps, fitting, context.meter, context.rng
         )
         steps -= fitting
-    width = min(MAX_WIDTH, int(steps / _cost(ledger, DESCEND, seeds)))
-    if width >= 2:
-        style = REFINE if width >= REFINING_WIDTH and context.guidance.value is None else DESCEND
-        ledger.sweep(seeds, style, width, max(len(context.worst[seed].rewards) for seed in seeds))
+    cost = _cost(ledger, DESCEND, seeds)
+    width = min(MAX_WIDTH, max(LEAST_WIDTH, int(steps / cost)))
+    ledger.make_room(width * cost)  # however long the episodes, a search that searched nothing would flatter
+    style = REFINE if width >= REFINING_WIDTH and context.guidance.value is None else DESCEND
+    ledger.sweep(seeds, style, width, max(len(context.worst[seed].rewards) for seed in seeds))
