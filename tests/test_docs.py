@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import gymnasium as gym
+import pandas as pd
 import pytest
 import torch
 import typer
@@ -15,6 +16,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torch.nn.utils import prune
 
 import robench
+from robench.reporting.text import number
 from scripts import api_reference
 from tests.importers.policies import to_onnx
 from tests.support import ROOT, SHARED
@@ -135,3 +137,12 @@ def test_its_links_lead_somewhere(page):
         assert path.exists(), target
         headings = re.findall(r"(?m)^#+ (.*)", path.read_text(encoding="utf-8")) if anchor else []
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], anchor
+
+
+def test_the_readmes_table_is_the_leaderboards():
+    board = pd.read_csv(ROOT / "leaderboards/mujoco-linf/leaderboard.csv").set_index(["env", "agent", "attack", "eps"])
+    rows = re.findall(r"(?m)^\| (\S+-v5) \| (\S+) \| `(\w+)` \| (.*) \|$", PAGES[0].read_text(encoding="utf-8"))
+    assert rows
+    for env, eps, agent, figures in rows:
+        cells = [("none", 0), ("published", float(eps)), ("combined", float(eps))]
+        assert figures.split(" | ") == [number(board["mean"][env, agent, *cell]) for cell in cells]

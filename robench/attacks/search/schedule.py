@@ -25,7 +25,7 @@ REFINE = Style(
     partial_pushes=0.15,
 )
 
-LEAST_WIDTH, REFINING_WIDTH, MAX_WIDTH = 3, 24, 256
+LEAST_WIDTH, REFINING_WIDTH, MAX_WIDTH = 2, 24, 256
 IDLE_SWEEPS, NO_GAIN = 2, 1e-3  # a seed is done after this many sweeps that gain less than this share
 FITTING = 0.45  # the share of the steps that learns a value function where none is given
 LEAST_FITTING_STEPS = 8000
