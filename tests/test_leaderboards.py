@@ -34,7 +34,7 @@ def test_a_board_is_complete_and_finds_its_weights_and_attacks(board):
         assert stored_agents.prepared(board, record).keys() == record.prepared.keys()
 
 
-def test_a_finished_run_is_published_slim_and_serves_as_a_baseline(monkeypatch, no_plots):
+def test_a_finished_run_is_published_slim_and_serves_as_a_baseline(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts")
     script = runpy.run_path(ROOT / "scripts/publish.py")
     monkeypatch.setattr(sys, "argv", ["publish.py", "mujoco-linf", "--from", "run"])

@@ -51,11 +51,12 @@ def load() -> Any:
     require()
     if version() == "0.3":
         _restore_names()
-    handlers, level = logging.root.handlers[:], logging.root.level
+    handlers, level, depth = logging.root.handlers[:], logging.root.level, sys.getrecursionlimit()
     with warnings.catch_warnings(action="ignore"):
         package = importlib.import_module("auto_LiRPA")
     logging.root.handlers[:] = handlers  # its import configures the logging of the whole program
     logging.root.setLevel(level)
+    sys.setrecursionlimit(depth)  # under its own limit, a deeply nested file would crash the interpreter
     if version() == "0.3":  # torch now passes this method an argument that its override lacks
         members = package.BoundedModule._named_members
         package.BoundedModule._named_members = lambda *given, remove_duplicate=True, **more: members(*given, **more)

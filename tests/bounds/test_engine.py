@@ -1,4 +1,5 @@
 import copy
+import sys
 
 import pytest
 import torch
@@ -204,3 +205,8 @@ def test_reference_bounds_of_the_released_agents():
         assert (found["crown"][1] - found["crown"][0]).mean() <= best, (env, family)
         for low, high in found.values():
             assert (low <= own["attained_lower"] + 1e-6).all() and (own["attained_upper"] - 1e-6 <= high).all()
+
+
+def test_loading_auto_lirpa_leaves_the_recursion_limit_alone():
+    lirpa.require().load()
+    assert sys.getrecursionlimit() < 100_000

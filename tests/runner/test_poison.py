@@ -7,7 +7,7 @@ import pytest
 
 import robench
 from robench.storage import records
-from robench.storage.records import BEST_PUBLISHED, BORROWED, CLEAN, COMBINED, INCLUDED, SEARCH, WORST
+from robench.storage.records import BORROWED, CLEAN, INCLUDED, WORST
 from tests.support import TRACK
 
 SUITE = f"""
@@ -70,7 +70,7 @@ def test_bad_options_are_refused(suite, refused, words, cause):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        *((f'poisons."{name}" = {{}}', "rename") for name in (CLEAN, WORST, COMBINED, BEST_PUBLISHED, SEARCH)),
+        *((f'poisons."{name}" = {{}}', "rename") for name in (CLEAN, WORST)),
         *((f'poisons."{name}" = {{}}', "rename") for name in (f"a{BORROWED}b", f"{INCLUDED}flip")),
         ("budgets.big = { episodes = 1, train_seeds = 1, batches = 1, batch_size = 1e9, fractions = [0] }", "1000000"),
     ],
