@@ -66,8 +66,8 @@ def _compare_with_forks(stepper: GymStepper) -> tuple[bool, bool]:
     return True, drew
 
 
-def _generators(stepper: GymStepper) -> bytes:
-    return randomness.own_state(stepper.envs[ORIGINAL]) + randomness.global_state()
+def _generators(stepper: GymStepper) -> object:
+    return randomness.own_state(stepper.envs[ORIGINAL]), randomness.global_state()
 
 
 def _equal(one: Transition, other: Transition) -> bool:

@@ -48,9 +48,9 @@ class GymStepper:
         if self.copying is Copying.REPLAY:
             for row, action in zip(rows, actions, strict=True):
                 self._actions[row].append(action.copy())
-        before = randomness.global_mark()
+        before = randomness.global_state()
         steps = [self.envs[row].step(action) for row, action in zip(rows, actions.copy(), strict=True)]
-        self._drew_globally |= randomness.global_mark() != before
+        self._drew_globally |= randomness.global_state() != before
         observations, rewards, terminated, truncated, infos = zip(*steps, strict=True)
         return Transition(
             np.array(observations),

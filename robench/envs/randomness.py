@@ -21,15 +21,10 @@ MOST_OBJECTS = 20_000  # among which a task's generators are looked for
 _WITHOUT_GENERATORS = (type, ModuleType, logging.Logger, str, bytes, int, float, np.generic, np.ndarray, torch.Tensor)
 
 
-def global_state() -> bytes:
-    """The state of Python's, NumPy's and torch's global generators."""
-    return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))
-
-
-def global_mark() -> object:
-    """Changes with every draw from a global generator. It is quick enough to take at every step."""
+def global_state() -> object:
+    """The state of Python's, NumPy's and torch's global generators, to compare. It is quick enough for every step."""
     numpy: Any = np.random.get_state()
-    return random.getstate(), numpy[1][0], numpy[2:], torch.get_rng_state().numpy().tobytes()
+    return random.getstate(), numpy[1].tobytes(), numpy[2:], torch.get_rng_state().numpy().tobytes()
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """The attack `search`: which kind of search a task allows, and the checks on what it finds."""
 
-import math
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 
 from robench.attacks.base import Attack, Target
-from robench.attacks.learned.learned_attacks import MAX_INPUTS
+from robench.attacks.learned.learned_attacks import Director
 from robench.attacks.search import guidance
 from robench.attacks.search.context import Context, paths_of
 from robench.attacks.search.following import follow
@@ -43,8 +42,8 @@ class Search(Attack):
 
     @classmethod
     def why_not_applicable(cls, target: Target) -> str | None:
-        if math.prod(target.policy.observation_shape) > MAX_INPUTS:
-            return f"needs observations of at most {MAX_INPUTS} values"
+        if too_large := Director.why_not_applicable(target):  # the search may have to fit one
+            return too_large
         if not target.budget.search.steps:
             return "the budget gives it no steps"
         return None if branching.probe(target.agent.make_env).copying else NOT_COPYABLE
@@ -141,12 +140,10 @@ def _confirm(target: Target, episodes: Sequence[Episode], tracks: Sequence[Track
 
 def _replan(target: Target, problem: Problem, copying: Copying) -> Found:
     length = max(1, round(fmean(len(track.actions) for track in (*problem.known, *problem.clean))))
-    stepper, effort = (
-        open_stepper(target.agent.make_env, copying),
-        Effort.within(target.budget.search.steps, length, copying),
-    )
+    stepper = open_stepper(target.agent.make_env, copying)
+    planning = Effort.within(target.budget.search.steps, length, copying)
     guides = guidance.from_preparations(target, problem.eps, problem.prepared)
-    attack = Replanning(target, guides, stepper, len(problem.seeds), effort), target.threat
+    attack = Replanning(target, guides, stepper, len(problem.seeds), planning), target.threat
     recorder = Recorder(target.policy, target.threat, problem.episodes, target.stochastic)
     outcomes = play(
         target.policy,
