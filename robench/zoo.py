@@ -137,6 +137,7 @@ def architecture(policy: Policy) -> Architecture:
     """The card's description of a policy made of `robench.nn.networks` layers."""
     continuous = policy if isinstance(policy, ContinuousPolicy) else None
     critic = continuous.critic if continuous else None
+    value = continuous.value if continuous else None
     decoder = policy.decoder if isinstance(policy, DiscretePolicy) else None
     return Architecture(
         kind="continuous" if continuous else "discrete",
@@ -148,6 +149,7 @@ def architecture(policy: Policy) -> Architecture:
         critic_encoder=networks.describe_layers(critic.encoder) if critic else (),
         critic_layers=networks.describe_layers(critic.heads[0]) if critic else (),
         critic_heads=len(critic.heads) if critic else 0,
+        value_layers=networks.describe_layers(value) if value else None,
         decoder_layers=networks.describe_layers(decoder) if decoder else None,
         observation_keys=policy.observation_keys,
     )
@@ -162,9 +164,10 @@ def _empty_policy(shape: Architecture) -> Policy:
         raise ValueError("a continuous policy needs policy.squash")
     heads = [networks.build(shape.critic_layers) for _ in range(shape.critic_heads)]
     critic = Critic(networks.build(shape.critic_encoder), heads) if heads else None
+    value = networks.build(shape.value_layers) if shape.value_layers else None
     low, high, std = (torch.zeros(shape.actions) for _ in range(3))
     return ContinuousPolicy(
-        net, shape.observation_shape, low, high, shape.squash, critic, std if shape.stochastic else None
+        net, shape.observation_shape, low, high, shape.squash, critic, std if shape.stochastic else None, value
     )
 
 

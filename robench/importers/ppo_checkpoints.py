@@ -1,7 +1,7 @@
 """The PPO checkpoints released with SA-PPO, ATLA, PA-ATLA, WocaR, RADIAL and CAR, which share one layout.
 
-Each is a `torch.save` dictionary. `policy_model` holds the weights, and `envs` the pickled environments, of which the
-first has the running statistics that normalise observations.
+Each is a `torch.save` dictionary. `policy_model` and `val_model` hold the weights, and `envs` the pickled
+environments, of which the first has the running statistics that normalise observations.
 """
 
 import re
@@ -71,12 +71,13 @@ def _policy(content: dict[str, Any], path: Path) -> ContinuousPolicy:
             raise ValueError("it has no envs, which hold the statistics of its observations")
         env = content["envs"][0].state
         std = tensors.pop("log_stdev").exp()
-        layers = _lstm(tensors) if "lstm.weight_ih_l0" in tensors else _mlp(tensors)
+        layers = _lstm(tensors) if "lstm.weight_ih_l0" in tensors else _mlp(tensors, "final_mean")
         if left := [name for name in tensors if not name.startswith(_NOT_THE_ACTORS)]:
             raise ValueError(f"its layer {left[0]} is not one that robench knows")
         assert isinstance(layers[0], nn.Linear)
         net = sequential(*_normaliser(env["state_filter"]), *layers)
-        policy = ContinuousPolicy(net, [layers[0].in_features], *_action_range(env, len(std)), "clip", std=std)
+        shape, value = [layers[0].in_features], _value_function(content, path)
+        policy = ContinuousPolicy(net, shape, *_action_range(env, len(std)), "clip", std=std, value=value)
         if networks.output_shape(net, policy.observation_shape) != [len(std)]:
             raise ValueError("its layers do not fit its actions")
     except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
@@ -85,12 +86,21 @@ def _policy(content: dict[str, Any], path: Path) -> ContinuousPolicy:
     return policy.eval().requires_grad_(False)
 
 
-def _mlp(tensors: weights.Tensors) -> list[nn.Module]:
+def _value_function(content: dict[str, Any], path: Path) -> nn.Module | None:
+    """None for one with memory, which the attack `critic` cannot follow."""
+    tensors = pickles.plain_tensors(content.get("val_model") or {}, path)
+    if "final.weight" not in tensors or "lstm.weight_ih_l0" in tensors:
+        return None
+    weights.check_finite(tensors, path)
+    return sequential(*_normaliser(content["envs"][0].state["state_filter"]), *_mlp(tensors, "final"))
+
+
+def _mlp(tensors: weights.Tensors, last: str) -> list[nn.Module]:
     count = sum(bool(re.fullmatch(r"affine_layers\.\d+\.weight", name)) for name in tensors)
     hidden = [take_linear(tensors, f"affine_layers.{index}") for index in range(count)]
     if (sizes := [layer.out_features for layer in hidden]) in ([400, 300], [256, 256]):
         raise ValueError(f"layers of {sizes} units may be followed by ReLU or by tanh, and the file does not say which")
-    return [*(module for layer in hidden for module in (layer, nn.Tanh())), take_linear(tensors, "final_mean")]
+    return [*(module for layer in hidden for module in (layer, nn.Tanh())), take_linear(tensors, last)]
 
 
 def _lstm(tensors: weights.Tensors) -> list[nn.Module]:

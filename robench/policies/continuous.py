@@ -46,6 +46,7 @@ class ContinuousPolicy(Policy):
             are the network's own, and only the action is cut to the box.
         critic: The agent's Q function, if it has one.
         std: A standard deviation for each action coordinate, which makes a clipping policy Gaussian.
+        value: A module from raw observations to their values (batch, 1), for `critic` where there is no Q function.
     """
 
     low: Tensor
@@ -61,10 +62,11 @@ class ContinuousPolicy(Policy):
         squash: Squash,
         critic: Critic | None = None,
         std: Tensor | None = None,
+        value: nn.Module | None = None,
     ) -> None:
         super().__init__(net, observation_shape, len(low))
         self.squashing = squash
-        self.critic = critic
+        self.critic, self.value = critic, value
         self.register_buffer("low", low.float())
         self.register_buffer("high", high.float())
         self.register_buffer("std", std)

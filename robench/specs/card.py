@@ -27,6 +27,7 @@ class Architecture(Spec):
     critic_encoder: Layers = ()
     critic_layers: Layers = ()
     critic_heads: Annotated[int, Field(ge=0, le=64)] = 0
+    value_layers: Layers | None = None
     decoder_layers: Layers | None = None
     observation_keys: Annotated[tuple[ObservationKey, ...], Field(max_length=MAX_KEYS)] | None = None
 

@@ -1,10 +1,11 @@
-"""The attack that follows the agent's own Q function."""
+"""The attack that follows the agent's own Q function, or its value function."""
 
 from functools import cached_property
 
 import numpy as np
+import torch
 
-from robench.ascent import Objective
+from robench.ascent import Gradient, Objective
 from robench.attacks.base import Target
 from robench.attacks.gradient import pullbacks
 from robench.attacks.gradient.pullbacks import Array, Differentiable, Pullback
@@ -14,13 +15,34 @@ from robench.rollout import Turn
 
 
 class Critic(SteeringAttack):
-    """Leads the agent to the actions that its own Q function values least in the true state."""
+    """Leads the agent to the actions that its own Q function values least in the true state.
+
+    An agent with only a value function is shown the state of the lowest value, as the SA-MDP paper does for PPO.
+    """
 
     @classmethod
     def why_not_applicable(cls, target: Target) -> str | None:
         policy = target.policy
-        has_values = policy.critic is not None if isinstance(policy, ContinuousPolicy) else not policy.stochastic
+        if isinstance(policy, ContinuousPolicy):
+            has_values = policy.critic is not None or policy.value is not None
+        else:
+            has_values = not policy.stochastic
         return super().why_not_applicable(target) if has_values else "the agent has no Q function"
+
+    def gradient(self, turn: Turn) -> Gradient:
+        if not isinstance(self.policy, ContinuousPolicy) or self.policy.critic is not None:
+            return super().gradient(turn)
+
+        def downhill(shown: torch.Tensor) -> torch.Tensor:
+            values, pullback = self._value(shown.numpy())
+            return torch.from_numpy(pullback(-np.ones_like(values)))
+
+        return downhill
+
+    @cached_property
+    def _value(self) -> Differentiable:
+        assert self.continuous.value is not None
+        return pullbacks.of_module(self.continuous.value)
 
     def objective(self, turn: Turn) -> Objective:
         """For discrete actions: the value that the agent loses, averaged over a softmax of its scores."""

@@ -187,10 +187,15 @@ class PPO:
         return self.latest | ({"eps": self.recipe.robust.eps.at(self.step)} if self.recipe.robust else {})
 
     def policy(self) -> ContinuousPolicy:
-        normalise = Normalise(torch.tensor(self.inputs.mean), torch.tensor(self.inputs.std))
-        net = sequential(normalise, nn.Hardtanh(-CLIP, CLIP), *copy.deepcopy(self.agent.actor.module))
+        net = self._on_raw_inputs(self.agent.actor.module)
+        value = None if self.recipe.lstm else self._on_raw_inputs(self.agent.critic.module)
         low, high, std = torch.tensor(self.low), torch.tensor(self.high), self.agent.log_std.detach().exp()
-        return ContinuousPolicy(net, self.inputs.mean.shape, low, high, "clip", std=std).requires_grad_(False)
+        policy = ContinuousPolicy(net, self.inputs.mean.shape, low, high, "clip", std=std, value=value)
+        return policy.requires_grad_(False)
+
+    def _on_raw_inputs(self, layers: nn.Sequential) -> nn.Sequential:
+        normalise = Normalise(torch.tensor(self.inputs.mean), torch.tensor(self.inputs.std))
+        return sequential(normalise, nn.Hardtanh(-CLIP, CLIP), *copy.deepcopy(layers))
 
     def _copy_weights(self, agent: Agent) -> None:
         """Take the agent's policy and normaliser. The critic and any adversary start afresh."""
