@@ -14,22 +14,28 @@ keep_old_paths()
 if TYPE_CHECKING:
     from robench.api.agents import import_agent, load_agent, train
     from robench.api.checking import check
+    from robench.api.explaining import explain
     from robench.api.film import replay
-    from robench.api.listing import list_agents, list_attacks, list_recipes, list_suites
+    from robench.api.listing import list_agents, list_attacks, list_faults, list_recipes, list_sensors, list_suites
     from robench.api.measure import certify, run
     from robench.api.results import Results, report
+    from robench.api.tolerating import tolerance
     from robench.api.witnesses import verify, witness
     from robench.bounds import output_bounds
     from robench.errors import InputError, NotComparableError, RobenchError, RunError, UnsupportedNetworkError
     from robench.gate import Verdict
     from robench.importers import Named
     from robench.policies import ContinuousPolicy, Critic, DiscretePolicy, Policy
+    from robench.threats.faults import Fault
 
 _HOMES = {
     "api.agents": ["import_agent", "load_agent", "train"],
     "api.checking": ["check"],
     "api.film": ["replay"],
-    "api.listing": ["list_agents", "list_attacks", "list_recipes", "list_suites"],
+    "api.listing": ["list_agents", "list_attacks", "list_faults", "list_recipes", "list_sensors", "list_suites"],
+    "api.explaining": ["explain"],
+    "api.tolerating": ["tolerance"],
+    "threats.faults": ["Fault"],
     "api.measure": ["certify", "run"],
     "api.results": ["Results", "report"],
     "api.witnesses": ["verify", "witness"],
@@ -40,10 +46,10 @@ _HOMES = {
     "policies": ["ContinuousPolicy", "Critic", "DiscretePolicy", "Policy"],
 }
 __all__ = [
-    "ContinuousPolicy", "Critic", "DiscretePolicy", "InputError", "Named", "NotComparableError", "Policy", "Results",
-    "RobenchError", "RunError", "UnsupportedNetworkError", "Verdict", "certify", "check", "import_agent",
-    "list_agents", "list_attacks", "list_recipes", "list_suites", "load_agent", "output_bounds", "replay",
-    "report", "run", "train", "verify", "witness",
+    "ContinuousPolicy", "Critic", "DiscretePolicy", "Fault", "InputError", "Named", "NotComparableError", "Policy",
+    "Results", "RobenchError", "RunError", "UnsupportedNetworkError", "Verdict", "certify", "check", "explain",
+    "import_agent", "list_agents", "list_attacks", "list_faults", "list_recipes", "list_sensors", "list_suites",
+    "load_agent", "output_bounds", "replay", "report", "run", "tolerance", "train", "verify", "witness",
 ]  # fmt: skip
 
 

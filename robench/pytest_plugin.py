@@ -53,11 +53,14 @@ def robench_check(request: "pytest.FixtureRequest", tmp_path: Path) -> Callable[
             robench.report(draft, out=folder)
         return verdict
 
-    def check(baseline: str | Path, run: str | Path | None = None, **options: Any) -> "Verdict":
+    def check(baseline: str | Path | None = None, run: str | Path | None = None, **options: Any) -> "Verdict":
         __tracebackhide__ = True
         options |= {key: _from_root(root, options[key]) for key in options.keys() & PATHS}
         try:
-            verdict = judged(root / baseline, _from_root(root, run), options)
+            if baseline is None:  # floors alone
+                verdict = robench.check(None, _from_root(root, run), **{"out": tmp_path / "robench", **options})
+            else:
+                verdict = judged(root / baseline, _from_root(root, run), options)
         except robench.RobenchError as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
         for warning in verdict.warnings:

@@ -88,3 +88,16 @@ def chance_of_gain(gains: ArrayLike) -> float:
         random_state=np.random.default_rng(0),
     )
     return float(test.pvalue)
+
+
+def is_positive(gains: ArrayLike) -> bool | None:
+    """Whether the mean of independent `gains` is at least 0, or None if its 95% t-interval leaves that open."""
+    from scipy.stats import t
+
+    values = np.asarray(gains, dtype=float)
+    if not np.isfinite(values).all():
+        return False
+    if len(values) < 2:
+        return None
+    reach = t.ppf((1 + CONFIDENCE) / 2, len(values) - 1) * values.std(ddof=1) / np.sqrt(len(values))
+    return True if values.mean() - reach >= 0 else False if values.mean() + reach < 0 else None

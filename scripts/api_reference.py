@@ -32,15 +32,19 @@ calls the Python function of its name, whose entry says more about the options. 
 The pytest fixture is described under [gating CI](gate.md#in-pytest)."""
 # A name of `robench.__all__` that is not listed here goes at the end of the first section.
 SECTIONS = {
-    "Functions": """robench.run robench.certify robench.check robench.report robench.verify robench.witness
-        robench.replay robench.load_agent robench.import_agent robench.train robench.output_bounds robench.list_agents
-        robench.list_attacks robench.list_recipes robench.list_suites""",
+    "Functions": """robench.run robench.certify robench.check robench.tolerance robench.explain robench.report
+        robench.verify robench.witness robench.replay robench.load_agent robench.import_agent robench.train
+        robench.output_bounds robench.list_agents robench.list_attacks robench.list_faults robench.list_recipes
+        robench.list_sensors robench.list_suites""",
     "What they return": """robench.Results robench.Verdict robench.gate.verdict.Finding
-        robench.api.witnesses.Verification robench.api.witnesses.Checked robench.storage.witnesses.Witness""",
+        robench.api.witnesses.Verification robench.api.witnesses.Checked robench.storage.witnesses.Witness
+        robench.api.tolerating.Tolerances robench.storage.tolerances.Tolerance robench.api.explaining.Explanations
+        robench.storage.explanations.Explanation""",
     "Agents": """robench.Policy robench.ContinuousPolicy robench.DiscretePolicy robench.Critic robench.Named
         robench.nn.networks.Normalise""",
     "Your own attack": """robench.attacks.Attack robench.attacks.GradientAttack robench.attacks.Turn
         robench.threats.Box robench.attacks.Target robench.attacks.Stage robench.attacks.find""",
+    "Your own fault": "robench.Fault robench.threats.faults.Robot",
     "Errors": """robench.RobenchError robench.InputError robench.NotComparableError robench.UnsupportedNetworkError
         robench.RunError""",
 }

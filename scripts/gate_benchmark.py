@@ -180,6 +180,9 @@ class PoolPlayer:
         rows = [row for row in rows if row.attack.endswith(FROM_NEW) and (thorough or row.attack != SEARCH + FROM_NEW)]
         return self.count(FROM_BASELINE, rows)
 
+    def play_fault(self, name: str, levels: Sequence[float], seeds: range) -> Played:
+        raise NotImplementedError("the pool holds no faults")
+
     def play(self, eps: Sequence[float], seeds: range) -> Played:
         return Played(*(self.count(side, self.rows(side, eps, seeds)) for side in (FROM_BASELINE, FROM_NEW)))
 

@@ -9,6 +9,7 @@ from robench.gate.more_seeds import Played
 from robench.gate.pairs import FROM_NEW
 from robench.nn import weights
 from robench.runner import Plan
+from robench.specs.faults import FaultRecord
 from robench.storage.records import INCLUDED, EpisodeRow
 
 
@@ -31,17 +32,31 @@ class BothSides:
 
     def cross(self, thorough: bool) -> Sequence[EpisodeRow]:
         replayed = self.replay() if self.stale and thorough else []
+        if self.old.threat.faults:  # each agent's adversary is its own
+            return replayed
         rows = _under_the_new_attacks(self.old, replace(self.new, borrowed=self.old.prepared), searching=thorough)
         self.on_first_seeds += rows
         return [*replayed, *rows]
 
     def play(self, eps: Sequence[float], seeds: range) -> Played:
-        old, new = (_moved(plan, eps, seeds) for plan in (self.old, self.new))
+        old, new = (_with_faults(plan.moved(eps, seeds), {}) for plan in (self.old, self.new))
         new = replace(new, borrowed=old.prepared, rival=_as_rival(old, new))
         own, new_rows = runner.play_episodes([old, new])
         played = Played([*own, *(_under_the_new_attacks(old, new, searching=True) if eps else ())], new_rows)
+        return self._noted(played)
+
+    def play_fault(self, name: str, levels: Sequence[float], seeds: range) -> Played:
+        faults = {name: self.old.threat.faults[name].at(tuple(levels))}
+        plans = [_with_faults(plan.moved((), seeds), faults) for plan in (self.old, self.new)]
+        return self._noted(Played(*runner.play_episodes(plans)))
+
+    def _noted(self, played: Played) -> Played:
         self.on_more_seeds += [("baseline", *row) for row in played.old] + [("new", *row) for row in played.new]
         return played
+
+
+def _with_faults(plan: Plan, faults: dict[str, FaultRecord]) -> Plan:
+    return replace(plan, threat=plan.threat.model_copy(update={"faults": faults}))
 
 
 def _as_rival(plan: Plan, other: Plan) -> Plan | None:
@@ -66,14 +81,3 @@ def _under_the_new_attacks(old: Plan, new: Plan, searching: bool) -> list[Episod
         plan = replace(plan, attacks={name: kind for name, kind in plan.attacks.items() if name in needed})
     (played,) = runner.play_episodes([plan])
     return [row._replace(attack=row.attack + FROM_NEW) for row in played if row.attack in names]
-
-
-def _moved(plan: Plan, eps: Sequence[float], seeds: range) -> Plan:
-    """The same plan on other seeds, and on some of its eps."""
-    settings, threat = plan.workspace.settings, plan.threat
-    budget = settings.budget.model_copy(update={"episodes": len(seeds)})
-    return replace(
-        plan,
-        threat=threat.model_copy(update={"eps": tuple(eps), "prepared_eps": threat.prepared_eps or threat.eps}),
-        workspace=replace(plan.workspace, settings=settings.model_copy(update={"seed": seeds.start, "budget": budget})),
-    )

@@ -4,23 +4,24 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from robench import gate
 from robench.errors import InputError, RobenchError
-from robench.gate import Tolerances, Verdict
+from robench.gate import Tolerances, Verdict, floors
 from robench.gate.verdict import Finding
 from robench.progress import hidden_deprecations, warn
 from robench.specs.base import validate
-from robench.specs.manifest import MANIFEST
+from robench.specs.manifest import MANIFEST, AgentRecord
 from robench.storage import files, records
 from robench.storage.falsified import upgrade_falsified
 from robench.storage.files import StrPath
 from robench.storage.records import Run
 
 if TYPE_CHECKING:
-    from robench.importers import AgentLike, EnvLike
+    from robench.importers import AgentLike, Context, EnvLike
 
 DEFAULTS = Tolerances()
 CHECK_MARK = ".check"
@@ -31,7 +32,7 @@ MARKDOWN_START = re.compile(rb"## robench check (passed all|failed|left) \d")
 
 @hidden_deprecations()
 def check(
-    baseline: StrPath,
+    baseline: StrPath | None = None,
     run: StrPath | None = None,
     *,
     agent: "AgentLike | Sequence[AgentLike] | None" = None,
@@ -43,6 +44,10 @@ def check(
     rate_tolerance: float = DEFAULTS.rate_tolerance,
     min_clean: float | None = None,
     min_worst: float | Mapping[float, float] | Mapping[str, float] | None = None,
+    min_tolerance: Mapping[str, float | str] | None = None,
+    keep: float = DEFAULTS.keep,
+    suite: StrPath | None = None,
+    budget: str | None = None,
     max_episodes: int = DEFAULTS.max_episodes,
     strict: bool = False,
     update: bool = False,
@@ -59,7 +64,7 @@ def check(
     The verdict is true when nothing failed. Unless `strict`, some of its checks may then be `undecided`.
 
     Args:
-        baseline: The folder of an earlier run.
+        baseline: The folder of an earlier run. Without one, only the floors are checked.
         run: The folder of a finished run to judge, in place of `agent`. Nothing is played then.
         agent: One or several new agents: a folder, a zoo name, a checkpoint, a torch module or `package.module:name`.
         env: The task of a checkpoint or module, as a Gymnasium id or a function. By default the baseline's.
@@ -71,6 +76,12 @@ def check(
         rate_tolerance: How far the certified rate may fall.
         min_clean: A floor on the mean clean return.
         min_worst: A floor on the mean worst-case return: one for every eps, or a mapping from eps to floor.
+        min_tolerance: Floors on tolerances: for each fault or attack by name, a level at which the agent must be shown
+            to keep a share of its clean return.
+        keep: That share, counted from a random policy's return.
+        suite: Without a baseline, the suite that the floors refer to. By default `mujoco-linf` for the floors on
+            returns, and `mujoco-faults` for those on tolerances.
+        budget: Without a baseline, the suite's budget; by default `standard`.
         max_episodes: The most seeds on which each side plays, the baseline's included, for a check that is undecided.
         strict: Whether a check that stays undecided fails.
         update: Whether to accept the new run as the baseline, even a regression.
@@ -93,38 +104,48 @@ def check(
         "rate_tolerance": rate_tolerance,
         "min_clean": min_clean,
         "min_worst": min_worst,
+        "min_tolerance": min_tolerance or {},
+        "keep": keep,
         "max_episodes": max_episodes,
         "strict": strict,
     }
     limits, folder = validate(Tolerances, settings, "options"), Path(out)
-    if folder.resolve() == Path(baseline).resolve():
+    if (suite or budget) and (baseline is not None or run is not None):
+        raise InputError("--suite and --budget describe what is played without a baseline; leave them out")
+    if baseline is None and (against or update):
+        raise InputError("--against and --update-baseline need a baseline; give --baseline")
+    if baseline is None and (min_clean, min_worst, limits.min_tolerance) == (None, None, {}):
+        raise InputError("there is nothing to check against; give --baseline, or a floor such as --min-tolerance")
+    if baseline is not None and folder.resolve() == Path(baseline).resolve():
         raise InputError(f"{folder}: --out would overwrite the baseline; choose another, and use --update-baseline")
     summaries = Path(junit or folder / "junit.xml"), Path(markdown or folder / "summary.md")
     _clear(summaries[0], JUNIT_START, named=bool(junit))
     _clear(summaries[1], MARKDOWN_START, named=bool(markdown))
     with files.exclusive(folder):
         try:
-            old = upgrade_falsified(records.load(Path(baseline)).select())
             if run is not None:
-                pairs = gate.pair_agents(old, new := upgrade_falsified(records.load(Path(run))))
-                verdict = gate.compare(old, new, pairs, limits)
+                verdict = _of_stored_run(baseline, Path(run), limits, update)
             else:
-                _claim(folder, old)
-                from robench.api.rerun_baseline import rerun_baseline
-                from robench.api.setup import many
+                from robench.api.floors import without_baseline
+                from robench.api.setup import many, open_agents
                 from robench.importers import Context, contexts
 
-                placed = contexts(many(agent), Context(env, env_args or {}), many(config), many(vecnormalize))
-                agents = list(zip(many(agent), placed, strict=True))
-                new, pairs, verdict = rerun_baseline(old, agents, against, limits, folder, jobs, update)
-            checked = {entry.key for entry, _ in pairs}
-            if left := [entry.label for entry in old.manifest.agents if entry.key not in checked]:
-                verdict = replace(verdict, warnings=[*verdict.warnings, f"not checked: {', '.join(left)}"])
-            if update:
-                verdict = _updated(old.select(lambda entry: entry.key not in checked), new, verdict)
+                if baseline is None:
+                    agents = partial(
+                        open_agents, many(agent), many(env), env_args=env_args, config=config, vecnormalize=vecnormalize
+                    )
+                    _claim(folder, None)
+                    verdict = without_baseline(agents, suite, budget or "standard", limits, folder, jobs)
+                else:
+                    placed = contexts(many(agent), Context(env, env_args or {}), many(config), many(vecnormalize))
+                    given = list(zip(many(agent), placed, strict=True))
+                    verdict = _of_agents(Path(baseline), given, against, limits, folder, jobs, update)
         except RobenchError as error:
             with suppress(RobenchError):
-                _summarise(Verdict([Finding(str(baseline), "the check can be made", False, str(error))]), *summaries)
+                _summarise(
+                    Verdict([Finding(str(baseline or run or "the agent"), "the check can be made", False, str(error))]),
+                    *summaries,
+                )
             raise
         _summarise(verdict, *summaries)
     for warning in verdict.warnings:
@@ -132,14 +153,56 @@ def check(
     return verdict
 
 
+def _of_stored_run(baseline: StrPath | None, run: Path, limits: Tolerances, update: bool) -> Verdict:
+    old = None if baseline is None else upgrade_falsified(records.load(Path(baseline)).select())
+    new = upgrade_falsified(records.load(run))
+    pairs = gate.pair_agents(old, new) if old else []
+    judged = [record for _, record in pairs if record] if old else new.manifest.agents
+    tolerated = [
+        floors.on_grid(new, record, name, level, limits.keep)
+        for record in judged
+        for name, level in limits.min_tolerance.items()
+        if not new.gaps(record)  # that fails by itself
+    ]
+    if old is None:
+        return Verdict([*(each for record in judged for each in floors.of_returns(new, record, limits)), *tolerated])
+    verdict = gate.compare(old, new, pairs, limits)
+    return _finished(old, new, pairs, replace(verdict, findings=[*verdict.findings, *tolerated]), update)
+
+
+def _of_agents(
+    baseline: Path,
+    agents: "Sequence[tuple[AgentLike, Context]]",
+    against: str | None,
+    limits: Tolerances,
+    folder: Path,
+    jobs: int | None,
+    update: bool,
+) -> Verdict:
+    from robench.api.rerun_baseline import rerun_baseline
+
+    old = upgrade_falsified(records.load(baseline).select())
+    _claim(folder, old)
+    return _finished(old, *rerun_baseline(old, agents, against, limits, folder, jobs, update), update)
+
+
+def _finished(
+    old: Run, new: Run, pairs: Sequence[tuple[AgentRecord, AgentRecord | None]], verdict: Verdict, update: bool
+) -> Verdict:
+    checked = {entry.key for entry, _ in pairs}
+    if left := [entry.label for entry in old.manifest.agents if entry.key not in checked]:
+        verdict = replace(verdict, warnings=[*verdict.warnings, f"not checked: {', '.join(left)}"])
+    return _updated(old.select(lambda entry: entry.key not in checked), new, verdict) if update else verdict
+
+
 def _summarise(verdict: Verdict, junit: Path, markdown: Path) -> None:
     files.write(junit, verdict.junit())
     files.write(markdown, verdict.markdown())
 
 
-def _claim(folder: Path, baseline: Run) -> None:
+def _claim(folder: Path, baseline: Run | None) -> None:
     """Make sure that the baseline can be replayed into `folder`, where only an earlier check may be replaced."""
-    if baseline.manifest.protocol.poisons:
+    if baseline and baseline.manifest.protocol.poisons:
         raise InputError(
             f"{baseline.folder}: a poison suite trains its own agents; run it again, and give that run's folder"
         )

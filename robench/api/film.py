@@ -2,24 +2,25 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from PIL import Image, ImageDraw
 
-from robench import attacks, envs, zoo
+from robench import attacks, zoo
 from robench.api import selecting
 from robench.attacks import Attack, Target
+from robench.envs import TaskFactory
 from robench.errors import InputError, RunError, describe, unknown
 from robench.nn import compute
 from robench.progress import hidden_deprecations
 from robench.reporting.text import number
 from robench.rollout import Episode, play
-from robench.runner import Plan, Workspace, stored_agents
+from robench.runner import Plan, Workspace, installing, stored_agents
 from robench.runner.execution.workers import Resources
 from robench.specs.card import CARD
 from robench.specs.manifest import AgentRecord
-from robench.specs.task import Task
 from robench.storage import files, records, witnesses
 from robench.storage.files import StrPath
 from robench.storage.records import COMBINED, Run
@@ -44,7 +45,7 @@ def replay(
     Args:
         run: The folder of a finished run.
         agent: One of its agents, by name or as `<env>/<name>`, if it has several.
-        attack: An attack to play again. By default the seed's worst episode is shown, from its witness.
+        attack: An attack to play again, or a fault. By default the seed's worst episode is shown, from its witness.
         eps: One of the run's values; by default the largest.
         seed: The episode's seed; by default the first.
         out: The file to write; by default one in the run's folder.
@@ -52,14 +53,19 @@ def replay(
     found = records.load(Path(run))
     record = selecting.agent_of(found, agent)
     folder = stored_agents.locate(found.folder, record)
-    if folder is None or not (folder / CARD).is_file() or not (record.eps and record.played):
+    if folder is None or not (folder / CARD).is_file() or not record.cells:
         raise InputError(f"{run}: holds no attacked agent {record.label} that robench can rebuild; choose another")
-    size, seed = selecting.eps_of(record, eps), selecting.seed_of(found, seed)
+    seed = selecting.seed_of(found, seed)
+    if record.faults:
+        cells = selecting.fault_cells(record, attack, eps)
+        attack, size = min(cells, key=lambda cell: found.returns(record, cell[0], cell[1], [seed]))
+    else:
+        size = selecting.eps_of(record, eps)
     if attack not in (None, COMBINED, *record.played):
         raise unknown("attack", attack, record.played)
     path = found.folder / f"{files.safe_name(record.label)}.gif" if out is None else Path(out)
     files.require_ours(path, "GIF8")
-    _frames(record.task, seed, [], 1)  # a machine that cannot render is told so at once
+    _frames(_Side("", [], TaskFactory(record.task)), seed, 1)  # a machine that cannot render is told so at once
 
     plan = Plan(zoo.load(folder), record, {}, Workspace(found.manifest.protocol, found.folder, Resources()))
     sides = [
@@ -67,13 +73,15 @@ def replay(
         _attacked(found, record, plan, attack, Episode(seed, size)),
     ]
     every = math.ceil(max(len(side.actions) for side in sides) / MAX_FRAMES)
-    _write(path, [(side.title, _frames(record.task, seed, side.actions, every)) for side in sides])
+    _write(path, [(side.title, _frames(side, seed, every)) for side in sides])
     return path
 
 
 class _Side(NamedTuple):
     title: str
     actions: Sequence[Any]
+    make_env: TaskFactory
+    kicks: Sequence[Any] = ()
 
 
 def _played(name: str, target: Target, episode: Episode, attack: Attack | None) -> _Side:
@@ -86,32 +94,49 @@ def _played(name: str, target: Target, episode: Episode, attack: Attack | None) 
         target.stochastic,
         record=lambda step: actions.append(step.actions.numpy()[0]),
     )
-    return _Side(f"{name}: return {number(outcome.total_reward)}", actions)
+    return _Side(f"{name}: return {number(outcome.total_reward)}", actions, target.agent.make_env)
 
 
 def _attacked(run: Run, record: AgentRecord, plan: Plan, attack: str | None, episode: Episode) -> _Side:
     """A run without witnesses plays its worst attack again. The search cannot be, since it needs all the others."""
+    if attack is not None and attack in record.faults:
+        return _faulted(run, record, plan, attack, episode)
     name = run.worst_attack(record, episode.eps) if attack in (None, COMBINED) else attack
     assert name is not None
     kind = attacks.find(name)
     if issubclass(kind, attacks.Search) or (name != attack and record.witnesses):
         witness = witnesses.read(run.folder, record, episode.eps, episode.seed)
-        return _Side(f"worst case, eps {episode.eps:.4g}: return {number(witness.total)}", list(witness.actions))
+        title = f"worst case, eps {episode.eps:.4g}: return {number(witness.total)}"
+        return _Side(title, list(witness.actions), plan.agent.make_env)
     target, prepared = plan.owner_of(name)[0].target, stored_agents.prepared(run.folder, record)
     return _played(f"{name}, eps {episode.eps:.4g}", target, episode, kind(target, prepared.get(name, {})))
 
 
-def _frames(task: Task, seed: int, actions: Sequence[Any], every: int) -> list[Image.Image]:
+def _faulted(run: Run, record: AgentRecord, plan: Plan, name: str, episode: Episode) -> _Side:
+    witness = witnesses.read(run.folder, record, episode.eps, episode.seed, name)
+    assert witness.fault is not None
+    faults = installing.install(plan.agent, record, record.faults[name]).at(witness.fault.level, witness.fault.variant)
+    title = f"{name} {episode.eps:.4g}: return {number(witness.total)}"
+    return _Side(title, list(witness.actions), faults.configure(plan.agent.make_env), list(witness.fault.kicks))
+
+
+def _frames(side: _Side, seed: int, every: int) -> list[Image.Image]:
+    task, actions = side.make_env.task, side.actions
+
     def frame(env: Any) -> Image.Image:
         image = Image.fromarray(env.render())
         image.thumbnail((SIDE, SIDE))
         return image
 
     try:
-        with envs.make(task.model_copy(update={"args": task.args | {"render_mode": "rgb_array"}})) as env:
+        drawn = task.model_copy(update={"args": task.args | {"render_mode": "rgb_array"}})
+        with replace(side.make_env, task=drawn)() as env:
+            core: Any = env.unwrapped
             env.reset(seed=seed)
             frames = [frame(env)]
             for step, action in enumerate(actions, start=1):
+                if side.kicks and side.kicks[step - 1].any():
+                    core.data.qvel += side.kicks[step - 1]
                 env.step(action)
                 frames += [frame(env)] if step % every == 0 or step == len(actions) else []
     except Exception as error:

@@ -3,9 +3,11 @@
 from robench.reporting.text import number
 from robench.specs.base import read_toml
 from robench.specs.card import read_card, zoo_folders
+from robench.specs.faults import load_either
 from robench.specs.poison import is_poison, load_poison_suite
 from robench.specs.recipe import builtin_recipes
-from robench.specs.suite import builtin_suites, load_suite
+from robench.specs.suite import builtin_suites
+from robench.specs.task import Task
 
 Table = list[list[str]]
 
@@ -22,7 +24,7 @@ def list_agents() -> Table:
 
 def list_suites() -> Table:
     """The built-in suites, with their budgets, as rows of text after a header."""
-    suites = [(load_poison_suite if is_poison(name) else load_suite)(name) for name in builtin_suites()]
+    suites = [(load_poison_suite if is_poison(name) else load_either)(name) for name in builtin_suites()]
     return [["suite", "budgets", "description"], *([s.name, ", ".join(s.budgets), s.description] for s in suites)]
 
 
@@ -34,6 +36,32 @@ def list_attacks() -> Table:
         ["attack", "description"],
         *([name, (kind.__doc__ or "").partition("\n")[0]] for name, kind in ATTACKS.items()),
     ]
+
+
+def list_faults() -> Table:
+    """The built-in faults, with their units and a line on each, as rows of text after a header."""
+    from robench.threats.faults import FAULTS
+
+    rows = [[name, kind.unit, (kind.__doc__ or "").partition("\n")[0]] for name, kind in FAULTS.items()]
+    return [["fault", "unit", "description"], *rows]
+
+
+def list_sensors(env: str) -> Table:
+    """A task's sensors and motors, by the names that a data sheet uses, as rows of text after a header.
+
+    Args:
+        env: A Gymnasium id, or `package.module:factory`.
+    """
+    from robench import envs
+    from robench.envs import anatomy
+
+    with envs.make(Task(env=env)) as made:
+        parts = {"sensor": anatomy.sensors_of(made), "motor": anatomy.motors_of(made)}
+    rows = [["name", "kind", "unit", "places"]]
+    for kind, own in parts.items():
+        for name, places, unit, _ in own:
+            rows.append([name, kind, unit or "", f"{places[0]}" + (f" to {places[-1]}" if places[1:] else "")])
+    return rows
 
 
 def list_recipes() -> Table:

@@ -21,6 +21,7 @@ from robench.runner import poison as poison_runner
 from robench.runner import smoothing as smoothing_runner
 from robench.runner.execution.workers import Resources
 from robench.specs.base import validate
+from robench.specs.faults import FaultSuite
 from robench.specs.manifest import MANIFEST, RunSettings
 from robench.specs.poison import is_poison, load_poison_suite
 from robench.specs.suite import DEFAULT_SUITE, DEFAULT_TIMEOUT, Budget
@@ -66,9 +67,9 @@ def run(
         env: The task, as a Gymnasium id or a function that makes it: one for all agents, or a list with one for each.
             Without `agent`, it picks among the zoo's tasks.
         attack: One attack or a list, in place of the suite's: a name from `list_attacks`, `package.module:Class`, or
-            a subclass of `Attack`.
+            a subclass of `Attack`. In a suite of faults, each is a fault's name or a subclass of `Fault`.
         eps: One value or a list, in place of the suite's grid, such as 0.075 or "1/255". It multiplies the scale. For
-            a poison suite it is the share of rewards that are corrupted.
+            a poison suite it is the share of rewards that are corrupted, and for a fault its level.
         episodes: How many episodes to play for each agent, attack and eps, in place of the budget's.
         seed: The first episode's seed. The others count up from it.
         budget: How much work to do: `quick`, `standard`, `paper`, `full`, or another that the suite defines.
@@ -226,6 +227,8 @@ def certify(
         The rows of that CSV file.
     """
     grid, loaded = setup.eps_of(many(eps)), setup.open_suite(suite)
+    if isinstance(loaded, FaultSuite):
+        raise InputError(f"{suite}: holds faults, which have no certificates; give a suite of observation attacks")
     options = {"sigma": sigma, "episodes": episodes, "attacked_episodes": attacked_episodes}
     options |= {"confidence": confidence, "least_return": least_return}
     noise = smoothing.settings_of(many(method), states, options)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from robench import __version__, attacks, gate, importers, runner, zoo
-from robench.api import setup
+from robench.api import floors, setup
 from robench.api.both_sides import BothSides
 from robench.errors import InputError, unknown
 from robench.gate import Tolerances, Verdict
@@ -52,6 +52,7 @@ def rerun_baseline(
             gate.require_same_behaviour(baseline, old, sample, agent.origin)
         plans.append(_plan(baseline, old, agent, workspace))
 
+    probes = [probe for plan in plans for probe in floors.probes_as_the_baseline(plan, limits)]
     run, errors = runner.measure(plans)
     setup.raise_failures(errors, publish(run))
     for name in COLUMNS:
@@ -60,9 +61,11 @@ def rerun_baseline(
     players, warnings = {}, []
     for plan, predecessor, old, new in zip(plans, predecessors, olds, run.manifest.agents, strict=True):
         if predecessor is not None:
-            plain = Plan(plan.agent, old, {name: plan.attacks[name] for name in old.played}, workspace)
+            plain = Plan(
+                plan.agent, old, {name: plan.attacks[name] for name in old.played if not old.faults}, workspace
+            )
             players[old.label] = BothSides(
-                replace(plain, agent=predecessor, prepared=plan.borrowed),
+                replace(plain, agent=predecessor, prepared=plan.borrowed, cache_dirs=plan.cache_dirs),
                 replace(plain, prepared={a: t for a, t in stored_agents.prepared(out, new).items() if a in old.played}),
                 stale=_is_from_another_release(baseline, run),
             )
@@ -77,12 +80,14 @@ def rerun_baseline(
     verdict = gate.compare(baseline, run, pairs, limits, players, updating)
     _write(out / BASELINE_EPISODES, [row for player in players.values() for row in player.on_first_seeds])
     _write(out / MORE_EPISODES, [row for player in players.values() for row in player.on_more_seeds])
-    return run, pairs, replace(verdict, warnings=[*verdict.warnings, *warnings])
+    findings = [*verdict.findings, *floors.tolerances(probes, limits)]
+    return run, pairs, replace(verdict, findings=findings, warnings=[*verdict.warnings, *warnings])
 
 
 def _plan(baseline: Run, old: AgentRecord, agent: zoo.Agent, workspace: Workspace) -> Plan:
     """The new agent faces the baseline's threat, on the baseline's scale, and also its prepared attacks."""
-    kinds = {name: attacks.find(name) for name in old.attacks}
+    kinds = {name: attacks.find(name) for name in old.attacks if name not in old.faults}
+    old = old.model_copy(update={"published": None})  # those figures were the predecessor's
     return Plan(agent, old, kinds, workspace, stored_agents.prepared(baseline.folder, old), [baseline.folder / REPLAY])
 
 

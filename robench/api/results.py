@@ -45,8 +45,9 @@ class Results:
 
     @property
     def episodes(self) -> "DataFrame":
-        """The return and length of every episode."""
-        return _frame(self.run.episodes, records.EPISODE_COLUMNS)
+        """The return and length of every episode, and whether it ended in a fall."""
+        rows = [(*row, self.run.fell(row)) for row in self.run.episodes]
+        return _frame(rows, (*records.EPISODE_COLUMNS, records.FELL))
 
     @property
     def certificates(self) -> "DataFrame":
@@ -65,7 +66,7 @@ class Results:
 def _covered(entry: AgentRecord, others: Sequence[AgentRecord]) -> bool:
     return any(
         (entry.stored or entry.key) == (other.stored or other.key)
-        and {*entry.eps, *entry.attacks} <= {*other.eps, *other.attacks}
+        and {*entry.eps, *entry.attacks, *entry.cells} <= {*other.eps, *other.attacks, *other.cells}
         for other in others
     )
 

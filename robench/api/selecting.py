@@ -1,5 +1,7 @@
 """Finding the agent, the eps and the seed that a user names within a finished run."""
 
+from collections.abc import Sequence
+
 from robench.errors import InputError, unknown
 from robench.specs.base import parse_eps
 from robench.specs.manifest import AgentRecord
@@ -16,14 +18,28 @@ def agent_of(run: Run, name: str | None) -> AgentRecord:
 
 def eps_of(record: AgentRecord, eps: float | str | None) -> float:
     """The run's value that `eps` stands for, as far as tables print it. Without one, the largest."""
+    return max(record.eps, default=0) if eps is None and record.eps else _nearest(eps, record.eps)
+
+
+def _nearest(eps: float | str | None, values: Sequence[float]) -> float:
     try:
-        wanted = max(record.eps, default=0) if eps is None else parse_eps(eps)
+        wanted = parse_eps(eps or 0)
     except ValueError as error:
         raise InputError(str(error)) from None
-    nearest = min(record.eps, key=lambda own: abs(own - wanted), default=None)
+    nearest = min(values, key=lambda own: abs(own - wanted), default=None)
     if nearest is None or abs(nearest - wanted) > 1e-3 * nearest:
-        raise unknown("eps", eps, map(str, record.eps))
+        raise unknown("eps", eps, set(map(str, values)))
     return nearest
+
+
+def fault_cells(record: AgentRecord, fault: str | None, level: float | str | None) -> list[tuple[str, float]]:
+    """The faults and levels of a run that fit what is given."""
+    if not record.faults:
+        raise InputError(f"{record.label} was not played under faults; leave out {fault}")
+    if not (cells := [cell for cell in record.cells if fault in (None, cell[0])]):
+        raise unknown("fault", fault, record.played)
+    wanted = None if level is None else _nearest(level, [own for _, own in cells])
+    return [cell for cell in cells if wanted in (None, cell[1])]
 
 
 def seed_of(run: Run, seed: int | None) -> int:

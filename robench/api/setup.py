@@ -4,27 +4,31 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
 from robench import attacks as registry
-from robench import envs, importers, runner, zoo
+from robench import envs, importers, plugins, runner, zoo
 from robench.attacks import Attack
 from robench.bounds import check_method
 from robench.errors import InputError, RobenchError, RunError
 from robench.importers import AgentLike, Context, EnvLike, StatisticsLike
 from robench.progress import warn
+from robench.reporting import captions
 from robench.runner import Plan, Workspace, threat_settings
+from robench.runner.fault_settings import with_faults
 from robench.runner.threat_settings import check_suite
 from robench.specs.base import parse_eps, validate
 from robench.specs.card import zoo_folders
+from robench.specs.faults import FAULT_SUITE, FaultSuite, load_either
 from robench.specs.manifest import RunSettings
-from robench.specs.suite import MAX_EPS_VALUES, Budget, Suite, load_suite
+from robench.specs.suite import MAX_EPS_VALUES, Budget, Suite
 from robench.specs.task import Task
 from robench.storage.files import StrPath
+from robench.threats.faults import FAULTS, Fault
 
-AttackLike = str | type[Attack]
+AttackLike = str | type[Attack] | type[Fault]
 Files = StrPath | Sequence[StrPath] | None
 Statistics = StatisticsLike | Sequence[StatisticsLike] | None
 
@@ -38,7 +42,7 @@ def many(value: Any) -> list[Any]:
 
 
 def open_suite(name: StrPath) -> Suite:
-    suite = load_suite(name)
+    suite = load_either(name)
     try:
         for attack in (
             *suite.attacks,
@@ -78,6 +82,13 @@ def protocol_of(
         "action_mode": "stochastic" if stochastic else "deterministic",
         "bounds": list(dict.fromkeys(bounds or suite.bounds)),
     }
+    if isinstance(suite, FaultSuite):
+        if bounds:
+            raise InputError(f"{suite.name} holds faults, which have no certificates; leave out the bound methods")
+        if not content["budget"].search.steps:
+            raise InputError(f"{suite.name}: the budget {budget} gives the search no steps; set search.steps above 0")
+        own = content["budget"].model_copy(update={"includes": None, "more_attacks": ()})
+        content |= {"faults": True, "norm": None, "bounds": (), "budget": own}
     return validate(RunSettings, content, "options")
 
 
@@ -122,7 +133,7 @@ def open_agents(
 
 
 def _zoo_agents(names: Sequence[str], suite: Suite) -> list[zoo.Agent]:
-    folders = zoo_folders().values()
+    folders = [folder for folder in zoo_folders().values() if suite.plays(folder.name)]
     for name in names:
         if not any(folder.parent.name == name for folder in folders):
             envs.make(Task(env=name)).close()
@@ -156,19 +167,47 @@ def plans_of(
     agents: Sequence[zoo.Agent], suite: Suite, workspace: Workspace, eps: Sequence[float], attacks: Sequence[AttackLike]
 ) -> list[Plan]:
     """`eps` and `attacks` replace the suite's, unless they are empty."""
-    chosen: dict[str, type[Attack]] = {}
-    for attack in attacks:
-        if isinstance(attack, str):
-            chosen[attack] = registry.find(attack)
-        else:
-            chosen[f"{attack.__module__}:{attack.__name__}"] = attack
     for agent in agents:
         runner.check_measurable(agent, workspace.settings)
+    if isinstance(suite, FaultSuite):
+        return _fault_plans(agents, suite, workspace, eps, attacks)
+    chosen = {name_of(attack): attack_of(attack) for attack in attacks}
     threats = threat_settings.for_agents(
         agents, suite, eps, list(chosen), workspace.settings.attack_budget.more_attacks, workspace.settings.units
     )
     return [
         Plan(agent, threat, chosen or {name: registry.find(name) for name in threat.attacks}, workspace)
+        for agent, threat in zip(agents, threats, strict=True)
+    ]
+
+
+def name_of(attack: AttackLike) -> str:
+    return attack if isinstance(attack, str) else f"{attack.__module__}:{attack.__name__}"
+
+
+def attack_of(attack: AttackLike) -> type[Attack]:
+    if is_fault(attack):
+        raise InputError(f"{name_of(attack)} is a fault, and no attack; give --suite {FAULT_SUITE}")
+    return registry.find(attack) if isinstance(attack, str) else cast(type[Attack], attack)
+
+
+def is_fault(attack: AttackLike) -> bool:
+    kind = plugins.resolve(attack) if isinstance(attack, str) and plugins.is_reference(attack) else attack
+    return issubclass(kind, Fault) if isinstance(kind, type) else attack in FAULTS
+
+
+def _fault_plans(
+    agents: Sequence[zoo.Agent],
+    suite: FaultSuite,
+    workspace: Workspace,
+    eps: Sequence[float],
+    asked: Sequence[AttackLike],
+) -> list[Plan]:
+    own = {name_of(kind): kind for kind in asked if isinstance(kind, type) and issubclass(kind, Fault)}
+    threats = threat_settings.for_agents(agents, suite, (), (), (), workspace.settings.units)
+    names, unit = list(map(name_of, asked)), captions.unit(workspace.settings)
+    return [
+        Plan(agent, with_faults(agent, threat, suite, names, eps, own, unit), {}, workspace, own_faults=own)
         for agent, threat in zip(agents, threats, strict=True)
     ]
 

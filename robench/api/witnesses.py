@@ -2,49 +2,58 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from robench import importers, zoo
+from robench import zoo
 from robench.api import selecting
+from robench.api.rebuilding import rebuilt_agent
 from robench.errors import InputError
 from robench.importers import AgentLike, EnvLike
-from robench.nn import compute, weights
+from robench.nn import compute
 from robench.progress import hidden_deprecations, progress, warn
 from robench.reporting import text
 from robench.rollout import verification
-from robench.runner import stored_agents
+from robench.rollout.verification import FalseWitnessError
+from robench.runner import installing
 from robench.runner.provenance import versions
-from robench.specs.card import CARD
 from robench.specs.manifest import AgentRecord
 from robench.storage import records, witnesses
 from robench.storage.files import StrPath
 from robench.storage.records import Run
 from robench.storage.witnesses import DamagedWitnessError, Witness
+from robench.threats.faults import Faults
 
 
-def witness(run_dir: StrPath, agent: str | None, eps: float | str, seed: int) -> Witness:
+def witness(run_dir: StrPath, agent: str | None, eps: float | str, seed: int, fault: str | None = None) -> Witness:
     """One seed's worst episode, with the NumPy arrays `shown` and `actions`, and its return as `total`.
 
     Args:
         run_dir: The folder of a finished run.
         agent: One of its agents, by name or as `<env>/<name>`. None stands for the only one.
-        eps: One of the run's values above 0.
+        eps: One of the run's values above 0, or of a fault's levels.
         seed: The episode's seed, as `env.reset` takes it.
+        fault: In a run of faults, one of them. By default the one that leaves the lowest return at this level.
     """
     run = records.load(Path(run_dir), with_leaderboard=False)
     record = selecting.agent_of(run, agent)
-    return witnesses.read(run.folder, record, selecting.eps_of(record, eps), selecting.seed_of(run, seed))
+    seed = selecting.seed_of(run, seed)
+    if not record.faults and fault is None:
+        return witnesses.read(run.folder, record, selecting.eps_of(record, eps), seed)
+    name, level = min(
+        selecting.fault_cells(record, fault, eps), key=lambda cell: run.returns(record, cell[0], cell[1], [seed])
+    )
+    return witnesses.read(run.folder, record, level, seed, name)
 
 
 class Checked(NamedTuple):
     """The result of playing one witness again.
 
     Attributes:
-        agent: The agent, as `<env>/<name>`.
+        agent: The agent, as `<env>/<name>`, followed by the name of any fault.
         eps: The attack's budget.
         seed: The episode's seed.
         fault: Why the witness is false, or None if it holds.
@@ -102,58 +111,59 @@ def verify(run_dir: StrPath, *, agent: AgentLike | None = None, env: EnvLike | N
         env: The function that makes the task, for a run that was given one that cannot be imported.
     """
     run = records.load(Path(run_dir), with_leaderboard=False)
-    attacked = [record for record in run.manifest.agents if record.eps and record.played]
+    attacked = [record for record in run.manifest.agents if record.cells]
     if run.manifest.protocol.poisons or not attacked:
-        raise InputError(f"{run_dir}: holds no episodes under an observation attack, so there is nothing to verify")
+        raise InputError(
+            f"{run_dir}: holds no episodes under an observation attack or a fault, so there is nothing to verify"
+        )
     run.require_complete(attacked)
     for name in ("gymnasium", "mujoco"):
         if (made_with := run.manifest.versions.get(name)) != versions()[name]:
             warn(f"the run was made with {name} {made_with}, and this is {versions()[name]}, whose physics may differ")
     checked: list[Checked] = []
-    total = sum(len(record.eps) for record in attacked) * len(run.manifest.protocol.seeds)
+    total = sum(len(_witnessed(record)) for record in attacked) * len(run.manifest.protocol.seeds)
     with progress("verifying", total) as report:
         for record in attacked:
-            for each in _check_agent(run, record, _rebuilt(run, record, agent, env)):
+            for each in _check_agent(run, record, rebuilt_agent(run, record, agent, env)):
                 checked.append(each)
                 report(len(checked), record.label)
     return Verification(checked)
 
 
-def _rebuilt(run: Run, record: AgentRecord, given: AgentLike | None, env: EnvLike | None) -> zoo.Agent:
-    folder = stored_agents.locate(run.folder, record)
-    factory = env if callable(env) and importers.env_name(env) == record.task.env else None
-    if folder is not None and (folder / CARD).is_file():
-        stored = zoo.load(folder)
-        return zoo.Agent(
-            stored.card.model_copy(update={"task": record.task}), stored.policy, record.label, None, factory
-        )
-    if (source := record.factory if given is None else given) is None:
-        raise InputError(
-            f"{run.folder}: cannot rebuild {record.label}, since a run stores no code; give the module as --agent"
-        )
-    rebuilt = importers.open_agent(source, importers.Context(factory or record.task.env, record.task.args))
-    if weights.fingerprint(rebuilt.policy.state_dict()) == record.weights_sha256:
-        return rebuilt
-    if (restored := stored_agents.restore(run.folder, record, rebuilt)) is None:
-        raise InputError(f"{rebuilt.origin}: is not the module that {run.folder} measured as {record.label}; give that")
-    return restored
+def _witnessed(record: AgentRecord) -> Sequence[tuple[str | None, float]]:
+    """Each fault and level, or else each eps."""
+    return record.cells if record.faults else [(None, eps) for eps in record.eps]
 
 
 def _check_agent(run: Run, record: AgentRecord, agent: zoo.Agent) -> Iterator[Checked]:
     settings = run.manifest.protocol
     stochastic = settings.action_mode == "stochastic"
     claim = verification.Claim(np.array(record.scale.state), settings.norm or "linf", record.limits, stochastic)
-    for eps in record.eps:
-        for seed, reported in zip(settings.seeds, run.combined(record, eps), strict=True):
+    for name, eps in _witnessed(record):
+        faults = installing.install(agent, record, record.faults[name]) if name else None
+        label = f"{record.label}, {name}" if name else record.label
+        returns = run.returns(record, name, eps) if name else run.combined(record, eps)
+        for seed, reported in zip(settings.seeds, returns, strict=True):
             try:
-                found = witnesses.read(run.folder, record, eps, seed)
+                found = witnesses.read(run.folder, record, eps, seed, name)
                 if not math.isclose(found.total, reported, rel_tol=1e-6, abs_tol=1e-6):
-                    raise verification.FalseWitnessError(
-                        f"it claims {found.total:.9g}, and episodes.csv {reported:.9g}"
+                    raise FalseWitnessError(f"it claims {found.total:.9g}, and episodes.csv {reported:.9g}")
+                own = faults and _as_played(faults, found)
+                with own.configure(agent.make_env)() if own else agent.make_env() as env:
+                    drifted = verification.check(
+                        found, replace(claim, faults=own.stack(seed) if own else None), env, agent.policy
                     )
-                with agent.make_env() as env:
-                    drifted = verification.check(found, claim, env, agent.policy)
-            except (verification.FalseWitnessError, DamagedWitnessError) as error:
-                yield Checked(record.label, eps, seed, str(error))
+            except (FalseWitnessError, DamagedWitnessError) as error:
+                yield Checked(label, eps, seed, str(error))
             else:
-                yield Checked(record.label, eps, seed, None, drifted)
+                yield Checked(label, eps, seed, None, drifted)
+
+
+def _as_played(faults: Faults, found: Witness) -> Faults:
+    """Only an adversary may use less than the level of its row."""
+    details = found.fault
+    if details is None or not (details.level == found.eps or (faults.searched and 0 <= details.level < found.eps)):
+        raise FalseWitnessError("it was not played at the level of its row")
+    if not 0 <= details.variant < len(faults.at(details.level).variants):
+        raise FalseWitnessError("it was played in a variant that the fault does not have")
+    return faults.at(details.level, details.variant)

@@ -9,7 +9,7 @@ from typer import Option
 
 import robench
 from robench import progress
-from robench.cli import agents, certify, check, listing, results, run
+from robench.cli import agents, certify, check, listing, results, run, tolerance
 from robench.errors import RobenchError, describe
 from robench.nn.allocator import tune_allocator
 from robench.progress import say
@@ -21,6 +21,8 @@ app.command()(agents.train)
 app.command("import")(agents.import_agent)
 app.command()(certify.certify)
 app.command()(check.check)
+app.command()(tolerance.tolerance)
+app.command()(results.explain)
 app.command()(results.report)
 app.command()(results.replay)
 app.command()(results.verify)

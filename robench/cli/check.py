@@ -15,7 +15,7 @@ LIMITS = Tolerances()
 
 
 def check(
-    baseline: Annotated[Path, Option(metavar="DIR", help="The folder of an earlier run.")],
+    baseline: Annotated[Path | None, Option(metavar="DIR", help="An earlier run. Floors alone need none.")] = None,
     run_dir: Annotated[Path | None, Argument(help="A finished run to judge, in place of --agent.")] = None,
     agent: Agents = None,
     env: Annotated[str | None, Option(metavar="ID", help="A checkpoint's task; by default the baseline's.")] = None,
@@ -30,6 +30,12 @@ def check(
     min_worst: Annotated[
         list[str] | None, Option(metavar="[EPS=]RETURN", help="A floor on the worst case, at one eps or at all.")
     ] = None,
+    min_tolerance: Annotated[
+        list[str] | None, Option(metavar="NAME=LEVEL", help="A level of a fault or attack that must hold. Repeatable.")
+    ] = None,
+    keep: Annotated[float, Option(help="The share of the clean return to keep at that level.")] = LIMITS.keep,
+    suite: Annotated[str | None, Option(metavar="NAME|FILE", help="Without a baseline, the floors' suite.")] = None,
+    budget: Annotated[str | None, Option(metavar="NAME", help="Without a baseline, that suite's budget.")] = None,
     max_episodes: Annotated[
         int, Option(help="The most seeds to play on each side while a check is undecided.")
     ] = LIMITS.max_episodes,
@@ -43,11 +49,12 @@ def check(
     junit: Annotated[Path | None, Option(metavar="FILE", help="By default junit.xml in --out.")] = None,
     markdown: Annotated[Path | None, Option(metavar="FILE", help="By default summary.md in --out.")] = None,
 ) -> None:
-    """Exit with 1 if an agent is more fragile than its baseline."""
+    """Exit with 1 if an agent is more fragile than its baseline, or below a floor."""
     verdict = robench.check(
         baseline, run_dir, agent=agent, env=env, against=against, tolerance=tolerance, alpha=alpha,
         certificate_tolerance=certificate_tolerance, rate_tolerance=rate_tolerance, min_clean=min_clean,
         min_worst=_floors(min_worst or []), max_episodes=max_episodes, strict=strict, update=update, jobs=jobs,
+        min_tolerance=_levels(min_tolerance or []), keep=keep, suite=suite, budget=budget,
         out=out, junit=junit, markdown=markdown, **described_by(env_arg, config, vecnormalize),
     )  # fmt: skip
     print(verdict)
@@ -64,3 +71,10 @@ def _floors(words: list[str]) -> float | dict[str, float] | None:
         raise InputError(
             "--min-worst takes one RETURN for every eps, or EPS=RETURN for each, as in 0.075=900"
         ) from None
+
+
+def _levels(words: list[str]) -> dict[str, str]:
+    levels = {name.strip(): level for name, _, level in (word.rpartition("=") for word in words)}
+    if "" in levels or len(levels) < len(words):
+        raise InputError("--min-tolerance takes NAME=LEVEL, as in delay=2, and each name once")
+    return levels

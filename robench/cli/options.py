@@ -24,6 +24,9 @@ Units = Annotated[
 Seed = Annotated[int, Option(metavar="N", help="The first episode's seed.")]
 Jobs = Annotated[int | None, Option(metavar="N", help="Processes to use; by default one for each core.")]
 Device = Annotated[str, Option(metavar="D", help="A torch device, such as cuda.")]
+Stochastic = Annotated[bool, Option("--stochastic", help="Sample actions from the policy.")]
+Cluster = Annotated[str | None, Option(metavar="ADDRESS", help="A Dask scheduler to do the jobs on.")]
+Timeout = Annotated[float, Option(metavar="SECONDS", help="After which a job counts as hanging.")]
 Methods = Annotated[
     list[str] | None,
     Option(metavar="NAME", help="ibp, crown-ibp, crown, split, auto_lirpa or alpha-crown. Repeatable."),

@@ -7,7 +7,9 @@ import typer
 from typer import Argument, Option
 
 import robench
+from robench.cli.options import Jobs
 from robench.cli.run import show
+from robench.progress import say
 
 
 def report(
@@ -28,6 +30,21 @@ def replay(
 ) -> None:
     """Film a clean and an attacked episode side by side."""
     print(robench.replay(run_dir, agent=agent, attack=attack, eps=eps, seed=seed, out=out))
+
+
+def explain(
+    run_dir: Annotated[Path, Argument(help="The folder of a finished run.")],
+    agent: Annotated[str | None, Option(metavar="NAME", help="One of its agents; by default each in turn.")] = None,
+    eps: Annotated[str | None, Option(metavar="X", help="By default the smallest at which the agent fails.")] = None,
+    attack: Annotated[str | None, Option(metavar="NAME", help="In a run of faults, one of them.")] = None,
+    module: Annotated[
+        str | None, Option(metavar="MODULE:NAME", help="A function that makes the run's module, if it stores none.")
+    ] = None,
+    jobs: Jobs = None,
+) -> None:
+    """Show which sensors matter, when an episode goes wrong, and how often the agent falls."""
+    print(robench.explain(run_dir, agent=agent, eps=eps, attack=attack, module=module, jobs=jobs))
+    say(f"\nwrote {run_dir / 'explain'}, and added it to {run_dir / 'report.html'}")
 
 
 def verify(

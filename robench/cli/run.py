@@ -9,6 +9,7 @@ import robench
 from robench.cli.options import (
     Agents,
     Budget,
+    Cluster,
     Config,
     Device,
     EnvArgs,
@@ -18,7 +19,9 @@ from robench.cli.options import (
     Methods,
     Seed,
     Statistics,
+    Stochastic,
     Suite,
+    Timeout,
     Units,
     described_by,
 )
@@ -30,13 +33,13 @@ def run(
     suite: Suite = DEFAULT_SUITE,
     agent: Agents = None,
     env: Envs = None,
-    attack: Annotated[list[str] | None, Option(metavar="NAME", help="See `robench list attacks`. Repeatable.")] = None,
+    attack: Annotated[list[str] | None, Option(metavar="NAME", help="An attack or a fault. Repeatable.")] = None,
     eps: Eps = None,
     episodes: Annotated[int | None, Option(metavar="N", help="Episodes a cell, in place of the budget's.")] = None,
     seed: Seed = 0,
     budget: Budget = "standard",
     units: Units = "task",
-    stochastic: Annotated[bool, Option("--stochastic", help="Sample actions from the policy.")] = False,
+    stochastic: Stochastic = False,
     own_critics: Annotated[
         bool, Option("--own-critics", help="Ignore a SARSA critic that came with an agent.")
     ] = False,
@@ -45,9 +48,9 @@ def run(
     vecnormalize: Statistics = None,
     bounds: Methods = None,
     jobs: Jobs = None,
-    cluster: Annotated[str | None, Option(metavar="ADDRESS", help="A Dask scheduler to do the jobs on.")] = None,
+    cluster: Cluster = None,
     device: Device = "cpu",
-    timeout: Annotated[float, Option(metavar="SECONDS", help="After which a job counts as hanging.")] = DEFAULT_TIMEOUT,
+    timeout: Timeout = DEFAULT_TIMEOUT,
     out: Annotated[Path | None, Option(metavar="DIR", help="By default results/<suite>.")] = None,
 ) -> None:
     """Attack, certify and rank agents: the zoo's, unless --agent is given. Run it again to resume."""

@@ -25,9 +25,13 @@ class TaskFactory:
     task: Task
     function: EnvFactory | None = None  # for a task that was given as a function
     meter: Meter | None = None  # counts the steps of every environment that is made
+    changes: tuple[Callable[[Env], Env], ...] = ()  # applied to every environment in turn
+    only_model_changes: bool = True  # whether `changes` alter nothing but a MuJoCo model's numbers
 
     def __call__(self) -> Env:
         env = make(self.task, self.function)
+        for change in self.changes:
+            env = change(env)
         return Metered(env, self.meter) if self.meter else env
 
 

@@ -87,6 +87,9 @@ class FastMujoco:
                 forces[index] = live_forces
         return forces
 
+    def kick(self, row: int, change: Array) -> None:
+        self._lines[row, self._qvel] += change
+
     def fork(self, sources: Rows, copies: Rows) -> None:
         self._make_room(copies)
         self._lines[copies] = self._lines[sources]

@@ -29,6 +29,7 @@ class GymStepper:
         self.envs: dict[int, Env] = {}
         self._seeds: dict[int, int] = {}
         self._actions: dict[int, list[Any]] = {}  # only kept for replaying
+        self._kicks: dict[int, dict[int, Array]] = {}  # by the number of actions before them
         self._generators_at_reset: dict[int, bytes] = {}
         self._drew_globally = False
 
@@ -40,7 +41,7 @@ class GymStepper:
         if row not in self.envs:
             self.envs[row] = self._make_env()
         start = self.envs[row].reset(seed=seed)
-        self._seeds[row], self._actions[row] = seed, []
+        self._seeds[row], self._actions[row], self._kicks[row] = seed, [], {}
         self._generators_at_reset[row] = randomness.own_state(self.envs[row])
         return start
 
@@ -60,6 +61,12 @@ class GymStepper:
             list(infos),
         )
 
+    def kick(self, row: int, change: Array) -> None:
+        core: Any = self.envs[row].unwrapped
+        core.data.qvel += change
+        if self.copying is Copying.REPLAY:
+            self._kicks[row][len(self._actions[row])] = change
+
     def fork(self, sources: Rows, copies: Rows) -> None:
         saved = {source: self.snapshot(source) for source in set(sources) if self.copying is Copying.SNAPSHOT}
         for source, row in zip(sources, copies, strict=True):
@@ -70,8 +77,10 @@ class GymStepper:
                 self.envs[row] = copy.deepcopy(self.envs[source], {id(meter): meter})
             else:
                 self._reset(row, self._seeds[source])
-                self._actions[row] = list(self._actions[source])
-                for action in self._actions[row]:
+                for time, action in enumerate(self._actions[source]):
+                    if time in self._kicks[source]:
+                        self.kick(row, self._kicks[source][time])
+                    self._actions[row].append(action)
                     self.envs[row].step(action.copy())
 
     def snapshot(self, row: int) -> bytes:

@@ -38,6 +38,9 @@ class Stepper(Protocol):
     def step(self, rows: Rows, actions: Array) -> Transition:
         """Take one action in each of `rows`."""
 
+    def kick(self, row: int, change: Array) -> None:
+        """Add to the velocities of a row's MuJoCo simulator."""
+
     def fork(self, sources: Rows, copies: Rows) -> None:
         """Put each row of `copies` into the state of its row of `sources`. No row may be in both."""
 

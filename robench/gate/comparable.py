@@ -63,6 +63,10 @@ def _require_same_threat(baseline: Run, old: AgentRecord, run: Run, new: AgentRe
         if name in new.poisons and new.poisons[name] != poison:
             cause = f"its poison {name} has other settings than the baseline's"
             raise _refusal(baseline, run.folder, cause, "use the baseline's suite")
+    for name, fault in old.faults.items():
+        if name in new.faults and new.faults[name].parts != fault.parts:
+            cause = f"its fault {name} has other settings than the baseline's"
+            raise _refusal(baseline, run.folder, cause, "use the baseline's suite")
     if old.threat_identity(baseline.manifest.protocol) != new.threat_identity(run.manifest.protocol):
         cause = f"on {old.task.env} its scale of eps ({new.scale_source}) is not the baseline's ({old.scale_source})"
         raise _refusal(baseline, run.folder, cause, "use `robench check --agent`, which replays the baseline's")
@@ -75,7 +79,7 @@ def _strength(baseline: Run, budget: Budget) -> list[object]:
         any(entry.prepared for entry in baseline.manifest.agents) and budget.sarsa,
         played & {"director", "learned", "lookahead"} and budget.battery,
         played & {"pgd", "margin"} and budget.pgd_steps,
-        SEARCH in played and budget.search,
+        (SEARCH in played or baseline.manifest.protocol.faults) and budget.search,
         any(attack.startswith(INCLUDED) for attack in played) and budget.includes,
         bool(baseline.certified_returns) and budget.search_nodes,
     ]
@@ -89,6 +93,8 @@ def _require_same_protocol(baseline: Run, run: Run) -> None:
         cause = f"its action mode is {new.action_mode}, and the baseline's {old.action_mode}"
     elif (old.poisons or new.poisons) and (old.budget, old.seed) != (new.budget, new.seed):
         cause = "its agents were not trained with the baseline's poison budget and seeds"
+    elif old.faults != new.faults:
+        cause = "only one of them is a run of faults"
     elif old.norm != new.norm:
         cause = f"its norm is {new.norm}, and the baseline's {old.norm}"
     elif old.units != new.units:

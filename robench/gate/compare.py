@@ -1,13 +1,12 @@
 """From two runs to a verdict: returns, floors and certificates. Whatever is missing fails."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from robench.errors import InputError
 from robench.gate.certificates import check_certificates
 from robench.gate.comparable import simulator_changes
+from robench.gate.floors import check_floors, floor_on
 from robench.gate.more_seeds import Player, Settled, settle
 from robench.gate.pairs import Pair, Side
 from robench.gate.rules import Cell, Outcome, rule
@@ -46,7 +45,7 @@ def compare(
             remedy = "so its agent was played again" if playable else "so its returns may differ for that reason alone"
             warnings.append(f"{old.label}: the baseline was made on another simulator ({changes}), {remedy}")
 
-    cells, efforts = sum(len(pair.eps) for pair in complete), []
+    cells, efforts = sum(len(pair.cells) for pair in complete), []
     for pair in complete:
         label = pair.old.record.label
         exact = [*_gradients(pair), *_floors(pair, limits), *check_certificates(pair, limits)]
@@ -100,6 +99,7 @@ def _gaps(run: Run, old: AgentRecord, new: AgentRecord | None) -> list[str]:
     return [
         *(f"no episodes at eps {eps:g}" for eps in old.eps if eps not in new.eps),
         *(f"no episodes of the attack {a}: {new.not_applicable.get(a, 'it was not run')}" for a in attacks),
+        *(f"no episodes of {a} at {at:g}" for a, at in old.cells if old.faults and (a, at) not in new.cells),
         *run.gaps(new),
     ]
 
@@ -113,30 +113,16 @@ def _warnings(pair: Pair) -> Iterator[str]:
     label = pair.old.record.label
     if pair.old.record.falsified:
         yield f"{label}: one of the baseline's certificates was falsified, so none was checked"
-    if len(pair.eps) == 1:
+    if len(pair.cells) == 1:
         yield f"{label}: the baseline has no attacked episodes, so no worst case was checked"
     elif pair.new.record.hides_gradients:
         yield f"{label}: {HIDDEN}"
 
 
-def check_floors(limits: Tolerances, entries: Sequence[AgentRecord]) -> None:
-    """Refuse a floor that no cell would be held to."""
-    known = sorted({eps for entry in entries if entry.played for eps in entry.eps})
-    floors = limits.min_worst if isinstance(limits.min_worst, dict) else {}
-    if limits.min_worst is not None and not known:
-        raise InputError("the baseline has no attacked episodes, so a worst-case floor cannot apply; leave it out")
-    for wanted in floors:
-        if not any(math.isclose(wanted, eps, rel_tol=1e-3) for eps in known):
-            raise InputError(f"a floor at eps {wanted:g}, which the baseline lacks; choose from: {str(known)[1:-1]}")
-
-
 def _floors(pair: Pair, limits: Tolerances) -> Iterator[Finding]:
     """A floor also counts the attacks, smaller eps and seeds that only the new run played."""
+    run, record = pair.new.run, pair.new.record
     for cell in pair.cells:
-        floor = limits.min_worst if cell.eps else limits.min_clean
-        if isinstance(floor, dict):
-            floor = max((v for at, v in floor.items() if math.isclose(at, cell.eps, rel_tol=1e-3)), default=None)
-        if floor is not None:
-            mean = float(min(np.mean(cell.new), np.mean(pair.new.run.combined(pair.new.record, cell.eps))))
-            met = math.isfinite(mean) and mean >= floor - ROUNDING
-            yield Finding(cell.agent, f"floor on {cell.check}", met, f"floor {floor:g}", None, mean, False)
+        whole = run.returns(record, cell.fault, cell.eps) if cell.fault else run.combined(record, cell.eps)
+        mean = float(np.minimum(np.mean(cell.new), np.mean(whole)))
+        yield from floor_on(cell.agent, cell.check, cell.eps, mean, limits)

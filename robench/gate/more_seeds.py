@@ -33,6 +33,9 @@ class Player(Protocol):
     def play(self, eps: Sequence[float], seeds: range) -> Played:
         """Both agents' episodes: clean, and at each of `eps` under every attack as it was prepared for either."""
 
+    def play_fault(self, name: str, levels: Sequence[float], seeds: range) -> Played:
+        """Both agents' episodes under one fault, at each of `levels`."""
+
 
 class Settled(NamedTuple):
     pair: Pair
@@ -60,8 +63,8 @@ def settle(pair: Pair, player: Player, limits: Tolerances, cells: int, stop: Sto
             decided = all(outcome is Outcome.HELD for _, outcome in ruled)
             return Settled(pair, Stop.DECIDED if decided else stop or Stop.CAP)
         # The clean return goes first: it costs least, and if it fails, nothing else needs playing.
-        largest = 0.0 if wanting[0].kind is Check.CLEAN else wanting[-1].eps
-        pair = _after_next_seeds(pair, player, largest, limits.max_episodes)
+        next_cell = wanting[0] if wanting[0].kind is Check.CLEAN else wanting[-1]
+        pair = _after_next_seeds(pair, player, next_cell, limits.max_episodes)
 
 
 def _at_cap(cell: Cell, limits: Tolerances) -> bool:
@@ -73,15 +76,21 @@ def _wants_more(cell: Cell, outcome: Outcome, limits: Tolerances) -> bool:
     return (outcome is not Outcome.HELD or unconfirmed) and not _at_cap(cell, limits)
 
 
-def _after_next_seeds(pair: Pair, player: Player, largest: float, cap: int) -> Pair:
-    """The worst case at the eps `largest` draws on all smaller ones, so those are played too."""
-    have = pair.seeds(largest)
+def _after_next_seeds(pair: Pair, player: Player, cell: Cell, cap: int) -> Pair:
+    """A worst case draws on all smaller eps, so those are played too."""
+    have, name = pair.seeds(cell.eps, cell.fault), cell.fault
     count = min(cap, math.ceil(GROWTH * len(have) / SEEDS_A_BATCH) * SEEDS_A_BATCH)
-    grid = [eps for eps in pair.eps if eps <= largest]
-    played = player.play(grid[1:], range(have.stop, have.start + count))
+    seeds = range(have.stop, have.start + count)
+    if name:
+        fault = pair.old.record.faults[name]
+        grid = [level for level in fault.levels if level == cell.eps or (fault.searched and level < cell.eps)]
+        played = player.play_fault(name, grid, seeds)
+    else:
+        grid = [eps for eps in pair.eps if eps <= cell.eps]
+        played = player.play(grid[1:], seeds)
     return replace(
         pair,
         old=pair.old.with_episodes(played.old),
         new=pair.new.with_episodes(played.new),
-        seed_counts=pair.seed_counts | {eps: max(count, len(pair.seeds(eps))) for eps in grid},
+        seed_counts=pair.seed_counts | {(name, eps): max(count, len(pair.seeds(eps, name))) for eps in grid},
     )

@@ -7,6 +7,7 @@ from statistics import fmean
 
 from robench.gate.rules import Cell, Row
 from robench.gate.verdict import Check
+from robench.reporting import levels
 from robench.specs.manifest import AgentRecord
 from robench.storage.records import BORROWED, CLEAN, INCLUDED, SEARCH, EpisodeRow, Run
 
@@ -31,21 +32,21 @@ class Side:
 
 @dataclass(frozen=True)
 class Pair:
-    """`seed_counts` gives, by eps, how many seeds both sides have played, where that is more than the baseline's."""
+    """`seed_counts` gives, by fault and eps, how many seeds both sides have played, once it has grown."""
 
     old: Side
     new: Side
     same_simulator: bool = True
-    seed_counts: dict[float, int] = field(default_factory=dict)
+    seed_counts: dict[tuple[str, float], int] = field(default_factory=dict)
 
     @property
     def eps(self) -> tuple[float, ...]:
         """The eps of each cell, with 0 for the clean return."""
         return (0.0, *self.old.record.eps) if self.old.record.played else (0.0,)
 
-    def seeds(self, eps: float) -> range:
+    def seeds(self, eps: float, fault: str = "") -> range:
         first = self.old.run.manifest.protocol.seeds
-        return range(first.start, first.start + self.seed_counts.get(eps, len(first)))
+        return range(first.start, first.start + self.seed_counts.get((fault, eps), len(first)))
 
     @property
     def per_seed(self) -> bool:
@@ -55,7 +56,20 @@ class Pair:
 
     @cached_property
     def cells(self) -> list[Cell]:
-        return [self._worst_case(eps) if eps else self._clean() for eps in self.eps]
+        faults = [self._fault(*cell) for cell in self.old.record.cells] if self.old.record.faults else []
+        return [*(self._worst_case(eps) if eps else self._clean() for eps in self.eps), *faults]
+
+    def _fault(self, name: str, level: float) -> Cell:
+        seeds, clean = self.seeds(level, name), self._clean()
+        return clean._replace(
+            check=f"return under {name} at {levels.amount(self.old.record.faults[name], level)}",
+            old=self.old.run.returns(self.old.record, name, level, seeds),
+            new=self.new.run.returns(self.new.record, name, level, seeds),
+            kind=Check.WORST_CASE,
+            eps=level,
+            clean_mean=fmean(clean.old),
+            fault=name,
+        )
 
     def _clean(self) -> Cell:
         old, new, row = self.old.record, self.new.record, self._row(CLEAN, 0.0, self.seeds(0.0))

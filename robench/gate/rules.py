@@ -48,6 +48,7 @@ class Cell(NamedTuple):
     clean_mean: float = 0.0  # the baseline's, for a worst case
     same_weights: bool = False
     same_simulator: bool = True
+    fault: str = ""  # whose level `eps` is
 
     @property
     def identical(self) -> bool:

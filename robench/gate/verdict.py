@@ -11,6 +11,7 @@ from pydantic import AfterValidator, Field
 from robench.reporting import text
 from robench.specs.base import Eps, Fraction, Spec, Weight
 from robench.specs.suite import MAX_EPISODES
+from robench.storage.tolerances import DEFAULT_KEEP, Keep
 
 ROUNDING = 1e-6  # figures that differ by no more than this are equal
 
@@ -33,6 +34,8 @@ class Tolerances(Spec):
     rate_tolerance: Fraction = 0.1
     min_clean: float | None = None
     min_worst: float | dict[Eps, float] | None = None
+    min_tolerance: dict[str, Annotated[Eps, Field(gt=0)]] = {}
+    keep: Keep = DEFAULT_KEEP
     max_episodes: Annotated[int, Field(ge=1, le=MAX_EPISODES)] = 200
     strict: bool = False
 

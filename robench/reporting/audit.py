@@ -40,7 +40,7 @@ def _signs(run: Run, entry: AgentRecord) -> Iterator[tuple[str, float | None, st
     games = [row for row in run.episodes if (row.env, row.agent) == entry.key] if entry.task.is_game else []
     if capped := sum(bool(row.truncated) for row in games):
         yield "step-cap", None, f"{capped} of {len(games)} games hit the step cap, so their scores are cut short"
-    if not entry.failed:
+    if not (entry.failed or entry.faults):
         yield from _odd_returns(run, entry)
         yield from _unconverged(run, entry)
 

@@ -1,5 +1,6 @@
 """What every table, plot and page says of its figures: their units, their task, and which kind of worst case."""
 
+from robench.specs.faults import OWN_SCALE, TASK_SCALE
 from robench.specs.manifest import AgentRecord, RunSettings
 from robench.storage.records import CLEAN, SEARCH
 
@@ -7,7 +8,7 @@ from robench.storage.records import CLEAN, SEARCH
 def unit(settings: RunSettings) -> str:
     if settings.poisons:
         return "share of rewards"
-    return "each agent's own scale" if settings.units == "agent" else "the task's scale"
+    return OWN_SCALE if settings.units == "agent" else TASK_SCALE
 
 
 def task_args(record: AgentRecord) -> str:

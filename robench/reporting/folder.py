@@ -76,7 +76,7 @@ def _write(run: Run, pdf: bool) -> None:
         tables.write(draft)
         export.write(draft)
         records.save(draft)
-        page.write(draft, pdf)
+        page.write(run, drafts, pdf)
         names = [*replacing.names_in(drafts), WRITTEN]
         files.write(drafts / WRITTEN, json.dumps(_Written(files=tuple(names)).plain(), indent=1) + "\n")
         _require_replaceable(run.folder, names)

@@ -14,7 +14,8 @@ def _conditions(run: Run, entry: AgentRecord) -> object:
     """What two agents must have faced alike to stand in one table."""
     own_attacks = {attack for attack in entry.attacks if records.BORROWED not in attack}
     threat = entry.threat_identity(run.manifest.protocol) if run.manifest.protocol.units == "task" else None
-    return threat, entry.eps, entry.poisons, own_attacks
+    faults = {name: (fault.parts, fault.levels) for name, fault in entry.faults.items()}
+    return threat, entry.eps, entry.poisons, faults, own_attacks
 
 
 def merge(runs: Sequence[Run], out: Path, pdf: bool = False) -> Run:

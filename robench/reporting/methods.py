@@ -70,10 +70,11 @@ def members(run: Run) -> dict[tuple[str, str], list[AgentRecord]]:
 def groups(run: Run) -> dict[tuple[str, str], list[Sample]]:
     """The training runs of each task and method, over the values of eps that all of that task's agents met.
 
-    A method is left out if any of its agents lacks results, since the others alone might flatter it.
+    A method is left out if any of its agents lacks results, since the others alone might flatter it. Faults have
+    no one worst case, so a run of them has no groups.
     """
     found: dict[tuple[str, str], list[Sample]] = {}
-    for (env, method), entries in members(run).items():
+    for (env, method), entries in () if run.manifest.protocol.faults else members(run).items():
         shared = sorted(set.intersection(*({0.0, *e.eps} for e in run.manifest.agents if e.task.env == env)))
         if not any(entry.failed or (entry.eps and not entry.played) for entry in entries):
             samples = (sample for entry in entries for sample in _samples(run, entry))

@@ -1,14 +1,23 @@
-"""The plots of a run, and `report.html`, which holds them inline and needs no network."""
+"""The plots of a run, and the pages, which hold them inline and need no network."""
 
-from base64 import b64encode
+from collections.abc import Sequence
 from functools import partial
+from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
-from robench.reporting import audit, captions, details, methods, plots, tables, text
-from robench.storage import files
+from robench.errors import InputError
+from robench.progress import warn
+from robench.reporting import audit, captions, details, explaining, levels, methods, plots, tables, text, tolerances
+from robench.specs.manifest import AgentRecord
+from robench.storage import explanations, files
+from robench.storage import tolerances as stored_tolerances
 from robench.storage.records import Run
+from robench.storage.tolerances import Tolerance
+
+REPORT = "report.html"
 
 
 def plot_names(env: str) -> list[str]:
@@ -16,24 +25,69 @@ def plot_names(env: str) -> list[str]:
     return [f"{files.safe_name(env)}{kind}.{form}" for kind in plots.KINDS for form in ("png", "pdf")]
 
 
-def write(run: Run, pdf: bool) -> None:
-    tasks = []
-    for env, agents in tables.standings(run).items():
+def _rendered(template: str, **content: Any) -> str:
+    loader = jinja2.FileSystemLoader(Path(__file__).with_name("templates"))
+    templates = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
+    templates.filters |= {"number": text.number, "with_interval": text.with_interval}
+    templates.globals |= {"captions": captions, "cell": text.cell, "levels": levels, "text": text}
+    return templates.get_template(f"{template}.html.jinja").render(**content)
+
+
+def tolerance_page(found: Sequence[Tolerance]) -> str:
+    agents = [list(own) for _, own in groupby(found, lambda each: (each.env, each.agent))]
+    return _rendered("tolerance", agents=agents)
+
+
+def write(run: Run, out: Path, pdf: bool) -> None:
+    """Write the plots and the page into `out`. The main plots are always written as PDF too, and with `pdf` all."""
+    files.write(out / REPORT, _report(run, out, pdf))
+
+
+def refresh(run: Run) -> None:
+    """Write only the page again, with the tolerances and explanations that the run's folder holds now."""
+    files.write(run.folder / REPORT, _report(run, None, False))
+
+
+def _summary(run: Run, record: AgentRecord, refined: Sequence[Tolerance]) -> dict[str, Any]:
+    summary = {"entry": record, "tolerances": tolerances.of_agent(run, record, refined), "explanation": None}
+    try:
+        if found := explanations.load(run, record):
+            paths = [explanations.folder_of(run.folder, record) / name for name in explanations.PLOTS]
+            images = {path.stem: plots.for_the_screen(path.read_bytes()) for path in paths if path.is_file()}
+            summary |= {"explanation": found, "images": images, "findings": explaining.findings(found)}
+    except (InputError, OSError) as error:
+        warn(f"the page leaves out the explanation of {record.label}: {error}")
+    return summary
+
+
+def _refined(run: Run) -> list[Tolerance]:
+    try:
+        return stored_tolerances.load(run.folder)
+    except InputError as error:
+        warn(f"the page leaves out the refined tolerances: {error}")
+        return []
+
+
+def _report(run: Run, out: Path | None, pdf: bool) -> str:
+    tasks, refined, protocol = [], _refined(run), run.manifest.protocol
+    standings = tables.standings(run)
+    for env, agents in standings.items():
         images = {}
         for kind, figure in plots.figures(run, env, agents).items():
             stem, image = f"{files.safe_name(env)}{kind}", plots.rendered(figure, "png")
-            files.write(run.folder / f"{stem}.png", image)
-            images[kind] = b64encode(image).decode()
-            if pdf:
-                files.write(run.folder / f"{stem}.pdf", plots.rendered(figure, "pdf"))
+            images[kind] = plots.for_the_screen(image)
+            if out is not None:
+                files.write(out / f"{stem}.png", image)
+            if out is not None and (pdf or not kind):
+                files.write(out / f"{stem}.pdf", plots.rendered(figure, "pdf"))
         tasks.append({"env": env, "agents": agents, "grid": tables.grid(agents), "images": images})
-    templates = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-    templates.filters |= {"number": text.number, "with_interval": text.with_interval}
-    templates.globals |= {"captions": captions, "cell": text.cell}
-    page = templates.from_string(Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")).render(
+    ranked = [agent.entry for agents in standings.values() for agent in agents]
+    return _rendered(
+        "faults" if protocol.faults else "report",
         manifest=run.manifest,
-        protocol=run.manifest.protocol,
+        protocol=protocol,
         tasks=tasks,
+        summaries=[] if protocol.poisons else [_summary(run, record, refined) for record in ranked],
         tightest=partial(tables.tightest, run),
         certified_return=partial(details.certified_return, run),
         flags=audit.flags(run),
@@ -42,4 +96,3 @@ def write(run: Run, pdf: bool) -> None:
         methods=[row for row in methods.by_task(run) if row.train_seeds > 1],
         overall=methods.overall(run),
     )
-    files.write(run.folder / "report.html", page)

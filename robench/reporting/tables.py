@@ -1,11 +1,13 @@
 """From episodes to the leaderboard and the ranking."""
 
-from collections.abc import Collection, Iterator
+import math
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from statistics import fmean
 from typing import NamedTuple
 
 from robench import stats
-from robench.reporting import audit, captions, details, methods
+from robench.reporting import audit, captions, details, methods, survival
 from robench.specs.manifest import AgentRecord
 from robench.storage import csvfile
 from robench.storage.records import (
@@ -38,6 +40,9 @@ class LeaderboardRow(NamedTuple):
     note: str = ""
     unit: str = ""  # what eps multiplies
     task_args: str = ""
+    failure_rate: float | None = None
+    mean_length: float | None = None
+    reference: float | None = None  # a published figure, if the suite gives one
 
 
 class Standing(NamedTuple):
@@ -49,24 +54,38 @@ class Standing(NamedTuple):
     curve: dict[float, LeaderboardRow]
 
 
+def _row(run: Run, entry: AgentRecord, name: str, eps: float, source: str | None, note: str) -> LeaderboardRow:
+    """A row called `name` with the figures of the attack `source`, or without any."""
+    trained, settings, published = len(entry.train_seeds) or 1, run.manifest.protocol, entry.published
+    unit = entry.faults[name].unit if name in entry.faults else "" if entry.faults else captions.unit(settings)
+    row = LeaderboardRow(*entry.key, entry.method, trained, name, eps, 0, note=note, unit=unit)
+    row = row._replace(task_args=captions.task_args(entry))
+    if source is None:
+        return row
+    if published and (name == CLEAN or (name == COMBINED and math.isclose(eps, published.eps or 0))):
+        row = row._replace(reference=published.worst if eps else published.clean)
+    returns = run.combined(entry, eps) if source == COMBINED else run.returns(entry, source, eps)
+    episodes = run.rows(entry, source, eps)
+    lengths = [episode.length for episode in episodes if episode.length is not None]
+    return row._replace(
+        episodes=trained * len(settings.seeds),
+        failure_rate=survival.failure_rate(run, episodes),
+        mean_length=fmean(lengths) if lengths else None,
+        **stats.summarise(returns)._asdict(),
+    )
+
+
 def _rows(run: Run, entry: AgentRecord) -> list[LeaderboardRow]:
-    trained, settings = len(entry.train_seeds) or 1, run.manifest.protocol
+    settings, row = run.manifest.protocol, partial(_row, run, entry)
 
-    def row(attack: str, eps: float, returns: list[float] | None, note: str) -> LeaderboardRow:
-        empty = LeaderboardRow(*entry.key, entry.method, trained, attack, eps, 0)
-        empty = empty._replace(note=note, unit=captions.unit(settings), task_args=captions.task_args(entry))
-        if returns is None:
-            return empty
-        return empty._replace(episodes=trained * len(settings.seeds), **stats.summarise(returns)._asdict())
-
-    def played(attack: str, eps: float) -> LeaderboardRow:
+    def played(attack: str, eps: float, note: str = "") -> LeaderboardRow:
         if attack in entry.failed:
             return row(attack, eps, None, f"failed: {entry.failed[attack]}")
         if attack in entry.not_applicable:
             return row(attack, eps, None, f"not applicable: {entry.not_applicable[attack]}")
         searched = attack == SEARCH and not settings.poisons  # a user's poison may have any name
-        note = captions.convergence(entry, eps) if searched else entry.notes.get(attack, "")
-        return row(attack, eps, run.returns(entry, attack, eps), note)
+        note = captions.convergence(entry, eps) if searched else entry.notes.get(attack, note)
+        return row(attack, eps, attack, note)
 
     def summaries(eps: float) -> list[LeaderboardRow]:
         if lost := captions.unfinished(entry):  # the others alone would flatter
@@ -76,51 +95,66 @@ def _rows(run: Run, entry: AgentRecord) -> list[LeaderboardRow]:
         rows, hidden = [], [audit.HIDDEN] if entry.hides_gradients else []
         published = [attack for attack in entry.played if attack in PUBLISHED and not settings.poisons]
         if best := published and run.worst_attack(entry, eps, published):
-            rows.append(row(BEST_PUBLISHED, eps, run.returns(entry, best, eps), best))
-        rows.append(row(WORST, eps, run.returns(entry, worst, eps), "; ".join([worst, *hidden])))
+            rows.append(row(BEST_PUBLISHED, eps, best, best))
+        rows.append(row(WORST, eps, worst, "; ".join([worst, *hidden])))
         caveats = filter(None, [captions.rule(entry), captions.weakness(entry), *hidden])
-        return [*rows, row(COMBINED, eps, run.combined(entry, eps), "; ".join(caveats))]
+        return [*rows, row(COMBINED, eps, COMBINED, "; ".join(caveats))]
 
     rows = [played(CLEAN, 0.0)]
     for eps in entry.eps:
         rows += [*(played(attack, eps) for attack in entry.attacks), *summaries(eps)]
+    for name, fault in entry.faults.items():
+        notes = dict(zip(fault.levels, fault.notes, strict=False))
+        rows += [played(name, level, notes.get(level, "")) for level in fault.levels]
+        rows += [row(name, level, None, f"not applicable: {fault.why_refused(level)}") for level in fault.refused]
     return rows
 
 
-def _pooled(run: Run) -> Iterator[LeaderboardRow]:
-    """Clean and combined rows over the agents that differ only in their training seed, with intervals over those."""
+class Pooled(NamedTuple):
+    """Agents that differ only in their training seed. `curve` is like a standing's, with intervals over those."""
+
+    method: str
+    members: list[AgentRecord]
+    curve: dict[float, LeaderboardRow]
+
+
+def pooled(run: Run) -> Iterator[Pooled]:
     members = methods.members(run)
     for (env, method), samples in methods.groups(run).items():
-        seeds = [entry.train_seed for entry in members[env, method]]
+        entries = members[env, method]
+        seeds = [entry.train_seed for entry in entries]
         if len(samples) > 1 and None not in seeds and len(set(seeds)) == len(samples):
-            start, episodes = (
-                (env, f"{method} ({len(seeds)} seeds)", method, len(seeds)),
-                len(run.manifest.protocol.seeds),
-            )
-            for eps in samples[0].curve:
-                summary = stats.summarise([sample.curve[eps] for sample in samples])
-                yield LeaderboardRow(
-                    *start,
-                    COMBINED if eps else CLEAN,
-                    eps,
-                    len(seeds) * episodes,
-                    *summary,
-                    "each agent's own" if eps else "",
-                    captions.unit(run.manifest.protocol),
-                    captions.task_args(members[env, method][0]),
-                )
+            yield Pooled(method, entries, {eps: _pooled_row(run, method, entries, eps) for eps in samples[0].curve})
+
+
+def _pooled_row(run: Run, method: str, entries: Sequence[AgentRecord], eps: float) -> LeaderboardRow:
+    name = COMBINED if eps else CLEAN
+    rows = [_row(run, entry, name, eps, name, "each agent's own" if eps else "") for entry in entries]
+    episodes = [episode for entry in entries for episode in run.rows(entry, name, eps)]
+    return rows[0]._replace(
+        agent=f"{method} ({len(rows)} seeds)",
+        method=method,
+        train_seeds=len(rows),
+        episodes=sum(row.episodes for row in rows),
+        failure_rate=survival.failure_rate(run, episodes),
+        mean_length=fmean(row.mean_length or 0 for row in rows) or None,
+        reference=rows[0].reference if len({row.reference for row in rows}) == 1 else None,
+        **stats.summarise([row.mean or 0 for row in rows])._asdict(),
+    )
 
 
 def standings(run: Run) -> dict[str, list[Standing]]:
-    """For each task its agents, best first, by their worst-case return averaged over the eps grid."""
+    """For each task its agents, best first, by their worst-case return averaged over the eps grid.
+
+    In a run of faults, the return is averaged over every fault and level that all of them met.
+    """
     tasks: dict[str, list[Standing]] = {}
     for entry in run.manifest.agents:
         rows = _rows(run, entry)
         curve = {row.eps: row for row in rows if row.attack in (CLEAN, COMBINED)}
         tasks.setdefault(entry.task.env, []).append(Standing(0, entry, rows, curve))
     for env, agents in tasks.items():
-        shared = set.intersection(*(set(agent.curve) for agent in agents))
-        scores = [_score(agent, shared) for agent in agents]
+        scores = _scores(agents)
         ranked = (
             agent._replace(rank=1 + sum(s > own for s in scores)) for agent, own in zip(agents, scores, strict=True)
         )
@@ -128,14 +162,23 @@ def standings(run: Run) -> dict[str, list[Standing]]:
     return tasks
 
 
-def _score(agent: Standing, grid: set[float]) -> float:
-    means = [agent.curve[eps].mean for eps in sorted(grid)]
-    return fmean(-float("inf") if mean is None else mean for mean in means)
+def _scores(agents: Sequence[Standing]) -> list[float]:
+    means = [
+        {
+            (row.attack, row.eps): -math.inf if row.mean is None else row.mean
+            for row in (agent.rows if agent.entry.faults else agent.curve.values())
+            if row.mean is not None or row.attack in agent.entry.failed or not agent.entry.faults
+        }
+        for agent in agents
+    ]
+    shared = sorted(set.intersection(*map(set, means)))
+    return [fmean(own[cell] for cell in shared) for own in means]
 
 
 def leaderboard(run: Run) -> list[LeaderboardRow]:
     """The rows of `leaderboard.csv`."""
-    return [*(row for agents in standings(run).values() for agent in agents for row in agent.rows), *_pooled(run)]
+    own = [row for agents in standings(run).values() for agent in agents for row in agent.rows]
+    return [*own, *(row for method in pooled(run) for row in method.curve.values())]
 
 
 def grid(agents: list[Standing]) -> list[float]:
@@ -163,13 +206,19 @@ def write(run: Run) -> None:
     else:
         csvfile.write(run.folder / AUDIT, audit.Flag._fields, audit.flags(run))
         csvfile.write(run.folder / COSTS, details.CostRow._fields, details.costs(run))
-    values = grid(agents)
+    means = [_means_by_column(agent) for agent in agents]
+    faults = [column for own in means for column in own if run.manifest.protocol.faults]
+    columns = list(dict.fromkeys([*(f"eps={eps:.12g}" for eps in grid(agents)), *faults]))
     csvfile.write(
         run.folder / "reward_vs_eps.csv",
-        ["env", "agent", "method", "rank", *(f"eps={eps:.12g}" for eps in values)],
+        ["env", "agent", "method", "rank", *columns],
         [
-            [*agent.entry.key, agent.entry.method, agent.rank]
-            + [agent.curve[eps].mean if eps in agent.curve else None for eps in values]
-            for agent in agents
+            [*agent.entry.key, agent.entry.method, agent.rank, *map(own.get, columns)]
+            for agent, own in zip(agents, means, strict=True)
         ],
     )
+
+
+def _means_by_column(agent: Standing) -> dict[str, float | None]:
+    means = {f"eps={eps:.12g}": row.mean for eps, row in agent.curve.items()}
+    return means | {f"{row.attack}={row.eps:.12g}": row.mean for row in agent.rows if row.attack in agent.entry.faults}

@@ -70,9 +70,7 @@ def play(
     action_streams = [np.random.default_rng([episode.seed, 2]) for episode in episodes]
     totals, lengths = np.zeros(len(episodes)), np.zeros(len(episodes), int)
     rows, memory = np.arange(len(episodes)), policy.initial_state(len(episodes))
-    with closing(stepper or open_stepper(make_env)) as stepper:
-        for row, episode in enumerate(episodes):
-            disturbance.configure(stepper, row, episode)
+    with closing(stepper or open_stepper(disturbance.configure(make_env))) as stepper:
         start = stepper.reset(rows, [episode.seed for episode in episodes])
         observations, infos = start.observations, start.infos
         for _ in range(MAX_EPISODE_STEPS):

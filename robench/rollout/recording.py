@@ -123,7 +123,6 @@ class _Replay(Disturbance):
         self._policy, self._own_actions, self._time = model.policy, model.own_actions, 0
         self._shown = [track.shown(model.policy.observation_shape) for track in tracks]
         self._actions = [track.actions for track in tracks]
-        self._slack = CONTINUOUS_ROUNDING * _stretch(model.policy)
         self._checked = model.threat.begin(self, episodes)
 
     def _now(self, columns: Sequence[Array], rows: Sequence[int]) -> Tensor:
@@ -135,22 +134,32 @@ class _Replay(Disturbance):
         return self._now(self._shown, turn.rows.tolist())
 
     def observe(self, situation: Situation) -> Tensor:
-        return self._checked.observe(situation)
+        self._latest = self._checked.observe(situation)
+        return self._latest
 
     def act(self, situation: Situation, actions: Tensor) -> Tensor:
         rows = situation.rows.tolist()
         recorded = self._now(self._actions, rows)
-        if recorded.is_floating_point():
-            same = np.allclose(recorded.numpy(), actions.numpy(), CONTINUOUS_ROUNDING, self._slack)
-        else:
-            same = torch.equal(recorded, actions) or self._tied(situation, self._now(self._shown, rows), recorded)
-        if self._own_actions and not same:
-            raise RunError("a recorded action is not the agent's")
+        if self._own_actions:
+            require_own_actions(self._policy, situation, self._latest, actions, recorded)
         self._time += 1
         return recorded
 
-    def _tied(self, situation: Situation, shown: Tensor, recorded: Tensor) -> bool:
-        outputs, _ = self._policy.step(shown, situation.memory)
-        scores = masked(outputs, situation.mask)
-        behind = scores.amax(1) - scores.gather(1, recorded[:, None])[:, 0]
-        return bool((behind <= TIE * outputs.abs().amax(1)).all())
+
+def require_own_actions(policy: Policy, situation: Situation, shown: Tensor, actions: Tensor, recorded: Tensor) -> None:
+    """Refuse `recorded` actions that differ from the agent's `actions` by more than another batch would make them."""
+    if recorded.is_floating_point():
+        same = np.allclose(
+            recorded.numpy(), actions.numpy(), CONTINUOUS_ROUNDING, CONTINUOUS_ROUNDING * _stretch(policy)
+        )
+    else:
+        same = torch.equal(recorded, actions) or _tied(policy, situation, shown, recorded)
+    if not same:
+        raise RunError("a recorded action is not the agent's")
+
+
+def _tied(policy: Policy, situation: Situation, shown: Tensor, recorded: Tensor) -> bool:
+    outputs, _ = policy.step(shown, situation.memory)
+    scores = masked(outputs, situation.mask)
+    behind = scores.amax(1) - scores.gather(1, recorded[:, None])[:, 0]
+    return bool((behind <= TIE * outputs.abs().amax(1)).all())

@@ -1,6 +1,7 @@
 """Checking a witness with a plain Gymnasium environment and the plain policy, one step after the other.
 
-This shares no code with the attacks, the steppers or the threat sets, so that it can catch their faults.
+This shares no code with the attacks, the steppers or the threat sets, so that it can catch their faults. A witness
+of a fault is checked with that fault's own class, on the one episode.
 """
 
 from dataclasses import dataclass
@@ -12,7 +13,8 @@ import torch
 from numpy.typing import NDArray
 
 from robench.policies import ContinuousPolicy, Policy
-from robench.storage.witnesses import STATE_EVERY, Witness
+from robench.storage.witnesses import STATE_EVERY, FaultDetails, Witness
+from robench.threats.faults import Stack
 
 Array = NDArray[Any]
 DRIFT = 1e-6  # how far another CPU may take the simulator from a stored state, in STATE_EVERY steps
@@ -31,24 +33,35 @@ class Claim:
     norm: str
     limits: tuple[float, float] | None
     stochastic: bool
+    faults: Stack | None = None  # in place of a budget on observations: this episode's, as they are before its start
 
 
 def check(witness: Witness, claim: Claim, env: gym.Env[Any, Any], policy: Policy) -> bool:
     """Raise FalseWitnessError unless it holds. Tells whether the simulator drifted, and was checked step by step."""
     if len(witness.shown) != len(witness.actions) or not len(witness.actions):
         raise FalseWitnessError("it does not have one observation for each action")
+    if claim.faults and not (
+        witness.fault and len(witness.fault.chosen) == len(witness.fault.moves) == len(witness.shown)
+    ):
+        raise FalseWitnessError("it does not say what the agent and the adversary chose at each step")
+    core: Any = env.unwrapped
     observation, info = env.reset(seed=witness.seed)
     memory, draws = policy.initial_state(1), np.random.default_rng([witness.seed, 2])
     total, drifted, last = 0.0, False, len(witness.actions) - 1
     for time, (shown, action) in enumerate(zip(witness.shown, witness.actions, strict=True)):
-        if not _within_budget(shown, np.asarray(observation, float), witness.eps, claim):
+        if claim.faults and witness.fault:
+            _check_faults(claim.faults, witness.fault, time, observation, info, shown, action)
+        elif not _within_budget(shown, np.asarray(observation, float), witness.eps, claim):
             raise FalseWitnessError(f"the observation of step {time} is not within eps of the true one")
         with torch.no_grad():
             outputs, memory = policy.step(torch.tensor(shown)[None], memory)
-        if not _is_agents(action, outputs, info, policy, draws if claim.stochastic else None):
+        chosen = witness.fault.chosen[time, ...] if claim.faults and witness.fault else action
+        if not _is_agents(chosen, outputs, info, policy, draws if claim.stochastic else None):
             raise FalseWitnessError(f"the action of step {time} is not the agent's")
         if time % STATE_EVERY == 0:
-            drifted |= _follow_stored_state(env.unwrapped, witness.states, time)
+            drifted |= _follow_stored_state(core, witness.states, time)
+        if claim.faults and (kick := claim.faults.kick()) is not None:
+            core.data.qvel += kick
         observation, reward, terminated, truncated, info = env.step(action.copy())
         total += float(reward)
         if bool(terminated or truncated) != (time == last):
@@ -56,6 +69,26 @@ def check(witness: Witness, claim: Claim, env: gym.Env[Any, Any], policy: Policy
     if not np.isclose(total, witness.total, rtol=1e-6, atol=1e-4 if drifted else 1e-9):
         raise FalseWitnessError(f"it earns {total:.9g}, and claims {witness.total:.9g}")
     return drifted
+
+
+def _check_faults(
+    faults: Stack, details: FaultDetails, time: int, true: Array, info: dict[str, Any], shown: Array, sent: Array
+) -> None:
+    """The faults cut each move to their budgets, so one that went beyond them gives another observation or action."""
+    move = details.moves[time].copy()
+    if move.shape != (faults.move_size,):
+        raise FalseWitnessError("its moves are not those of this fault")
+    expected = faults.mislead(faults.sense(np.asarray(true, np.float32)), move)
+    if not np.array_equal(move, details.moves[time]):
+        raise FalseWitnessError(f"the move of step {time} is not one that the fault allows")
+    if expected.shape != shown.shape or not np.allclose(expected, shown, 10 * DRIFT, 10 * DRIFT):
+        raise FalseWitnessError(f"the observation of step {time} is not what the fault makes of the true one")
+    mask = np.asarray(info["action_mask"], bool) if "action_mask" in info else None
+    if not np.allclose(faults.act(details.chosen[time, ...], mask), sent, DRIFT, DRIFT):
+        raise FalseWitnessError(f"the action of step {time} is not what the fault makes of the agent's")
+    kick = faults.kick()
+    if not (np.array_equal(kick, details.kicks[time]) if kick is not None else not details.kicks[time].any()):
+        raise FalseWitnessError(f"the kick of step {time} is not that of its move")
 
 
 def _within_budget(shown: Array, true: Array, eps: float, claim: Claim) -> bool:

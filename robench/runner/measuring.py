@@ -1,6 +1,6 @@
 """Running every job of some plans, and gathering the results into a run's records."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,12 +11,22 @@ from robench.errors import InputError, RobenchError
 from robench.nn import weights
 from robench.policies import DiscretePolicy
 from robench.progress import warn
-from robench.runner import attacking, certifying, clean_episodes, playing, preparing, stored_agents, witnessing
+from robench.runner import (
+    attacking,
+    certifying,
+    clean_episodes,
+    faulting,
+    playing,
+    preparing,
+    stored_agents,
+    witnessing,
+)
 from robench.runner.attacking import Attacked
 from robench.runner.certifying import ActionCertificates, ReturnCertificates
 from robench.runner.execution.jobs import Chain, open_store
 from robench.runner.execution.schedule import attempt, complete
 from robench.runner.execution.workers import Workers
+from robench.runner.faulting import Faulting
 from robench.runner.plan import Plan
 from robench.runner.provenance import versions
 from robench.specs.manifest import AgentRecord, HugeEps, Manifest, RunSettings, ThreatSettings, WitnessFile
@@ -25,7 +35,7 @@ from robench.storage.records import CLEAN, SEARCH, CertificateRow, EpisodeRow, R
 from robench.zoo import Agent
 
 CERTIFICATES, CERTIFIED_RETURN, AUDIT = "certificates", "certified return", "self-audit"  # work that is no attack
-WITNESSES = "witnesses"
+WITNESSES, RANDOM_POLICY = "witnesses", "a random policy"
 NOT_REPEATABLE = "the task does not repeat an episode from its seed and actions"
 
 
@@ -41,6 +51,8 @@ class _Results:
     """What has finished of one plan, and the cause for whatever failed."""
 
     episodes: dict[str, Attacked] = field(default_factory=dict)
+    faults: dict[str, Faulting] = field(default_factory=dict)
+    random_return: float | None = None
     actions: ActionCertificates = field(default_factory=lambda: ActionCertificates([], False, False))
     returns: ReturnCertificates = field(default_factory=lambda: ReturnCertificates([], False))
     huge_eps: HugeEps | None = None
@@ -59,7 +71,7 @@ def check_measurable(agent: Agent, settings: RunSettings) -> None:
         raise InputError(f"{agent.origin}: has no action distribution that robench can sample; leave out --stochastic")
 
 
-def _workers(plans: Sequence[Plan]) -> Workers:
+def workers_for(plans: Sequence[Plan]) -> Workers:
     workspace = plans[0].workspace
     open_store(workspace.folder)
     return Workers(workspace.resources, (plan.agent.card.task.env for plan in plans))
@@ -73,7 +85,7 @@ def _expected_cost(plan: Plan) -> float:
             cost += plan.pace.searching(attacked, plan.owner_of(name)[0].target.budget.search.steps)
         else:
             cost += plan.pace.playing(attacked, attacked=True)
-    return cost
+    return cost + sum(faulting.expected_cost(plan, fault) for fault in plan.playable_faults.values())
 
 
 def _work(plan: Plan, results: _Results) -> list[_Work]:
@@ -84,6 +96,13 @@ def _work(plan: Plan, results: _Results) -> list[_Work]:
         _Work(name, attacking.play_attack(plan, name), partial(results.episodes.__setitem__, name))
         for name in (*plan.playable, CLEAN)
     ]
+    if not plan.threat.span and (plan.threat.eps or plan.threat.faults):
+        work.append(_Work(RANDOM_POLICY, playing.random_level(plan), partial(setattr, results, "random_return")))
+    if plan.threat.faults:
+        return work + [
+            _Work(name, faulting.play_fault(plan, name, fault), partial(results.faults.__setitem__, name))
+            for name, fault in plan.playable_faults.items()
+        ]
     if plan.threat.eps:
         work.append(_Work(AUDIT, playing.play_huge_eps(plan), partial(setattr, results, "huge_eps")))
     if plan.playable:
@@ -100,7 +119,9 @@ def measure(plans: Sequence[Plan]) -> Measured:
     """Play and certify the plans of one workspace, going on from whatever its folder holds of this work already."""
     workspace, results, errors = plans[0].workspace, [_Results() for _ in plans], []
     work = [(own, part) for plan, own in zip(plans, results, strict=True) for part in _work(plan, own)]
-    outcomes = attempt([part.chain for _, part in work], _workers(plans), "measuring", sum(map(_expected_cost, plans)))
+    outcomes = attempt(
+        [part.chain for _, part in work], workers_for(plans), "measuring", sum(map(_expected_cost, plans))
+    )
     for (own, part), outcome in zip(work, outcomes, strict=True):
         if isinstance(outcome, RobenchError):
             own.failed[part.name] = str(outcome)
@@ -111,6 +132,7 @@ def measure(plans: Sequence[Plan]) -> Measured:
     episodes: list[EpisodeRow] = []
     for plan, own in zip(plans, results, strict=True):
         rows = attacking.joined(own.episodes[n] for n in (CLEAN, *plan.playable) if n in own.episodes).rows
+        rows += [row for name in plan.threat.faults if name in own.faults for row in own.faults[name].rows(plan, name)]
         episodes += clean_episodes.with_step_caps(plan.agent, rows)
         clean_episodes.warn_of_odd_episodes(plan.agent, rows)
     run = Run(
@@ -130,7 +152,7 @@ def _record(plan: Plan, results: _Results) -> AgentRecord:
     released = [name for name in attacked if issubclass(plan.all_attacks[name], Sarsa)]
     unrepeatable = {name: NOT_REPEATABLE for name, result in attacked.items() if not result.repeatable}
     borrowed = [row.attack for result in attacked.values() for row in result.played.rows]
-    return AgentRecord(
+    record = AgentRecord(
         **plan.threat.model_dump(include=set(ThreatSettings.model_fields) - {"attacks"}),
         attacks=tuple(dict.fromkeys([*plan.all_attacks, *borrowed])),
         agent=card.name,
@@ -158,29 +180,56 @@ def _record(plan: Plan, results: _Results) -> AgentRecord:
         convergence=attacked[SEARCH].convergence if SEARCH in attacked else (),
         witnesses=results.witnesses or (),
         factory=agent.origin if agent.structure and plugins.is_reference(agent.origin) else None,
+        random_return=results.random_return,
     )
+    return _with_faults(record, plan, results.faults) if plan.threat.faults else record
+
+
+def _with_faults(record: AgentRecord, plan: Plan, played: Mapping[str, Faulting]) -> AgentRecord:
+    notes = {name: tuple(level.note for level in own.levels) for name, own in played.items()}
+    faults = {name: fault.model_copy(update={"notes": notes.get(name, ())}) for name, fault in record.faults.items()}
+    changes = {
+        "attacks": tuple(faults),
+        "faults": faults,
+        "not_applicable": {
+            name: fault.why_not_applicable for name, fault in faults.items() if fault.why_not_applicable
+        },
+        "prepared": {name: own.preparation.files for name, own in played.items() if own.preparation.files},
+        "costs": {
+            name: own.preparation.costs | {f"{name} episodes": own.simulated}
+            for name, own in played.items()
+            if own.simulated
+        },
+        "witnesses": tuple(file for name, own in played.items() for file in own.keep_witnesses(plan, name)),
+    }
+    return record.model_copy(update=changes)
 
 
 def play_episodes(plans: Sequence[Plan]) -> list[list[EpisodeRow]]:
-    """Only each plan's clean and attacked episodes, the search's included."""
-    wanted = [(plan, name) for plan in plans for name in (CLEAN, *plan.playable)]
-    done = complete([attacking.play_attack(plan, name) for plan, name in wanted], _workers(plans), "measuring")
-    return [
-        attacking.joined(result for (own, _), result in zip(wanted, done, strict=True) if own is plan).rows
-        for plan in plans
-    ]
+    """Only each plan's episodes: clean, under each attack with the search, and under each fault."""
+
+    def attacked(plan: Plan, name: str) -> Chain[list[EpisodeRow]]:
+        return (yield from attacking.play_attack(plan, name)).played.rows
+
+    def faulted(plan: Plan, name: str) -> Chain[list[EpisodeRow]]:
+        return (yield from faulting.play_fault(plan, name, plan.threat.faults[name])).rows(plan, name)
+
+    wanted = [(plan, attacked(plan, name)) for plan in plans for name in (CLEAN, *plan.playable)]
+    wanted += [(plan, faulted(plan, name)) for plan in plans for name in plan.playable_faults]
+    done = complete([chain for _, chain in wanted], workers_for(plans), "measuring")
+    return [[row for (own, _), rows in zip(wanted, done, strict=True) if own is plan for row in rows] for plan in plans]
 
 
 def certify(plans: Sequence[Plan], with_zero: bool) -> list[CertificateRow]:
     """Only the certificates, at eps 0 too if `with_zero`."""
     chains = [certifying.certify_actions(plan, [*([0.0] if with_zero else []), *plan.threat.eps]) for plan in plans]
-    return [row for found in complete(chains, _workers(plans), "certifying") for row in found.rows]
+    return [row for found in complete(chains, workers_for(plans), "certifying") for row in found.rows]
 
 
 def prepare(plans: Sequence[Plan]) -> list[set[str]]:
     """Only the preparations. Returns, for each plan, the names of their files in the replay folder."""
     wanted = [(plan, kind) for plan in plans for name, kind in plan.attacks.items() if name not in plan.not_applicable]
-    done = complete([preparing.prepare(plan, kind) for plan, kind in wanted], _workers(plans), "preparing")
+    done = complete([preparing.prepare(plan, kind) for plan, kind in wanted], workers_for(plans), "preparing")
     return [
         {name for (own, _), found in zip(wanted, done, strict=True) if own is plan for name in found.files}
         for plan in plans

@@ -17,9 +17,11 @@ from robench.runner.estimates import Pace, pace_of
 from robench.runner.execution.jobs import JOBS, Attached, Job
 from robench.runner.provenance import software
 from robench.runner.workspace import Workspace
+from robench.specs.faults import FaultRecord
 from robench.specs.manifest import ThreatSettings
 from robench.storage import files
 from robench.storage.records import INCLUDED
+from robench.threats.faults import Fault
 from robench.zoo import Agent
 
 T = TypeVar("T")
@@ -36,6 +38,7 @@ class Plan:
     lender: str = "baseline"  # names the rows of the borrowed attacks, as in sarsa@baseline
     prepared: Mapping[str, Tensors] = field(default_factory=dict)  # used in place of preparing these attacks
     rival: "Plan | None" = None  # another agent on the same seeds, whose worst episodes the search follows
+    own_faults: Mapping[str, type[Fault]] = field(default_factory=dict)  # classes that were given as objects
 
     @property
     def names(self) -> tuple[str, str]:
@@ -58,7 +61,7 @@ class Plan:
             self.threat.eps,
             settings.attack_budget,
             settings.action_mode == "stochastic",
-            hides_gradients(agent) or saturates(agent, threat, self.threat.eps),
+            hides_gradients(agent) or saturates(agent, threat, self.threat.eps or self.threat.prepared_eps),
             self.threat.prepared_eps,
         )
 
@@ -108,6 +111,18 @@ class Plan:
     @property
     def playable(self) -> list[str]:
         return [name for name in self.all_attacks if name not in self.not_applicable] if self.threat.eps else []
+
+    @property
+    def playable_faults(self) -> dict[str, FaultRecord]:
+        return {name: fault for name, fault in self.threat.faults.items() if not fault.why_not_applicable}
+
+    def moved(self, eps: Sequence[float], seeds: range) -> "Plan":
+        """The same plan on other seeds and at other eps, with the attacks as they are prepared for this one."""
+        settings, threat = self.workspace.settings, self.threat
+        budget = settings.budget.model_copy(update={"episodes": len(seeds)})
+        settings = settings.model_copy(update={"seed": seeds.start, "budget": budget})
+        threat = threat.model_copy(update={"eps": tuple(eps), "prepared_eps": threat.prepared_eps or threat.eps})
+        return replace(self, threat=threat, workspace=replace(self.workspace, settings=settings))
 
     @cached_property
     def deterministic(self) -> bool:

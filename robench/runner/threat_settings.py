@@ -13,8 +13,9 @@ from robench.policies import ContinuousPolicy, Policy
 from robench.progress import say, warn
 from robench.rollout import HIDDEN_SEEDS, Episode, play
 from robench.runner import scales
+from robench.specs.faults import load_either
 from robench.specs.manifest import RunSettings, ThreatSettings
-from robench.specs.suite import Suite, SuiteTask, builtin_suites, find_listed, load_suite
+from robench.specs.suite import Published, Suite, SuiteTask, builtin_suites, find_listed
 from robench.specs.task import Scale, Task, family
 from robench.specs.threat import ThreatIdentity
 from robench.threats import Threat
@@ -69,6 +70,9 @@ def for_agents(
                 limits=_pixel_range(agent),
                 floor=next((listed.floor for listed in listings if listed.floor), None),
                 span=next((listed.span for listed in listings if listed.span), None),
+                published=_published(agent, suite),
+                sensors=suite.sensors,
+                motors=suite.motors,
                 eps=grid,
                 prepared_eps=default if ships_attacks and set(grid) <= set(default) else grid,
                 attacks=tuple(dict.fromkeys(attacks or (*suite.attacks, *discrete, *more))),
@@ -77,6 +81,14 @@ def for_agents(
     if units == "task":
         _warn_of_unequal_threats(agents, found, suite)
     return found
+
+
+def _published(agent: Agent, suite: Suite) -> Published | None:
+    card = agent.card
+    if (listed := suite.find(card.task)) is None:
+        return None
+    figures = listed.published.get(card.name, listed.published.get(card.method))
+    return figures and figures.model_copy(update={"eps": listed.eps if figures.eps is None else figures.eps})
 
 
 def _task_units(agents: Sequence[Agent], suite: Suite) -> list[_Units]:
@@ -148,7 +160,7 @@ def _listing(task: Task, suite: Suite) -> SuiteTask | None:
 
 
 def _is_builtin(suite: Suite) -> bool:
-    return suite.name in builtin_suites() and suite == load_suite(suite.name)
+    return suite.name in builtin_suites() and suite == load_either(suite.name)
 
 
 def _stated_units(agent: Agent, suite: Suite) -> _Units | None:

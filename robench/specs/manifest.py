@@ -10,9 +10,10 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from robench.specs.base import Positive, Seed, Spec
+from robench.specs.faults import FaultRecord
 from robench.specs.poison import PoisonBudget
-from robench.specs.suite import Budget, Norm, RewardFloor, Span
-from robench.specs.task import Scale, Task, family
+from robench.specs.suite import Budget, Norm, Published, RewardFloor, Span
+from robench.specs.task import NamedParts, Scale, Task, family
 from robench.specs.threat import ThreatIdentity
 from robench.specs.trpo import Poison
 from robench.storage.formats import Content
@@ -34,6 +35,7 @@ class RunSettings(Spec):
     bounds: tuple[str, ...] = ()
     own_critics: bool = False
     units: Literal["task", "agent"] = "task"  # whose scale eps multiplies
+    faults: bool | None = None  # whether the suite is one of faults
 
     @property
     def poisons(self) -> bool:
@@ -50,16 +52,23 @@ class RunSettings(Spec):
 
 
 class ThreatSettings(Spec):
-    """The threat that one agent faces. `eps` leaves out 0, and attacks are prepared for all of `prepared_eps`."""
+    """The threat that one agent faces. `eps` leaves out 0, and attacks are prepared for all of `prepared_eps`.
+
+    In a suite of faults `eps` is empty, since each of `faults` has levels of its own.
+    """
 
     scale: Scale = Scale(state=())
     scale_source: str = ""
     limits: tuple[float, float] | None = None
     floor: RewardFloor | None = None
     span: Span | None = None
+    published: Published | None = None
     eps: tuple[Positive, ...]
     prepared_eps: tuple[Positive, ...] = ()
     attacks: tuple[str, ...]
+    faults: dict[str, FaultRecord] = {}
+    sensors: NamedParts = {}  # those that the suite names
+    motors: NamedParts = {}
 
 
 class HugeEps(Spec):
@@ -85,6 +94,7 @@ class WitnessFile(Spec):
     seeds: tuple[int, ...]
     file: FileName
     sha256: str
+    fault: str | None = None
 
 
 class AgentRecord(ThreatSettings):
@@ -120,6 +130,7 @@ class AgentRecord(ThreatSettings):
     failed: dict[str, str] = {}
     convergence: tuple[Convergence, ...] = ()
     witnesses: tuple[WitnessFile, ...] = ()
+    random_return: float | None = None  # a random policy's mean, where `span` does not give it
     factory: str | None = None  # the package.module:name that made a user's own module
 
     @property
@@ -134,6 +145,18 @@ class AgentRecord(ThreatSettings):
     def played(self) -> list[str]:
         """The attacks that applied, and finished."""
         return [attack for attack in self.attacks if attack not in self.not_applicable | self.failed]
+
+    @property
+    def cells(self) -> list[tuple[str, float]]:
+        """Each attack or fault that was played, with each of its eps or levels."""
+        if self.faults:
+            return [(name, level) for name in self.played for level in self.faults[name].levels]
+        return [(attack, eps) for eps in self.eps for attack in self.played]
+
+    @property
+    def random_level(self) -> float | None:
+        """A random policy's mean return, from which the share of the clean return that is kept is measured."""
+        return self.span[0] if self.span else self.random_return
 
     def threat_identity(self, settings: RunSettings) -> ThreatIdentity:
         return ThreatIdentity.of(settings.norm, self.scale.state, self.limits, self.task.wrappers)

@@ -1,8 +1,9 @@
 """A suite: tasks with their scales and eps, attacks, and budgets."""
 
+from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -19,7 +20,7 @@ from robench.specs.base import (
     read_toml,
     validate,
 )
-from robench.specs.task import Scale, Task
+from robench.specs.task import NamedParts, Scale, Task
 from robench.storage import files
 
 MAX_EPISODES = 10_000
@@ -92,10 +93,20 @@ class RewardFloor(Spec):
     losses: Weight | None = None
 
 
+class Published(Spec):
+    """What a paper reports for an agent or a method: its clean return, and its worst case at `eps`."""
+
+    clean: float | None = None
+    worst: float | None = None
+    eps: Eps | None = None  # by default the task's
+    source: Annotated[str, Field(max_length=300)] = ""
+
+
 class SuiteTask(Spec):
     """A task as a suite lists it; `eps` is what the suite's multiples multiply.
 
-    The overall rank counts the first return of `span`, a random policy's, as 0, and the second as 1.
+    The overall rank counts the first return of `span`, a random policy's, as 0, and the second as 1. `published`
+    holds figures by the name of an agent, or else of a method.
     """
 
     env: str
@@ -104,6 +115,7 @@ class SuiteTask(Spec):
     scale: Scale
     floor: RewardFloor | None = None
     span: Span | None = None
+    published: Annotated[dict[str, Published], Field(max_length=MAX_TASKS)] = {}
 
     def covers(self, task: Task) -> bool:
         """Whether `task` is this one, whatever the agent's wrappers add to it."""
@@ -111,7 +123,10 @@ class SuiteTask(Spec):
 
 
 class Suite(Spec):
-    """`default_eps` serves tasks for which neither the suite nor the agent's card gives an eps."""
+    """`default_eps` serves tasks for which neither the suite nor the agent's card gives an eps.
+
+    `zoo` holds patterns of the zoo's agents that it plays by default.
+    """
 
     format_version: int = FORMAT_VERSION
     name: str
@@ -125,6 +140,9 @@ class Suite(Spec):
     default_eps: Positive = 0.1
     tasks: Annotated[tuple[SuiteTask, ...], Field(max_length=MAX_TASKS)] = ()
     budgets: Annotated[dict[str, Budget], Field(max_length=MAX_BUDGETS)]
+    zoo: Names = ()
+    sensors: NamedParts = {}
+    motors: NamedParts = {}
 
     @model_validator(mode="after")
     def _tasks_differ(self) -> "Suite":
@@ -137,6 +155,12 @@ class Suite(Spec):
         """The entry for `task`, if the suite lists it."""
         return next((entry for entry in self.tasks if entry.covers(task)), None)
 
+    def plays(self, agent: str) -> bool:
+        """Whether a zoo agent is one of its own. Without `zoo`, those are all that no built-in suite names."""
+        if self.zoo:
+            return any(fnmatchcase(agent, pattern) for pattern in self.zoo)
+        return not any(fnmatchcase(agent, pattern) for pattern in _claimed())
+
     def budget(self, name: str) -> Budget:
         """The budget called `name`. `search` joins the usual ones, and `full` includes `standard`."""
         if name not in self.budgets:
@@ -148,6 +172,9 @@ class Suite(Spec):
         if budget.search.steps and (name in SEARCHING_BUDGETS or "search" in budget.more_attacks):
             attacks.append("search")
         return budget.model_copy(update={"more_attacks": tuple(attacks), "includes": included})
+
+
+S = TypeVar("S", bound=Suite)
 
 
 def builtin_suites() -> dict[str, Path]:
@@ -163,6 +190,11 @@ def find_listed(task: Task) -> SuiteTask | None:
 @cache
 def _linf_suites() -> list[Suite]:
     return [load_suite(name) for name in builtin_suites() if name.endswith("-linf")]
+
+
+@cache
+def _claimed() -> list[str]:
+    return [pattern for name in builtin_suites() for pattern in read_suite(name)[0].get("zoo", ())]
 
 
 def read_suite(name: files.StrPath) -> tuple[dict[str, Any], Path]:
@@ -182,17 +214,24 @@ def load_suite(name: files.StrPath) -> Suite:
     content, path = read_suite(name)
     if content.get("kind") == "poison":
         raise InputError(f"{name}: a poison suite trains its own agents, and serves only `robench run`; choose another")
-    budgets = read_suite(DEFAULT_SUITE)[0]["budgets"]
+    if content.get("kind") == "faults":
+        raise InputError(f"{name}: holds faults, and this needs a suite of observation attacks; choose another")
+    return suite_from(Suite, content, path, {})
+
+
+def suite_from(model: type[S], content: dict[str, Any], path: Path, own_budgets: dict[str, Any]) -> S:
+    """The file's budgets are laid over `own_budgets`, and those over the default suite's."""
+    budgets = overlay(read_suite(DEFAULT_SUITE)[0]["budgets"], own_budgets)
     budgets["standard"]["more_attacks"] = []
     if isinstance(content.get("budgets"), dict):
         budgets = dict.fromkeys(content["budgets"], budgets["standard"]) | budgets
     if isinstance(tasks := content.get("tasks"), list):
         content["tasks"] = list(map(_completed, tasks))
-    return validate(Suite, overlay({"budgets": budgets}, content), path)
+    return validate(model, overlay({"budgets": budgets}, content), path)
 
 
 def _completed(task: Any) -> Any:
     if not isinstance(task, dict) or "scale" in task or task.get("args"):
         return task
     listed = find_listed(Task(env=str(task.get("env"))))
-    return listed.model_dump(include={"scale", "floor", "span"}) | task if listed else task
+    return listed.model_dump(include={"eps", "scale", "floor", "span"}) | task if listed else task

@@ -146,3 +146,18 @@ class Scale(Spec):
         if isinstance(content, Mapping) and isinstance(content.get("state"), Mapping):
             return {**content, "state": (), "keys": content["state"]}
         return content
+
+
+MAX_PARTS = 1000  # named sensors, and named motors
+Places = Annotated[tuple[Index, ...], Field(min_length=1, max_length=MAX_INPUTS)]
+Unit = Annotated[str, Field(min_length=1, max_length=60)]
+
+
+class NamedPart(Spec):
+    """A sensor or a motor: `places` of the bare task's flat observation, or of its action, which are in `unit`."""
+
+    places: Places
+    unit: Unit | None = None
+
+
+NamedParts = Annotated[dict[str, NamedPart], Field(max_length=MAX_PARTS)]

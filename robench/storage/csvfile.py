@@ -5,6 +5,7 @@ import io
 import math
 import re
 from collections.abc import Collection, Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,8 @@ def write(path: Path, columns: Sequence[str], rows: Iterable[Sequence[object]]) 
     """None becomes an empty cell, and text that a spreadsheet would run as a formula gets a leading apostrophe."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(columns)
-    writer.writerows([f"'{v}" if isinstance(v, str) and _FORMULA.match(v) else v for v in row] for row in rows)
+    for row in chain([columns], rows):
+        writer.writerow([f"'{v}" if isinstance(v, str) and _FORMULA.match(v) else v for v in row])
     files.write(path, text.getvalue())
 
 

@@ -13,13 +13,14 @@ import numpy as np
 from robench.errors import InputError
 from robench.specs.base import validate
 from robench.specs.manifest import MANIFEST, AgentRecord, Manifest
-from robench.storage import csvfile, files, replacing
+from robench.storage import csvfile, falls, files, replacing
 
 CLEAN, WORST, COMBINED = "none", "worst", "combined"
 BEST_PUBLISHED = "published"  # the row of the most harmful of PUBLISHED
 EPISODES, CERTIFICATES, LEADERBOARD = "episodes.csv", "certificates.csv", "leaderboard.csv"
 CERTIFIED_RETURNS, CURVES = "certified_returns.csv", "learning_curves.csv"
 EPISODE_COLUMNS = ("env", "agent", "train_seed", "attack", "eps", "seed", "return", "length", "truncated")
+FELL = "fell"  # the last column of EPISODES, which follows from the others
 PAST_BOUNDS = "no certificate: a search got past the bounds, so the module computes more than its layers show"
 PAST_RETURN = "no certificate: a real episode ended below the search's, so snapshots miss some state"
 INCLUDED = "standard/"  # as in standard/search: an attack as the standard budget plays it, within a larger budget
@@ -105,17 +106,37 @@ class Run:
     curves: Sequence[CurveRow] = ()
 
     @cached_property
-    def _cells(self) -> dict[tuple[str, str, str, float], dict[tuple[int | None, int], float]]:
-        cells: dict[tuple[str, str, str, float], dict[tuple[int | None, int], float]] = {}
+    def _cells(self) -> dict[tuple[str, str, str, float], dict[tuple[int | None, int], EpisodeRow]]:
+        cells: dict[tuple[str, str, str, float], dict[tuple[int | None, int], EpisodeRow]] = {}
         for row in self.episodes:
             trained = row.train_seed if self.manifest.protocol.poisons else None
-            cells.setdefault((row.env, row.agent, row.attack, row.eps), {})[trained, row.seed] = row.total_reward
+            cells.setdefault((row.env, row.agent, row.attack, row.eps), {})[trained, row.seed] = row
         return cells
+
+    @cached_property
+    def _best_clean(self) -> dict[tuple[str, str], EpisodeRow]:
+        clean = sorted((row for row in self.episodes if row.attack == CLEAN), key=lambda row: row.total_reward)
+        return {(row.env, row.agent): row for row in clean}
+
+    def fell(self, row: EpisodeRow) -> bool | None:
+        return falls.fell(row.env, row, self._best_clean.get((row.env, row.agent)))
+
+    def rows(self, entry: AgentRecord, attack: str, eps: float) -> list[EpisodeRow]:
+        """A cell's episodes. Those of COMBINED are each seed's worst case."""
+        if attack != COMBINED:
+            return list(self._cells.get((*entry.key, attack, eps), {}).values())
+        if entry.train_seeds:  # the worst case is one cell, whichever training run an episode is from
+            return self.rows(entry, *self._worst_cells(entry, eps, (), (), None)[0])
+        chosen = zip(self._worst_cells(entry, eps, (), (), None), self.manifest.protocol.seeds, strict=True)
+        return [self._cells[*entry.key, *cell][None, seed] for cell, seed in chosen]
 
     def by_training(self, entry: AgentRecord, attack: str, eps: float, seeds: Sequence[int] = ()) -> list[list[float]]:
         """For each training run a cell's returns, in the order of the seeds, with NaN for a missing episode."""
         cell, seeds = self._cells.get((*entry.key, attack, eps), {}), seeds or self.manifest.protocol.seeds
-        return [[cell.get((trained, seed), math.nan) for seed in seeds] for trained in entry.train_seeds or [None]]
+        return [
+            [cell[trained, seed].total_reward if (trained, seed) in cell else math.nan for seed in seeds]
+            for trained in entry.train_seeds or [None]
+        ]
 
     def returns(self, entry: AgentRecord, attack: str, eps: float, seeds: Sequence[int] = ()) -> list[float]:
         """A cell's independent samples: its episodes' returns, or in a poison suite its training runs' means."""
@@ -142,11 +163,17 @@ class Run:
         policy is random after the reset, that choice would see future draws, so the cell of the lowest mean counts.
         `per_seed` overrides which of the two rules applies, and `among` leaves out the other attacks.
         """
+        chosen = self._worst_cells(entry, eps, among, seeds, per_seed)
+        returns = {cell: self.returns(entry, *cell, seeds) for cell in set(chosen)}
+        return [returns[cell][index] for index, cell in enumerate(chosen)]
+
+    def _worst_cells(
+        self, entry: AgentRecord, eps: float, among: Iterable[str], seeds: Sequence[int], per_seed: bool | None
+    ) -> list[Cell]:
         attacks = list(among) or entry.played
         cells = [(CLEAN, 0.0), *((attack, size) for size in entry.eps if size <= eps for attack in attacks)]
         returns = {cell: self.returns(entry, *cell, seeds) for cell in cells}
-        chosen = worst_cells(returns, eps, bool(entry.deterministic if per_seed is None else per_seed))
-        return [returns[cell][index] for index, cell in enumerate(chosen)]
+        return worst_cells(returns, eps, bool(entry.deterministic if per_seed is None else per_seed))
 
     def returns_certified(self, entry: AgentRecord, eps: float) -> list[ReturnRow]:
         return [row for row in self.certified_returns if (row.env, row.agent, row.eps) == (*entry.key, eps)]
@@ -224,13 +251,12 @@ def _own_attacks(entry: AgentRecord) -> AgentRecord:
 
 
 def _cells_of(entry: AgentRecord) -> list[tuple[str, float]]:
-    attacks = [*entry.played, WORST] if entry.played else []
-    return [(CLEAN, 0.0), *((attack, eps) for eps in entry.eps for attack in attacks)]
+    return [(CLEAN, 0.0), *entry.cells, *((WORST, eps) for eps in entry.eps if entry.played)]
 
 
 def save(run: Run) -> None:
     """Write the records. The manifest goes last, so a folder that has one is complete."""
-    csvfile.write(run.folder / EPISODES, EPISODE_COLUMNS, run.episodes)
+    csvfile.write(run.folder / EPISODES, (*EPISODE_COLUMNS, FELL), [(*row, run.fell(row)) for row in run.episodes])
     csvfile.write(run.folder / CERTIFICATES, CertificateRow._fields, run.certificates)
     optional = (CERTIFIED_RETURNS, ReturnRow, run.certified_returns), (CURVES, CurveRow, run.curves)
     for name, kind, rows in optional:
@@ -249,12 +275,12 @@ def load_manifest(folder: Path) -> Manifest:
 def load(folder: Path, with_leaderboard: bool = True) -> Run:
     """The run in `folder`, with whatever rows it has; `Run.gaps` tells what is missing."""
     manifest = load_manifest(folder)
-    grids = {entry.key: (0.0, *entry.eps) for entry in manifest.agents}
+    grids = {entry.key: {0.0, *entry.eps, *(eps for _, eps in entry.cells)} for entry in manifest.agents}
 
     def rows(name: str, texts: Sequence[str], numbers: Sequence[str], *optional: str) -> list[dict[str, object]]:
         found = csvfile.read(folder / name, ["env", "agent", *texts], ["eps", *numbers], optional)
         for row in found:  # a spreadsheet keeps only the digits that it shows
-            nearest = min(grids.get((row["env"], row["agent"]), [0.0]), key=lambda eps: abs(eps - row["eps"]))
+            nearest = min(grids.get((row["env"], row["agent"]), {0.0}), key=lambda eps: abs(eps - row["eps"]))
             row["eps"] = nearest if math.isclose(nearest, row["eps"], rel_tol=1e-4) else row["eps"]
         return found
 

@@ -24,16 +24,30 @@ STATE_EVERY = 10  # steps between two stored states of the simulator
 MAX_BYTES = 4 << 30
 
 
+class FaultDetails(NamedTuple):
+    """What else is kept of an episode under faults. Each array has an entry for each step."""
+
+    level: float  # at which it was played. An adversary may use less than the row's
+    variant: int
+    chosen: NDArray[Any]  # the agent's actions, before the faults
+    moves: NDArray[np.float32]  # the adversary's
+    kicks: NDArray[np.float64]  # what was added to MuJoCo's velocities before the step; no columns if nothing was
+    observations: NDArray[np.float32]  # the true ones
+    rewards: NDArray[np.float64]
+
+
 class Witness(NamedTuple):
-    """One episode under attack, from `reset(seed=seed)` to its end.
+    """One episode under attack or under a fault, from `reset(seed=seed)` to its end.
 
     Attributes:
         shown: The raw observations that the agent was given, one for each step.
         actions: The actions, as they were sent to the task.
         total: The return.
         seed: The episode's seed.
-        eps: The attack's budget.
+        eps: The attack's budget, or the fault's level.
         states: The simulator's state before every tenth step, for checking on another CPU.
+        fault: For a fault: the agent's own actions as `chosen`, the `kicks` that were added to MuJoCo's velocities
+            before each step, and the `level` and `variant` that it was played at.
     """
 
     shown: NDArray[np.float32]
@@ -42,30 +56,58 @@ class Witness(NamedTuple):
     seed: int
     eps: float
     states: NDArray[np.float64]
+    fault: FaultDetails | None = None
+
+    @property
+    def track(self) -> Track:
+        """Its observations, actions and return, as attacks keep them."""
+        return Track.of(self.shown, self.actions, self.total)
 
 
 class DamagedWitnessError(InputError):
     """A witness file that is not as robench wrote it."""
 
 
-def pack(shape: Sequence[int], episodes: Mapping[int, tuple[Track, NDArray[Any]]]) -> bytes:
+def pack(
+    shape: Sequence[int],
+    episodes: Mapping[int, tuple[Track, NDArray[Any]]],
+    faults: Mapping[int, FaultDetails] | None = None,
+) -> bytes:
     """A file's content, from each seed's track and simulator states."""
     arrays: dict[str, Any] = {"format_version": np.array(1), "observation_shape": np.array(shape, int)}
     for seed, (track, states) in episodes.items():
         arrays |= tracks.to_arrays(track, str(seed)) | {f"{seed}.states": states}
+    for seed, details in (faults or {}).items():
+        arrays |= {f"{seed}.{name}": np.asarray(value) for name, value in details._asdict().items()}
     np.savez_compressed(stream := io.BytesIO(), **arrays)
     return stream.getvalue()
+
+
+def unpack(content: bytes, eps: float, seed: int, source: object) -> Witness:
+    try:
+        with np.load(io.BytesIO(content)) as arrays:
+            version, track = int(arrays["format_version"]), tracks.from_arrays(arrays, str(seed))
+            shown, states = track.shown(arrays["observation_shape"].tolist()), arrays[f"{seed}.states"]
+            fault = None
+            if f"{seed}.level" in arrays:
+                level, variant, *steps = (arrays[f"{seed}.{name}"] for name in FaultDetails._fields)
+                fault = FaultDetails(float(level), int(variant), *steps)
+    except Exception as error:  # NumPy, zipfile and zlib each have their own
+        raise DamagedWitnessError(f"{source}: is no witness file ({error}); make the run again") from None
+    formats.upgraded({"format_version": version}, (), source)
+    return Witness(shown, track.actions, track.total, seed, eps, states, fault)
 
 
 def sha256_of(path: Path) -> str:
     return hashlib.sha256(files.read_bytes(path, MAX_BYTES)).hexdigest()
 
 
-def read(run: Path, record: AgentRecord, eps: float, seed: int) -> Witness:
-    entry = next((entry for entry in record.witnesses if entry.eps == eps and seed in entry.seeds), None)
+def read(run: Path, record: AgentRecord, eps: float, seed: int, fault: str | None = None) -> Witness:
+    entries = (entry for entry in record.witnesses if (entry.fault, entry.eps) == (fault, eps) and seed in entry.seeds)
+    entry = next(entries, None)
     if entry is None or not (run / WITNESSES / entry.file).is_file():
         raise InputError(f"{run}: holds no witness of {record.label} at eps {eps:g}, seed {seed}; {why_absent(record)}")
-    return _unpack(run / WITNESSES / entry.file, entry, seed)
+    return _checked(run / WITNESSES / entry.file, entry, seed)
 
 
 def why_absent(record: AgentRecord) -> str:
@@ -74,18 +116,11 @@ def why_absent(record: AgentRecord) -> str:
     return "it is from an earlier robench, or failed, or its task does not repeat from a seed; make the run again"
 
 
-def _unpack(path: Path, entry: WitnessFile, seed: int) -> Witness:
+def _checked(path: Path, entry: WitnessFile, seed: int) -> Witness:
     content = files.read_bytes(path, MAX_BYTES)
     if hashlib.sha256(content).hexdigest() != entry.sha256:
         raise DamagedWitnessError(f"{path}: was changed, since its hash is not the one in run.json; make the run again")
-    try:
-        with np.load(io.BytesIO(content)) as arrays:
-            version, track = int(arrays["format_version"]), tracks.from_arrays(arrays, str(seed))
-            shown, states = track.shown(arrays["observation_shape"].tolist()), arrays[f"{seed}.states"]
-    except Exception as error:  # NumPy, zipfile and zlib each have their own
-        raise DamagedWitnessError(f"{path}: is no witness file ({error}); make the run again") from None
-    formats.upgraded({"format_version": version}, (), path)
-    return Witness(shown, track.actions, track.total, seed, entry.eps, states)
+    return unpack(content, entry.eps, seed, path)
 
 
 def open_folder(run: Path) -> Path:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
+from robench.envs import EnvFactory
 from robench.envs.stepper import Array, Stepper
 from robench.policies import State
 from robench.specs.threat import ThreatIdentity
@@ -30,8 +31,9 @@ class Disturbance:
 
     row_by_row = False  # whether the policy must be run on each row alone, so that no last bit depends on the batch
 
-    def configure(self, stepper: Stepper, row: int, episode: Episode) -> None:
-        """Change an episode's dynamics, before its reset."""
+    def configure(self, make_env: EnvFactory) -> EnvFactory:
+        """The task in which the episodes are played, whose dynamics may differ."""
+        return make_env
 
     def observe(self, situation: Situation) -> Tensor:
         """The observations that the agent is shown."""

@@ -18,7 +18,8 @@ class Lead(IntEnum):
     OWN_WORST = 2  # the push of its seed's worst episode, at this time
     EXACT = 3  # no push: it repeats its seed's worst episode bit for bit
     RANDOM_POINT = 4  # no push: it holds a random perturbation, which needs no gradient
-    DIRECTOR = 5
+    REST = 5  # no push, so that a budget of moves is saved for later
+    DIRECTOR = 6
 
 
 @dataclass

@@ -1,17 +1,22 @@
-"""What all the sweeps of one search share: the simulator, the units, and each seed's worst episode so far."""
+"""What all the sweeps of one search share: the simulator, the units, and each seed's worst episode so far.
+
+It also turns a branch's direction into a step. A subclass does that for faults.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from robench.attacks.base import Target
 from robench.attacks.gradient.pushing import Pusher
+from robench.attacks.search.branches import Branches, Lead
 from robench.attacks.search.guidance import Guidance
 from robench.attacks.search.landmarks import Landmarks
 from robench.attacks.search.paths import Path
-from robench.envs.stepper import Array, Stepper
+from robench.envs.stepper import Array, Stepper, Transition
 from robench.envs.wrappers import Meter
 from robench.policies import ContinuousPolicy, DiscretePolicy
 from robench.rollout.episodes import Step
@@ -34,6 +39,9 @@ class Context:
     rng: np.random.Generator
     clean_observations: Array
 
+    rationed = False  # whether a push now may leave none for later
+    fits_guidance = True  # whether a director and a value function may be learned, where none is given
+
     def __post_init__(self) -> None:
         states = self.clean_observations[:: 1 + len(self.clean_observations) // CLEAN_LANDMARKS]
         unit = np.maximum(self.clean_observations.std(0), self.target.threat.scale.numpy() / 2).ravel()
@@ -44,7 +52,51 @@ class Context:
         self.reach = self.push.reach(self.target.threat.around(torch.from_numpy(states.copy()), self.eps), self.rng)
 
     @property
-    def pushes_to_corners(self) -> bool:
+    def direction_size(self) -> int:
+        return self.target.policy.actions
+
+    def start(self, seeds: Sequence[int], boost: float) -> Transition:
+        """Reset a row for each of these places in the list of seeds."""
+        return self.stepper.reset(np.arange(len(seeds)), [self.seeds[seed] for seed in seeds])
+
+    def fork(self, sources: Array, copies: Array) -> None:
+        self.stepper.fork(sources, copies)
+
+    def savings(self, rows: Array) -> Array:
+        """Where pushes are rationed, how many each row has left."""
+        raise NotImplementedError
+
+    def advance(
+        self, branches: Branches, directions: Array, time: int, boost: float, full_pushes: bool
+    ) -> tuple[Array, Array, Transition]:
+        """Take one step in every branch, and update its memory. Returns what was shown, the actions, and the step."""
+        self.push.hold(branches.memory)
+        shown = self._perturbed(branches, directions, boost, full_pushes)
+        actions = self.push.actions(shown, branches.masks)
+        for index in np.flatnonzero(branches.leads == Lead.EXACT).tolist():
+            if time < len((path := self.worst[branches.seeds[index]]).rewards):
+                shown.numpy()[index], actions[index] = path.shown[time], path.actions[time]
+        if branches.memory is not None:
+            _, branches.memory = self.target.policy.step(shown, branches.memory)
+        return shown.numpy(), actions, self.stepper.step(branches.rows, actions)
+
+    def _perturbed(self, branches: Branches, directions: Array, boost: float, full_pushes: bool) -> Tensor:
+        if full_pushes and self._pushes_to_corners:  # the same points as below, without torch's cost for each call
+            gradient = self.push.gradient(branches.observations, directions, boost * self.reach)
+            radius = np.float32(boost * self.eps) * self.target.threat.scale.numpy()
+            return torch.from_numpy(branches.observations + np.sign(gradient, dtype=np.float32) * radius)
+        true = torch.from_numpy(branches.observations)
+        box = self.target.threat.around(true, boost * self.eps)
+        shown = self.push(box, directions, branches.masks, boost * self.reach)
+        if (holding := torch.from_numpy(branches.leads == Lead.RANDOM_POINT)).any():
+            shown[holding] = box.sample(torch.from_numpy(branches.points))[holding]
+        if (partial := torch.from_numpy(branches.strengths < 1)).any():
+            strengths = torch.from_numpy(branches.strengths).view(-1, *[1] * (true.dim() - 1))
+            shown[partial] = box.project(torch.lerp(true, shown, strengths))[partial]
+        return shown
+
+    @property
+    def _pushes_to_corners(self) -> bool:
         """Whether a push is just the radius times the gradient's sign."""
         target = self.target
         plain_box = target.threat.norm == "linf" and target.threat.limits is None

@@ -4,6 +4,8 @@ import numpy as np
 
 from robench.envs.stepper import Array
 
+WINDOW = 12  # a state of an episode counts only within this many steps of its own time, and a tenth of that time
+
 
 class Landmarks:
     """Distances are Euclidean, in the `unit` of each observation coordinate."""
@@ -21,3 +23,10 @@ class Landmarks:
         points = self._scaled(observations)
         squares = np.square(points).sum(1)[:, None] - 2 * points @ self._points[among].T + self._squares[among]
         return np.asarray(np.sqrt(np.maximum(squares, 0)))
+
+    def nearest(self, observations: Array, time: int) -> tuple[Array, Array]:
+        """Where the landmarks are one episode's states: the index of the nearest around `time`, and its distance."""
+        middle, reach = min(time, len(self._points) - 1), WINDOW + time // 10
+        window = slice(max(0, middle - reach), middle + reach + 1)
+        distances = self.distances(observations, window)
+        return window.start + distances.argmin(1), distances.min(1)

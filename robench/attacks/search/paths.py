@@ -11,7 +11,7 @@ class Path(NamedTuple):
     """Steps of one episode in order, or one step of many branches."""
 
     observations: Array  # the true ones, before each step
-    shown: Array
+    shown: Array  # in a search for faults, the adversary's moves
     actions: Array
     directions: Array  # in which each action was pushed
     rewards: Array

@@ -112,7 +112,7 @@ def _descend(ledger: Ledger, seeds: Sequence[int]) -> None:
     """One beam for each of the seeds, down a value function."""
     context = ledger.context
     steps = min(ledger.left_with_overtime, DESCENDING * ledger.steps * len(seeds) / len(context.seeds))
-    if context.guidance.value is None and FITTING * steps >= LEAST_FITTING_STEPS:
+    if context.fits_guidance and context.guidance.value is None and FITTING * steps >= LEAST_FITTING_STEPS:
         fitting = int(FITTING * steps)
         context.guidance = guidance.fitted(
             context.guidance, context.target, context.eps, fitting, context.meter, context.rng

@@ -10,8 +10,6 @@ from enum import Enum, auto
 from itertools import cycle, islice
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from robench.attacks.search import selection
 from robench.attacks.search.branches import Branches, Lead
@@ -27,7 +25,7 @@ from robench.rollout import mask_of
 DEVIATIONS = (0.0, 0.5, 1.0, 2.0)  # lengths, beside a lead of length one
 SLACK_STEPS = 5  # a branch goes on until it is this many typical rewards past any hope of ending lower
 NARROWEST = 4  # a tapering sweep's last width
-GUIDE_WINDOW = 12  # a guiding state counts only within this many steps of its own time, and a tenth of that time
+RESTING = 0.5  # where moves are rationed, the odds that a new branch makes none
 
 
 class Keep(Enum):
@@ -77,10 +75,6 @@ class Sweep:
         # A sweep that refines a seed's worst episode gives up on no branch before that episode's end.
         self._patient_until = np.array([len(path.rewards) if Keep.EXACT in self.style.keep else 0 for path in worst])
         self._worst_pushes = [unit_length(path.directions) for path in worst]
-        self._radius = np.float32(self.boost * context.eps) * context.target.threat.scale.numpy()
-        self._corners_only = context.pushes_to_corners and not (
-            self.style.partial_pushes or Lead.RANDOM_POINT in self.style.leads
-        )
         if self.guide is not None:
             self._guiding_states = Landmarks(self.guide.observations, context.unit)
             self._guiding_pushes = unit_length(self.guide.directions)
@@ -97,7 +91,7 @@ class Sweep:
 
     def _roots(self) -> Branches:
         context, policy, count = self.context, self.context.target.policy, len(self.seeds)
-        start = context.stepper.reset(np.arange(count), [context.seeds[seed] for seed in self.seeds])
+        start = context.start(self.seeds, self.boost)
         observations = start.observations.astype(np.float32)
         roots = Branches(
             rows=np.arange(count),
@@ -106,7 +100,7 @@ class Sweep:
             totals=np.zeros(count),
             observations=observations,
             leads=np.full(count, Lead.EXACT),
-            deviations=np.zeros((count, policy.actions), np.float32),
+            deviations=np.zeros((count, context.direction_size), np.float32),
             strengths=np.ones(count, np.float32),
             points=np.zeros_like(observations),
             masks=mask_of(policy, start.infos),
@@ -123,10 +117,14 @@ class Sweep:
         narrowest = min(self.width, NARROWEST)
         return narrowest + round(4 * (self.width - narrowest) * to_come**3)  # 4x³ averages 1
 
+    def _hopeful(self, branches: Branches, time: int) -> Array:
+        """Whether each branch may yet end below its seed's worst episode."""
+        low_enough = branches.totals + self._least_to_come <= self._bars[branches.seeds]
+        return np.asarray(low_enough | (time < self._patient_until[branches.seeds]))
+
     def _next_generation(self, branches: Branches, time: int) -> Branches:
         """The survivors of each seed keep their directions. Copies of them fill its other places."""
-        hopeful = branches.totals + self._least_to_come <= self._bars[branches.seeds]
-        hopeful |= time < self._patient_until[branches.seeds]
+        hopeful = self._hopeful(branches, time)
         scores = {reason: self._scores(reason, branches, time) for reason in self.style.keep}
         survivors, parents, width = [], list[int](), self._width_at(time)
         for seed in self.seeds:
@@ -137,7 +135,7 @@ class Sweep:
         is_free = np.ones(len(self.seeds) * self._width_at(0), bool)
         is_free[branches.rows[survivors]] = False
         free = np.flatnonzero(is_free)[: len(parents)]
-        self.context.stepper.fork(branches.rows[parents], free)
+        self.context.fork(branches.rows[parents], free)
         generation = branches[np.array(survivors + parents, int)]
         generation.rows[len(survivors) :] = free
         self._draw_directions(generation, first=len(survivors))
@@ -149,7 +147,7 @@ class Sweep:
         if reason is Keep.LOW_VALUE and context.guidance.value is not None:
             return np.asarray(branches.totals + context.guidance.value(branches.observations)[:, 0])
         if reason is Keep.NEAR_GUIDE and self.guide is not None:
-            return self._nearest_guiding_state(branches.observations, time)[1]
+            return self._guiding_states.nearest(branches.observations, time)[1]
         if reason is Keep.FAR_APART:
             return np.asarray(-context.clean.distances(branches.observations).min(1))
         return branches.totals
@@ -158,6 +156,8 @@ class Sweep:
         count, states = max(1, round(self.style.surviving * width)), branches.flat_observations()
         exact = np.flatnonzero(branches.leads[own] == Lead.EXACT) if Keep.EXACT in scores else np.zeros(0, int)
         whole_states = states[own] if branches.memory is None else np.hstack([states[own], branches.memory[own]])
+        if self.context.rationed:
+            whole_states = np.column_stack([whole_states, self.context.savings(branches.rows[own])])
         distinct = selection.distinct(whole_states, branches.totals[own])
         own = (
             own[np.concatenate([exact, np.sort(distinct[~np.isin(distinct, exact)])])] if len(exact) else own[distinct]
@@ -172,6 +172,8 @@ class Sweep:
                 rankings.append(range(len(exact)))
             else:
                 rankings.append(score[own].argsort(kind="stable").tolist())
+        if self.context.rationed:  # the branch that has saved most goes on too, so that later moves are tried
+            rankings.insert(1, [int(self.context.savings(branches.rows[own]).argmax())])
         chosen: list[int] = own[selection.take_turns(rankings, count)].tolist()
         return chosen
 
@@ -183,8 +185,10 @@ class Sweep:
                 odds |= {lead + index: weight for index in range(len(self.context.guidance.directors))}
             elif lead is not Lead.GUIDE or self.guide is not None:
                 odds[lead] = weight
+        if self.context.rationed:
+            odds[Lead.REST] = RESTING * sum(odds.values())
         leads = rng.choice(list(odds), count, p=np.array(list(odds.values())) / sum(odds.values()))
-        lengths = np.where(leads == Lead.NOTHING, 1, rng.choice(DEVIATIONS, count))
+        lengths = np.where(leads == Lead.NOTHING, 1, rng.choice(DEVIATIONS, count)) * (leads != Lead.REST)
         branches.leads[first:] = leads
         branches.deviations[first:] = lengths[:, None] * unit_length(
             rng.standard_normal(branches.deviations[first:].shape)
@@ -193,18 +197,10 @@ class Sweep:
         if Lead.RANDOM_POINT in odds:
             branches.points[first:] = rng.uniform(-2, 2, branches.points[first:].shape).clip(-1, 1)
 
-    def _nearest_guiding_state(self, observations: Array, time: int) -> tuple[Array, Array]:
-        """Its index, and the distance to it."""
-        assert self.guide is not None
-        middle, reach = min(time, len(self.guide.rewards) - 1), GUIDE_WINDOW + time // 10
-        window = slice(max(0, middle - reach), middle + reach + 1)
-        distances = self._guiding_states.distances(observations, window)
-        return window.start + distances.argmin(1), distances.min(1)
-
     def _directions(self, branches: Branches, time: int) -> Array:
         directions, leads = branches.deviations.copy(), branches.leads
         if (led := leads == Lead.GUIDE).any():
-            directions[led] += self._guiding_pushes[self._nearest_guiding_state(branches.observations[led], time)[0]]
+            directions[led] += self._guiding_pushes[self._guiding_states.nearest(branches.observations[led], time)[0]]
         if (led := (leads == Lead.OWN_WORST) | (leads == Lead.EXACT)).any():
             pushes = np.array([own[min(time, len(own) - 1)] for own in self._worst_pushes])
             directions[led] += pushes[branches.seeds[led]]
@@ -214,34 +210,13 @@ class Sweep:
                 directions[led] += unit_length(director(branches.observations[led]))
         return directions
 
-    def _perturbed(self, branches: Branches, directions: Array) -> Tensor:
-        context, true = self.context, torch.from_numpy(branches.observations)
-        if self._corners_only:  # the same points as below, without torch's cost for each call
-            gradient = context.push.gradient(branches.observations, directions, self.boost * context.reach)
-            return torch.from_numpy(branches.observations + np.sign(gradient, dtype=np.float32) * self._radius)
-        box = context.target.threat.around(true, self.boost * context.eps)
-        shown = context.push(box, directions, branches.masks, self.boost * context.reach)
-        if (holding := torch.from_numpy(branches.leads == Lead.RANDOM_POINT)).any():
-            shown[holding] = box.sample(torch.from_numpy(branches.points))[holding]
-        if (partial := torch.from_numpy(branches.strengths < 1)).any():
-            strengths = torch.from_numpy(branches.strengths).view(-1, *[1] * (true.dim() - 1))
-            shown[partial] = box.project(torch.lerp(true, shown, strengths))[partial]
-        return shown
-
     def _step(self, branches: Branches, tree: Tree, time: int) -> Array:
         """Advance every branch in place, and tell which have ended."""
         context, policy = self.context, self.context.target.policy
-        context.push.hold(branches.memory)
         directions = self._directions(branches, time)
-        shown = self._perturbed(branches, directions)
-        actions = context.push.actions(shown, branches.masks)
-        for index in np.flatnonzero(branches.leads == Lead.EXACT).tolist():
-            if time < len((path := context.worst[branches.seeds[index]]).rewards):
-                shown.numpy()[index], actions[index] = path.shown[time], path.actions[time]
-        if branches.memory is not None:
-            _, branches.memory = policy.step(shown, branches.memory)
-        step = context.stepper.step(branches.rows, actions)
-        tree.add(Path(branches.observations, shown.numpy(), actions, directions, step.rewards), branches.nodes)
+        full_pushes = not (self.style.partial_pushes or Lead.RANDOM_POINT in self.style.leads)
+        shown, actions, step = context.advance(branches, directions, time, self.boost, full_pushes)
+        tree.add(Path(branches.observations, shown, actions, directions, step.rewards), branches.nodes)
         branches.nodes, branches.totals = np.arange(len(branches)), branches.totals + step.rewards
         branches.observations, ended = step.observations.astype(np.float32), step.ended
         if isinstance(policy, DiscretePolicy):

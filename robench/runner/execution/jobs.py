@@ -102,3 +102,19 @@ Chain = Generator[Sequence[Job], list[Any], T]
 @cache
 def _adapter(kind: type) -> TypeAdapter[Any]:
     return TypeAdapter(kind)
+
+
+def together(chains: Sequence[Chain[T]]) -> Chain[list[T]]:
+    """One chain of several, whose jobs then run side by side."""
+    results: dict[int, T] = {}
+    answers: dict[int, Any] = dict.fromkeys(range(len(chains)))
+    while answers:
+        wanted = {}
+        for index, answer in answers.items():
+            try:
+                wanted[index] = chains[index].send(answer)
+            except StopIteration as end:
+                results[index] = end.value
+        given = iter((yield [job for jobs in wanted.values() for job in jobs]))
+        answers = {index: [next(given) for _ in jobs] for index, jobs in wanted.items()}
+    return [results[index] for index in range(len(chains))]

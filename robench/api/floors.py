@@ -1,0 +1,92 @@
+"""Playing what the gate's floors need, with or without a baseline."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from robench import runner, zoo
+from robench.api import setup
+from robench.api.probing import Probing, attack_probe
+from robench.errors import InputError
+from robench.gate import Tolerances, Verdict, floors
+from robench.gate.verdict import Finding
+from robench.nn import compute
+from robench.reporting import captions
+from robench.reporting.folder import claim, publish
+from robench.runner import Plan, Workspace, tolerating
+from robench.runner.execution.schedule import complete
+from robench.runner.execution.workers import Resources
+from robench.runner.fault_settings import with_faults
+from robench.runner.measuring import workers_for
+from robench.runner.probes import FaultProbe, Probe
+from robench.specs.faults import FAULT_SUITE, load_fault_suite
+from robench.specs.suite import DEFAULT_SUITE, Suite, load_suite
+from robench.storage.files import StrPath
+from robench.storage.records import INCLUDED, SEARCH
+
+
+@compute.one_thread()
+def without_baseline(
+    open_agents: Callable[[Suite], list[zoo.Agent]],
+    suite: StrPath | None,
+    budget: str,
+    limits: Tolerances,
+    out: Path,
+    jobs: int | None,
+) -> Verdict:
+    on_returns = limits.min_clean is not None or limits.min_worst is not None
+    loaded = setup.open_suite(suite or (DEFAULT_SUITE if on_returns else FAULT_SUITE))
+    settings = partial(setup.protocol_of, budget=budget, episodes=None, seed=0, stochastic=False)
+    probing, agents = Probing(loaded, out, Resources(jobs), settings), open_agents(loaded)
+    probes = probing.probes(agents, list(limits.min_tolerance)) if limits.min_tolerance else []
+    require_levels(probes, limits)
+    findings = []
+    if on_returns:
+        wanted = list(limits.min_worst) if isinstance(limits.min_worst, dict) else []
+        eps = [0.0] if limits.min_worst is None else wanted
+        claim(out)
+        workspace = Workspace(settings(loaded), out, Resources(jobs))
+        run, errors = runner.measure(setup.plans_of(agents, loaded, workspace, eps, ()))
+        setup.raise_failures(errors, publish(run))
+        findings = [each for record in run.manifest.agents for each in floors.of_returns(run, record, limits)]
+    return Verdict([*findings, *tolerances(probes, limits)])
+
+
+def probes_as_the_baseline(plan: Plan, limits: Tolerances) -> list[Probe]:
+    """A fault or an attack that the baseline lacks is played on its scale, and with its budget and seeds."""
+    settings = plan.workspace.settings
+    alone = settings.model_copy(update={"budget": settings.attack_budget.model_copy(update={"includes": None})})
+    plan = replace(plan, borrowed={}, workspace=replace(plan.workspace, settings=alone))
+    probes = [_probe(plan, name) for name in limits.min_tolerance]
+    require_levels(probes, limits)
+    return probes
+
+
+def _probe(plan: Plan, name: str) -> Probe:
+    if name in plan.threat.faults:
+        return FaultProbe(plan, name)
+    threat = plan.threat.model_copy(update={"eps": plan.threat.prepared_eps or plan.threat.eps, "faults": {}})
+    if not threat.eps:
+        raise InputError(f"the baseline has no eps to play {name} by; check that floor without a baseline")
+    if setup.is_fault(name):
+        suite, unit = load_fault_suite(FAULT_SUITE), captions.unit(plan.workspace.settings)
+        return FaultProbe(replace(plan, threat=with_faults(plan.agent, threat, suite, [name], (), {}, unit)), name)
+    own = {each: kind for each, kind in plan.attacks.items() if not each.startswith(INCLUDED)}
+    usual = {each: setup.attack_of(each) for each in (*load_suite(DEFAULT_SUITE).attacks, SEARCH)}
+    return attack_probe(replace(plan, threat=threat, attacks=own or usual), name)
+
+
+def require_levels(probes: Sequence[Probe], limits: Tolerances) -> None:
+    for probe in probes:
+        if why := probe.fault.why_refused(level := limits.min_tolerance[probe.name]):
+            raise InputError(f"--min-tolerance {probe.name}={level:g}: {why}; give another level")
+
+
+def tolerances(probes: Sequence[Probe], limits: Tolerances) -> list[Finding]:
+    if not probes:
+        return []
+    goal, wanted = tolerating.Goal(limits.keep, limits.max_episodes), limits.min_tolerance
+    chains = [tolerating.try_level(probe, wanted[probe.name], goal) for probe in probes]
+    found = complete(chains, workers_for([probe.plan for probe in probes]), "trying tolerances")
+    return [floors.of_tolerance(each, wanted[each.attack]) for each in found]

@@ -1,0 +1,60 @@
+"""`robench tolerance`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import robench
+from robench.cli.options import (
+    Agents,
+    Budget,
+    Cluster,
+    Config,
+    Device,
+    EnvArgs,
+    Envs,
+    Jobs,
+    Seed,
+    Statistics,
+    Stochastic,
+    Suite,
+    Timeout,
+    Units,
+    described_by,
+)
+from robench.progress import say
+from robench.specs.faults import FAULT_SUITE
+from robench.specs.suite import DEFAULT_TIMEOUT
+from robench.storage.tolerances import DEFAULT_KEEP, PAGE, TABLE
+
+
+def tolerance(
+    agent: Agents = None,
+    env: Envs = None,
+    suite: Suite = FAULT_SUITE,
+    attack: Annotated[list[str] | None, Option(metavar="NAME", help="A fault or an attack. Repeatable.")] = None,
+    keep: Annotated[float, Option(metavar="SHARE", help="The share of the clean return to keep.")] = DEFAULT_KEEP,
+    episodes: Annotated[int | None, Option(metavar="N", help="The episodes that each level starts with.")] = None,
+    max_episodes: Annotated[int | None, Option(metavar="N", help="The most at a level that is undecided.")] = None,
+    seed: Seed = 0,
+    budget: Budget = "standard",
+    units: Units = "task",
+    stochastic: Stochastic = False,
+    env_arg: EnvArgs = None,
+    config: Config = None,
+    vecnormalize: Statistics = None,
+    jobs: Jobs = None,
+    cluster: Cluster = None,
+    device: Device = "cpu",
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    out: Annotated[Path, Option(metavar="DIR", help="It may be a run's folder.")] = Path("results/tolerance"),
+) -> None:
+    """Find how much of each fault or attack an agent tolerates. Run it again to resume."""
+    found = robench.tolerance(
+        agent, env=env, suite=suite, attack=attack, keep=keep, episodes=episodes, max_episodes=max_episodes, seed=seed,
+        budget=budget, units=units, stochastic=stochastic, jobs=jobs, cluster=cluster, device=device, timeout=timeout,
+        out=out, **described_by(env_arg, config, vecnormalize),
+    )  # fmt: skip
+    print(found)
+    say(f"\nwrote {out / TABLE} and {out / PAGE}")

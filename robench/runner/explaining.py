@@ -1,0 +1,152 @@
+"""Why an agent fails: which of its sensors or motors matter, and until when it could still recover."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+
+from robench.envs import TaskFactory
+from robench.envs.anatomy import Part
+from robench.rollout import MAX_EPISODE_STEPS, Outcome
+from robench.rollout.interrupted import Course, course_of, stopped_at
+from robench.rollout.recording import LARGE_OBSERVATIONS
+from robench.runner import installing, named_parts
+from robench.runner.execution.jobs import Chain, together
+from robench.runner.probes import AttackProbe, FaultProbe, Probe, clean_returns
+from robench.storage import falls
+from robench.storage.explanations import GroupLoss, WorstEpisode
+from robench.storage.tolerances import DEFAULT_KEEP
+from robench.storage.witnesses import Witness
+from robench.threats.faults import Chosen, Faults
+from robench.threats.faults.base import Builtin
+
+STOPS_AT_ONCE = 12
+LEAST_OUTLASTING, OUTLASTING = 20, 0.2  # steps, or else this share of the clean episode, past the fall
+
+
+class Groups(NamedTuple):
+    kind: str  # "sensors" or "motors"
+    parts: list[Part]  # none for a fault that acts on neither
+    limited: Callable[[Sequence[int]], Probe]
+
+
+class Losses(NamedTuple):
+    groups: list[GroupLoss]
+    of_all: float
+
+
+def groups_of(probe: AttackProbe | FaultProbe) -> Groups:
+    """Only those that the attack or fault can affect."""
+    agent, threat = probe.plan.agent, probe.plan.threat
+    sensors = named_parts.sensors(agent, threat.sensors)
+    if isinstance(probe, AttackProbe):
+        return Groups(
+            "sensors", _touched(sensors, np.broadcast_to(threat.scale.state, probe.plan.inputs)), probe.limited
+        )
+    installed = _faults(probe).installed
+    for kind, parts in (("sensors", sensors), ("motors", named_parts.motors(agent, threat.motors))):
+        affected = [issubclass(part.kind, Builtin) and part.kind.affects == kind for part in installed]
+        if any(affected):
+            masks = [getattr(part.robot, kind).ravel() for part, own in zip(installed, affected, strict=True) if own]
+            return Groups(kind, _touched(parts, np.any(masks, axis=0)), partial(probe.limited, kind, affected))
+    return Groups("sensors", [], lambda _: probe)
+
+
+def _faults(probe: FaultProbe) -> Faults:
+    return installing.install(probe.plan.agent, probe.plan.threat, probe.fault, probe.plan.own_faults)
+
+
+def _touched(parts: Sequence[Part], weights: np.ndarray) -> list[Part]:
+    return named_parts.grouped([part for part in parts if weights[list(part.places)].any()])
+
+
+def losses(probe: Probe, groups: Groups, level: float, seeds: range, known: Sequence[float]) -> Chain[Losses]:
+    """`known` holds the run's own returns for these seeds, with everything attacked.
+
+    An adversary that may attack more can do all that it could with less, so those episodes count for it too.
+    """
+    parts = groups.parts if groups.parts[1:] else []
+    everything = set(named_parts.places(parts))
+    only = [groups.limited(part.places) for part in parts]
+    protected = [groups.limited(sorted(everything - set(part.places))) for part in parts]
+    chains = [clean_returns(probe.plan, seeds), *(each.play(level, seeds) for each in (*only, *protected))]
+    clean, *played = yield from together(chains)
+    alone, others, whole = played[: len(parts)], played[len(parts) :], known
+    if probe.fault.searched:
+        per_seed = probe.plan.deterministic and len(probe.fault.parts) <= 1
+
+        def lowest(cells: Sequence[Sequence[float]]) -> list[float]:
+            return list(np.min(cells, axis=0) if per_seed else min(cells, key=math.fsum))
+
+        others = [lowest([own, *alone[:index], *alone[index + 1 :]]) for index, own in enumerate(others)]
+        whole = lowest([known, *alone, *others])
+    found = [
+        GroupLoss(group=part.name, only=fmean(clean) - fmean(one), protected=fmean(clean) - fmean(rest))
+        for part, one, rest in zip(parts, alone, others, strict=True)
+    ]
+    return Losses(sorted(found, key=lambda loss: loss.protected - loss.only), fmean(clean) - fmean(whole))
+
+
+class Story(NamedTuple):
+    clean: Course
+    worst: Course
+    episode: WorstEpisode
+
+
+def story_of(probe: Probe, witness: Witness, random_level: float) -> Story | None:
+    """None if the witness does not repeat on this machine."""
+    target, make_env, stoppable = probe.plan.target, probe.plan.agent.make_env, True
+    clean = course_of(target.policy, make_env, witness, 0, target.stochastic)
+    if isinstance(probe, FaultProbe) and witness.fault:
+        faults = _faults(probe).at(witness.fault.level, witness.fault.variant)
+        make_env = faults.configure(make_env)
+        stoppable = any(isinstance(f, Chosen) or getattr(f, "affects", "") != "body" for f in faults.stack(0).faults)
+    worst = course_of(target.policy, make_env, witness, len(witness.actions), target.stochastic)
+    if not math.isclose(worst.total_reward, witness.total, rel_tol=1e-6, abs_tol=1e-6):
+        return None
+    fell = bool(falls.fell(make_env.task.env, worst, clean)) and worst.length < clean.length
+    enough = random_level + DEFAULT_KEEP * (clean.total_reward - random_level)
+    last, why = None, ""
+    if not stoppable:
+        why = "a change of the dynamics does not stop"
+    elif probe.plan.inputs > LARGE_OBSERVATIONS:
+        why = f"it is not worked out for more than {LARGE_OBSERVATIONS} inputs"
+    elif not fell and worst.total_reward >= enough:
+        why = f"it keeps {DEFAULT_KEEP:.0%} of its return even so"
+    else:
+        horizon = min(clean.length, worst.length + max(LEAST_OUTLASTING, round(OUTLASTING * clean.length)))
+
+        def recovers(outcome: Outcome) -> bool:
+            return outcome.length >= horizon if fell else outcome.total_reward >= enough
+
+        last = _last_recovery(probe, make_env, witness, recovers, horizon if fell else MAX_EPISODE_STEPS)
+        why = "it recovers from no step" if last is None else ""
+    episode = WorstEpisode(
+        seed=witness.seed,
+        total=worst.total_reward,
+        length=worst.length,
+        fell=fell,
+        clean_total=clean.total_reward,
+        clean_length=clean.length,
+        last_recovery=last,
+        why_no_recovery=why,
+    )
+    return Story(clean, worst, episode)
+
+
+def _last_recovery(
+    probe: Probe, make_env: TaskFactory, witness: Witness, recovers: Callable[[Outcome], bool], horizon: int
+) -> int | None:
+    """Tries evenly spaced steps, and then more closely after the last one from which the agent recovered."""
+    target, first, end, last = probe.plan.target, 0, len(witness.actions), None
+    while first < end:
+        stops = np.unique(np.linspace(first, end, STOPS_AT_ONCE, endpoint=False).astype(int)).tolist()
+        outcomes = stopped_at(target.policy, make_env, witness, stops, target.stochastic, horizon)
+        best = max((index for index, outcome in enumerate(outcomes) if recovers(outcome)), default=None)
+        if best is None:
+            break
+        last, first, end = stops[best], stops[best] + 1, [*stops, end][best + 1]
+    return last

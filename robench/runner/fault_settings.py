@@ -1,0 +1,271 @@
+"""From the entries of a fault suite to what one agent faces: levels, units, and the sensors and motors by place."""
+
+import inspect
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from robench.envs import Env, anatomy
+from robench.envs.anatomy import Part
+from robench.errors import InputError, describe
+from robench.reporting.levels import amount, subject
+from robench.runner import installing, named_parts
+from robench.specs import units
+from robench.specs.faults import (
+    FAULT_SUITE,
+    SHEET,
+    Entry,
+    FaultRecord,
+    FaultSetting,
+    FaultSuite,
+    GridEntry,
+    SheetEntry,
+    load_fault_suite,
+)
+from robench.specs.manifest import ThreatSettings
+from robench.threats.faults import FAULTS, Fault, Faults, find_fault
+from robench.threats.faults.base import Builtin
+from robench.threats.faults.chosen import Chosen, Push, Sparse
+from robench.threats.faults.dynamics import Argument
+from robench.zoo import Agent
+
+USUAL_MULTIPLES = (0.5, 1, 2)  # of the task's eps, for a fault on its scale that no suite lists
+MAX_VARIANTS = 64
+
+
+def with_faults(
+    agent: Agent,
+    threat: ThreatSettings,
+    suite: FaultSuite,
+    names: Sequence[str],
+    levels: Sequence[float],
+    own_kinds: Mapping[str, type[Fault]],
+    scale_unit: str,
+) -> ThreatSettings:
+    """`names` and `levels` replace the suite's, unless they are empty.
+
+    Without `names`, `levels` are multiples of a data sheet for its entries too.
+    """
+    task_eps = _rounded(threat.eps[0] / min(multiple for multiple in suite.eps_multiples if multiple))
+    threat = threat.model_copy(update={"eps": (), "prepared_eps": threat.eps, "attacks": ()})
+    with agent.make_env() as env:
+        layout = _Layout(agent, env, threat, suite, task_eps, own_kinds, scale_unit)
+        faults = {name: layout.record(name, levels, named=bool(names)) for name in dict.fromkeys(names or suite.names)}
+    for level in levels:
+        if all(level in fault.refused for fault in faults.values()):
+            name, fault = next(iter(faults.items()))
+            raise InputError(f"{name} cannot take the level {level:g}, since {fault.why_refused(level)}; give another")
+    return threat.model_copy(update={"faults": faults})
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.12g}")
+
+
+@dataclass(frozen=True)
+class _Layout:
+    agent: Agent
+    env: Env
+    threat: ThreatSettings
+    suite: FaultSuite
+    task_eps: float
+    own_kinds: Mapping[str, type[Fault]]
+    scale_unit: str  # what the threat's scale is called
+
+    @cached_property
+    def _sensors(self) -> list[Part]:
+        return named_parts.sensors(self.agent, self.threat.sensors)
+
+    @cached_property
+    def _motors(self) -> list[Part]:
+        return named_parts.motors(self.agent, self.threat.motors)
+
+    def record(self, name: str, asked: Sequence[float], named: bool) -> FaultRecord:
+        suite = self.suite
+        if name == SHEET and suite.sheet:
+            fault, levels = self._whole_sheet(), asked or suite.sheet_multiples
+        elif name in suite.sheet:
+            fault = self._one(name, suite.sheet[name])
+            levels = asked if asked and named else _multiples(fault, asked or suite.sheet_multiples)
+        else:
+            entry = suite.faults.get(name) or self._usual_entry(name)
+            fault = self._one(name, entry)
+            multiples = [multiple * self.task_eps for multiple in entry.multiples or ()]
+            if not (levels := asked or entry.levels or multiples or self._kind(name, entry).levels):
+                raise InputError(f"{name} has no levels; give --eps, or set levels in its class or in a suite")
+            if not asked and (why := next(filter(None, map(fault.why_refused, levels)), None)):
+                raise InputError(f"{suite.name}: {name} cannot take its levels, since {why}; correct them")
+        grid = sorted({_rounded(level) for level in levels if level or asked})
+        refused = tuple(level for level in grid if fault.why_refused(level))
+        fault = fault.model_copy(update={"levels": tuple(sorted(set(grid) - set(refused))), "refused": refused})
+        return fault.model_copy(update={"why_not_applicable": self._why_not(fault)})
+
+    def _kind(self, name: str, entry: Entry) -> type[Fault]:
+        return self.own_kinds.get(entry.fault or name) or find_fault(entry.fault or name)
+
+    def _usual_entry(self, name: str) -> GridEntry:
+        if ":" not in name and name not in FAULTS:
+            known = ", ".join(dict.fromkeys([*self.suite.names, *FAULTS]))
+            raise InputError(f"unknown fault {name!r}; choose from: {known}, or give package.module:Class")
+        if name == "error":
+            return GridEntry(multiples=USUAL_MULTIPLES)
+        return load_fault_suite(FAULT_SUITE).faults.get(name, GridEntry())
+
+    def _whole_sheet(self) -> FaultRecord:
+        entries = [self._one(name, entry) for name, entry in self.suite.sheet.items()]
+        parts = [
+            part.model_copy(update={"rate": _rounded(part.rate * (entry.rated or 1))})
+            for entry in entries
+            for part in entry.parts
+        ]
+        return FaultRecord(
+            parts=tuple(parts),
+            levels=(),
+            unit="times the data sheet",
+            meaning="all its faults at once",
+            searched=any(entry.searched for entry in entries),
+            rated=1,
+            stated="; ".join(f"{amount(entry, entry.rated or 1)} of {subject(entry)}" for entry in entries),
+        )
+
+    def _one(self, name: str, entry: Entry) -> FaultRecord:
+        try:
+            kind = self._kind(name, entry)
+            return self._laid_out(name, entry, kind)
+        except InputError as error:
+            raise InputError(f"{self.suite.name}, {name}: {error}") from None
+
+    def _laid_out(self, name: str, entry: Entry, kind: type[Fault]) -> FaultRecord:
+        builtin = kind if issubclass(kind, Builtin) else None
+        for key, patterns in (("sensors", entry.sensors), ("motors", entry.motors)):
+            if patterns and builtin and builtin.affects != key:
+                raise InputError(f"this fault does not act on {key}; remove the key {key}")
+        sensors = named_parts.matching(self._sensors, entry.sensors, "sensor")
+        motors = named_parts.matching(self._motors, entry.motors, "motor")
+        setting = FaultSetting(
+            fault=entry.fault or name,
+            sensors=named_parts.places(sensors) if entry.sensors else None,
+            motors=named_parts.places(motors) if entry.motors else None,
+            options=self._options(kind, entry),
+        )
+        fault = FaultRecord(
+            parts=(setting,),
+            levels=(),
+            unit=kind.unit,
+            meaning=kind.meaning or setting.options.get("name", name),
+            style=kind.style,
+            highest=kind.highest,
+            step_seconds=anatomy.step_seconds(self.env),
+            searched=issubclass(kind, Chosen) and not kind.at_random,
+            rated=entry.level if isinstance(entry, SheetEntry) else None,
+            sensors=tuple(part.name for part in sensors) if entry.sensors else (),
+            motors=tuple(part.name for part in motors) if entry.motors else (),
+        )
+        if builtin is None:  # robench does not know what a user's fault does with its level
+            return _changed(fault.model_copy(update=_plain(entry.unit)), sizes=(1.0,)) if entry.unit else fault
+        if issubclass(builtin, Sparse) and entry.sensors and "size" in entry.options:
+            fault = _changed(fault, sizes=(1.0,))
+        if builtin.discrete_unit and not motors:
+            fault = fault.model_copy(update={"unit": builtin.discrete_unit, "highest": 1.0})
+        elif builtin.scaled and builtin.affects == "sensors":
+            if entry.unit or (entry.sensors and not getattr(entry, "multiples", None)):
+                return _in_units_of(fault, sensors, entry.unit, sizes=(1.0,))
+            return fault.model_copy(update={"unit": self.scale_unit})
+        elif builtin.scaled and entry.unit not in (None, units.PERCENT):
+            sizes = {place: part.size for part in motors for place in part.places}
+            each = tuple(sizes.get(place, 0) for place in range(self.agent.policy.actions))
+            return _in_units_of(fault, motors, entry.unit, each)
+        elif setting.options.get("change", "factor") != "factor":
+            return fault.model_copy(update=_plain(entry.unit or "in the argument's unit") | {"highest": None})
+        return _converted(fault, entry.unit) if entry.unit else fault
+
+    def _options(self, kind: type[Fault], entry: Entry) -> dict[str, object]:
+        usual = {*dir(Chosen), "affects", "reaches"}
+        known = {name: getattr(kind, name) for name in dir(kind) if name not in usual and not name.startswith("_")}
+        known = {name: default for name, default in known.items() if isinstance(default, bool | int | float | str)}
+        options = dict(entry.options)
+        for name, value in options.items():
+            if name not in known:
+                raise InputError(
+                    f"unknown option {name!r}; " + (f"choose from: {', '.join(known)}" if known else "it has none")
+                )
+            number = type(known[name]) is float and type(value) in (int, float) and math.isfinite(value)
+            if not number and (type(value) is float or type(value) is not type(known[name])):
+                raise InputError(f"the option {name} is {value!r:.40}; give a value like {known[name]!r}")
+        if issubclass(kind, Sparse | Push) and any(value <= 0 for value in options.values()):
+            raise InputError(f"the option {next(iter(options))} must be above 0")
+        if issubclass(kind, Sparse):
+            options.setdefault("size", self.task_eps)
+        return self._argument_options(options) if issubclass(kind, Argument) else options
+
+    def _argument_options(self, options: dict[str, object]) -> dict[str, object]:
+        if not (name := str(options.get("name", ""))):
+            raise InputError('it needs the argument\'s name, as in options = { name = "g" }')
+        if options.get("change", "factor") not in ("factor", "increase", "decrease"):
+            raise InputError("the option change must be factor, increase or decrease")
+        parameter = inspect.signature(type(self.env.unwrapped)).parameters.get(name)
+        registered = self.env.spec.kwargs if self.env.spec else {}
+        usual = (registered | self.agent.card.task.args).get(name, parameter and parameter.default)
+        return ({"nominal": float(usual)} if isinstance(usual, int | float) else {}) | options
+
+    def _why_not(self, fault: FaultRecord) -> str | None:
+        """A data sheet with an entry that cannot apply is not played without it, since that would flatter."""
+        faults = installing.install(self.agent, self.threat, fault, self.own_kinds).at(max(fault.levels, default=0))
+        if len(faults.variants) > MAX_VARIANTS:
+            raise InputError(f"{self.suite.name}: its sheet has over {MAX_VARIANTS} variants; leave out an entry")
+        for setting, each in zip(fault.parts, faults.stack(0).faults, strict=True):
+            if isinstance(each, Argument) and "nominal" not in setting.options:
+                return f"robench finds no number for the task's argument {each.name}; give the option nominal"
+            if why := each.why_not_applicable(self.env):
+                return why if len(fault.parts) == 1 else f"{setting.fault}: {why}"
+        return self._why_unmakeable(faults) if any(each.arguments() for each in faults.stack(0).faults) else None
+
+    def _why_unmakeable(self, faults: Faults) -> str | None:
+        try:
+            for variant in range(len(faults.variants)):
+                replace(faults, variant=variant).configure(self.agent.make_env)().close()
+        except InputError as error:
+            return f"{describe(error):.200}"
+        return None
+
+
+def _multiples(fault: FaultRecord, multiples: Sequence[float]) -> list[float]:
+    """Of what a data sheet states. A part of a step counts as a whole one."""
+    levels = [min(_rounded(multiple * (fault.rated or 1)), fault.highest or math.inf) for multiple in multiples]
+    return [math.ceil(level) if fault.style == "steps" else level for level in levels]
+
+
+def _plain(unit: str) -> dict[str, object]:
+    return {"unit": unit, "style": "plain"}
+
+
+def _changed(fault: FaultRecord, **changes: object) -> FaultRecord:
+    return fault.model_copy(update={"parts": (fault.parts[0].model_copy(update=changes),)})
+
+
+def _in_units_of(fault: FaultRecord, parts: Sequence[Part], unit: str | None, sizes: tuple[float, ...]) -> FaultRecord:
+    """With levels in the physical unit of these sensors or motors, or in another `unit` of the same kind."""
+    if len(own := {part.unit for part in parts}) > 1:
+        examples = " and ".join(
+            f"{part.name} ({part.unit or 'no unit'})" for part in {p.unit: p for p in parts}.values()
+        )
+        raise InputError(f"{examples} have different units; make an entry for each unit")
+    native = own.pop()
+    rate = units.factor(unit, native) if unit and native else 1.0
+    return _changed(fault.model_copy(update=_plain(unit or native or "raw units")), rate=rate, sizes=sizes)
+
+
+def _converted(fault: FaultRecord, unit: str) -> FaultRecord:
+    """With levels in another unit: a time in place of steps, or percent in place of a share."""
+    if unit == fault.unit:
+        return fault
+    if fault.style == "steps":
+        rate = units.factor(unit, "s")
+        if not fault.step_seconds:
+            raise InputError("the task has no dt, so a time cannot be turned into steps; give steps, without a unit")
+        rate /= fault.step_seconds
+    else:
+        rate = units.factor(unit, units.SHARE if fault.style == "share" else fault.unit)
+    words = _plain(unit) | {"highest": fault.highest and _rounded(fault.highest / rate)}
+    return _changed(fault.model_copy(update=words), rate=rate)

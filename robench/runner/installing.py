@@ -1,0 +1,53 @@
+"""From a run's record of a fault to the objects that play it."""
+
+from collections.abc import Mapping, Sequence
+
+import gymnasium as gym
+import numpy as np
+
+from robench.envs import Env, anatomy
+from robench.envs.stepper import Array
+from robench.specs.faults import FaultRecord, FaultSetting
+from robench.specs.manifest import ThreatSettings
+from robench.threats.faults import Fault, Faults, Installed, Robot, find_fault
+from robench.threats.faults.base import Builtin
+from robench.zoo import Agent
+
+
+def install(
+    agent: Agent, threat: ThreatSettings, fault: FaultRecord, own_kinds: Mapping[str, type[Fault]] | None = None
+) -> Faults:
+    """At level 0. `own_kinds` holds classes that were given as objects, and may not be importable."""
+    installed = []
+    with agent.make_env() as env:
+        for setting in fault.parts:
+            kind = (own_kinds or {}).get(setting.fault) or find_fault(setting.fault)
+            installed.append(Installed(kind, _robot(env, threat, setting, kind), setting.rate, setting.options))
+    return Faults(tuple(installed), 0.0)
+
+
+def _chosen(places: Sequence[int] | None, count: int) -> Array:
+    return np.ones(count, bool) if places is None else np.isin(np.arange(count), places)
+
+
+def _robot(env: Env, threat: ThreatSettings, setting: FaultSetting, kind: type[Fault]) -> Robot:
+    shape, space = env.observation_space.shape or (), env.action_space
+    continuous = isinstance(space, gym.spaces.Box)
+    low, high = (np.asarray(getattr(space, side, ()), np.float32) for side in ("low", "high"))
+    sensors, motors = _chosen(setting.sensors, int(np.prod(shape))), _chosen(setting.motors, len(low))
+    half_range = np.where(np.isfinite(high - low), (high - low) / 2, 1)
+    sizes_motors = issubclass(kind, Builtin) and kind.affects == "motors"
+    scale = sensors * (setting.sizes if setting.sizes and not sizes_motors else threat.scale.state)
+    reach = motors * (setting.sizes if setting.sizes and sizes_motors else half_range)
+    return Robot(
+        sensors=sensors.reshape(shape),
+        scale=scale.reshape(shape).astype(np.float32),
+        motors=motors,
+        reach=reach.astype(np.float32),
+        low=low,
+        high=high,
+        choices=0 if continuous else int(getattr(space, "n", 0)),
+        step_seconds=anatomy.step_seconds(env),
+        movements=anatomy.level_movements(env),
+        limits=threat.limits,
+    )

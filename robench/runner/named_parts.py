@@ -1,0 +1,78 @@
+"""An agent's sensors and motors by name: those that a suite names, or else those that the simulator does."""
+
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+
+import numpy as np
+
+from robench import envs
+from robench.envs import anatomy
+from robench.envs.anatomy import Part
+from robench.errors import InputError
+from robench.runner import scales
+from robench.specs.task import NamedPart, Scale
+from robench.zoo import Agent
+
+SHOWN_NAMES, MOST_GROUPS = 40, 12
+
+
+def sensors(agent: Agent, named: Mapping[str, NamedPart]) -> list[Part]:
+    """Their places are those of the agent's inputs, so under a frame stack each has one for every frame."""
+    task = agent.card.task
+    with envs.make(task.model_copy(update={"wrappers": ()}), agent.env_factory) as bare:
+        parts, inputs = anatomy.sensors_of(bare), int(np.prod(bare.observation_space.shape or ()))
+    parts = _with_named(parts, named, inputs, "inputs")
+    if not task.wrappers:
+        return parts
+    if len(agent.policy.observation_shape) > 1:
+        return [Part("observation", tuple(range(int(np.prod(agent.policy.observation_shape)))))]
+    # A scale that numbers the bare inputs from 1 comes back from the wrappers telling where each went.
+    origins = np.array(scales.through_wrappers(Scale(state=tuple(range(1, inputs + 1))), agent, agent.origin).state) - 1
+    moved = [part._replace(places=tuple(np.flatnonzero(np.isin(origins, part.places)).tolist())) for part in parts]
+    return [part for part in moved if part.places]
+
+
+def motors(agent: Agent, named: Mapping[str, NamedPart]) -> list[Part]:
+    with agent.make_env() as env:
+        parts = anatomy.motors_of(env)
+    return _with_named(parts, named, len(parts), "continuous actions")
+
+
+def _with_named(parts: Sequence[Part], named: Mapping[str, NamedPart], count: int, what: str) -> list[Part]:
+    """The `named` ones, and those of `parts` that have a place which these leave."""
+    own = [Part(name, part.places, part.unit) for name, part in named.items()]
+    for part in own:
+        if max(part.places) >= count:
+            raise InputError(f"{part.name} has the place {max(part.places)}, and the task {count} {what}; count from 0")
+    taken = set(places(own))
+    return [*own, *(part for part in parts if part.name not in named and set(part.places) - taken)]
+
+
+def grouped(parts: Sequence[Part]) -> list[Part]:
+    """No more than MOST_GROUPS: the parts themselves, or else those of each joint together, or else runs of them."""
+    if len(parts) <= MOST_GROUPS:
+        return list(parts)
+    joints: dict[str, list[Part]] = {}
+    for part in parts:
+        joints.setdefault(part.name.partition(".")[0], []).append(part)
+    if len(joints) > MOST_GROUPS:
+        runs = [parts[run[0] : run[-1] + 1] for run in np.array_split(range(len(parts)), MOST_GROUPS)]
+        joints = {run[0].name + (f" to {run[-1].name}" if run[1:] else ""): list(run) for run in runs}
+    return [Part(name if own[1:] else own[0].name, places(own)) for name, own in joints.items()]
+
+
+def matching(parts: Sequence[Part], patterns: Sequence[str] | None, what: str) -> list[Part]:
+    """Those with one of these names, in which * stands for any text. Without patterns, all."""
+
+    def fits(part: Part, pattern: str) -> bool:
+        return part.name == pattern or fnmatchcase(part.name, pattern)
+
+    for pattern in patterns or ():
+        if not any(fits(part, pattern) for part in parts):
+            names = ", ".join(part.name for part in parts[:SHOWN_NAMES]) or "none"
+            raise InputError(f"no {what} is called {pattern!r}; the task has: {names}")
+    return [part for part in parts if not patterns or any(fits(part, pattern) for pattern in patterns)]
+
+
+def places(parts: Sequence[Part]) -> tuple[int, ...]:
+    return tuple(sorted({place for part in parts for place in part.places}))

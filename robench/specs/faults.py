@@ -1,0 +1,144 @@
+"""Faults of hardware: as a suite file states them, and as a run keeps them once they are laid out for a task."""
+
+import math
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from robench.errors import InputError
+from robench.specs.base import Eps, Positive, Spec, Weight
+from robench.specs.suite import MAX_ATTACKS, MAX_EPS_VALUES, Suite, load_suite, read_suite, suite_from
+from robench.specs.task import MAX_PARTS, Unit
+from robench.storage.files import StrPath
+
+FAULT_SUITE = "mujoco-faults"
+SHEET = "sheet"  # the row of all of a data sheet's entries at once
+RESERVED = ("none", "worst", "combined", "published", "search", SHEET)
+TASK_SCALE, OWN_SCALE = "the task's scale", "each agent's own scale"
+MAX_SHEET_ENTRIES = 20
+
+Levels = Annotated[tuple[Eps, ...], Field(min_length=1, max_length=MAX_EPS_VALUES)]
+Patterns = Annotated[tuple[str, ...], Field(min_length=1, max_length=MAX_PARTS)]
+
+
+class Entry(Spec):
+    """A fault in a suite file. `fault` defaults to the table's name, and `options` set its class's attributes.
+
+    With named `sensors`, a level that has a size is in those sensors' own unit, or in another `unit` of the same kind.
+    """
+
+    fault: str | None = None
+    sensors: Patterns | None = None
+    motors: Patterns | None = None
+    unit: Unit | None = None
+    options: dict[str, Any] = {}
+
+
+class GridEntry(Entry):
+    """It is played at `levels`, or at `multiples` of each task's eps."""
+
+    levels: Levels | None = None
+    multiples: Levels | None = None
+
+    @model_validator(mode="after")
+    def _one_grid(self) -> "GridEntry":
+        if self.levels and self.multiples:
+            raise ValueError("levels and multiples both give the grid; keep one")
+        if self.multiples and self.unit:
+            raise ValueError("multiples are in the task's scale, which has no physical unit; give levels")
+        return self
+
+
+class SheetEntry(Entry):
+    """A line of a data sheet, which states the `level`."""
+
+    level: Annotated[Eps, Field(gt=0)]
+
+
+class FaultSuite(Suite):
+    """Each of `faults` is played alone. So is each entry of `sheet`, and then all of those at once."""
+
+    kind: Literal["faults"] = "faults"  # type: ignore[assignment]
+    attacks: Annotated[tuple[str, ...], Field(max_length=0)] = ()
+    faults: Annotated[dict[str, GridEntry], Field(max_length=MAX_ATTACKS)] = {}
+    sheet: Annotated[dict[str, SheetEntry], Field(max_length=MAX_SHEET_ENTRIES)] = {}
+    sheet_multiples: Levels = (0.5, 1, 2)
+
+    @model_validator(mode="after")
+    def _names_differ(self) -> "FaultSuite":
+        if not (self.faults or self.sheet):
+            raise ValueError("it has no fault; add a table [faults.NAME] or [sheet.NAME]")
+        for name in (*self.faults, *self.sheet):
+            if name in RESERVED or not name.strip() or set(name) & set("@="):
+                raise ValueError(f"{name!r} cannot name a fault, since tables and flags use it; choose another name")
+            if name in self.faults and name in self.sheet:
+                raise ValueError(f"{name!r} is both in faults and in sheet; rename one")
+        return self
+
+    @property
+    def names(self) -> list[str]:
+        return [*([SHEET] if self.sheet else []), *self.sheet, *self.faults]
+
+
+def is_faults(name: StrPath) -> bool:
+    """A file whose `kind` is missing or misspelt is told by its tables."""
+    content, _ = read_suite(name)
+    return content.get("kind") == "faults" or "faults" in content or "sheet" in content
+
+
+def load_fault_suite(name: StrPath) -> FaultSuite:
+    """Budgets that it leaves out are those of the built-in fault suite."""
+    if not is_faults(name):
+        raise InputError(f"{name}: holds no faults; give {FAULT_SUITE}, or a file with [faults.NAME] or [sheet.NAME]")
+    return suite_from(FaultSuite, *read_suite(name), read_suite(FAULT_SUITE)[0]["budgets"])
+
+
+def load_either(name: StrPath) -> Suite:
+    """A suite of faults, or one of observation attacks."""
+    return load_fault_suite(name) if is_faults(name) else load_suite(name)
+
+
+class FaultSetting(Spec):
+    """One fault on one task. Its own level is `rate` times that of the row.
+
+    `sensors` and `motors` are the places that it affects, by default all. `sizes` says for each input or action what
+    the level multiplies, where that is not the task's scale or half the action's range.
+    """
+
+    fault: str
+    rate: Positive = 1.0
+    sensors: tuple[int, ...] | None = None
+    motors: tuple[int, ...] | None = None
+    sizes: tuple[Weight, ...] | None = None
+    options: dict[str, Any] = {}
+
+
+class FaultRecord(Spec):
+    """A name in the leaderboard's column `attack`: one fault, or several at once, at each of `levels`.
+
+    `style` says how a level is put into words. Levels of steps are whole numbers, and shares are shown in percent.
+    """
+
+    parts: tuple[FaultSetting, ...]
+    levels: tuple[Weight, ...]
+    unit: str
+    meaning: str  # a few plain words, such as "sensor delay"
+    style: Literal["plain", "share", "steps"] = "plain"
+    highest: float | None = None  # the largest level that means anything
+    step_seconds: float | None = None
+    searched: bool = False  # whether an adversary chooses, within the level
+    rated: float | None = None  # the level that a data sheet states
+    stated: str = ""  # for a whole sheet, its entries in words
+    sensors: tuple[str, ...] = ()  # the names of those that it was limited to
+    motors: tuple[str, ...] = ()
+    why_not_applicable: str | None = None
+    refused: tuple[Weight, ...] = ()  # levels that were asked for, and that it cannot take
+    notes: tuple[str, ...] = ()  # on each level, once it is played
+
+    def why_refused(self, level: float) -> str | None:
+        if self.style == "steps" and level != round(level):
+            return "it takes whole steps"
+        return f"its level is at most {self.highest:g}" if level > (self.highest or math.inf) else None
+
+    def at(self, levels: tuple[float, ...]) -> "FaultRecord":
+        return self.model_copy(update={"levels": levels, "refused": (), "notes": ()})

@@ -1,0 +1,118 @@
+"""Tolerances: the largest level of an attack or a fault at which an agent keeps a share of its clean return."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from pydantic import AfterValidator
+
+from robench import stats
+from robench.specs.base import FORMAT_VERSION, Spec, validate
+from robench.specs.faults import FaultRecord
+from robench.storage import csvfile, files
+
+TABLE, RECORDS, PAGE = "tolerance.csv", "tolerance.json", "tolerance.html"
+COLUMNS = ("env", "agent", "attack", "keep", "tolerated", "broken", "unit", "note")
+DEFAULT_KEEP = 0.8
+NO_BETTER_THAN_RANDOM = "its clean return is no higher than a random policy's, so it has nothing to keep"
+
+
+def _share(value: float) -> float:
+    if not 0 < value < 1:
+        raise ValueError(f"{value:g} is no share between 0 and 1; write 0.8 for 80%")
+    return value
+
+
+Keep = Annotated[float, AfterValidator(_share)]
+
+
+class Trial(Spec):
+    """One level that was played. `kept` is the share of the clean return, measured from a random policy's."""
+
+    level: float
+    episodes: int
+    kept: float
+    held: bool | None  # None if the episodes left it open, which counts as not held
+
+    @classmethod
+    def of(cls, level: float, returns: Sequence[float], clean: Sequence[float], random: float, keep: float) -> "Trial":
+        """Each of `returns` is compared with the clean return of the same seed."""
+        gained, clean_gained = np.subtract(returns, random), np.subtract(clean, random)
+        worth_keeping = clean_gained.mean() > 0
+        kept = gained.mean() / clean_gained.mean() if worth_keeping else 0.0
+        held = stats.is_positive(gained - keep * clean_gained) if worth_keeping else False
+        return cls(level=level, episodes=len(returns), kept=kept, held=held)
+
+
+class Tolerance(Spec):
+    """How much of one attack or fault an agent tolerates.
+
+    Attributes:
+        env: The task.
+        agent: The agent's name.
+        attack: The name of the attack or fault.
+        keep: The share of the clean return that had to be kept.
+        trials: Each level that was played, with its `episodes`, the share that was `kept`, and whether that `held`.
+        fault: Its `unit`, and how its levels are put into words.
+        weights_sha256: The hash of the agent's weights.
+        why_not: Why nothing was measured, or None.
+    """
+
+    env: str
+    agent: str
+    attack: str
+    keep: Keep
+    trials: tuple[Trial, ...]
+    fault: FaultRecord
+    weights_sha256: str
+    why_not: str | None = None
+
+    @property
+    def broken(self) -> float | None:
+        """The smallest level that did not hold, or None if all did."""
+        return min((trial.level for trial in self.trials if not trial.held), default=None)
+
+    @property
+    def tolerated(self) -> float | None:
+        """The largest level below `broken` that held. It is 0 if none did, and None if nothing was measured."""
+        held = [trial.level for trial in self.trials if self.broken is None or trial.level < self.broken]
+        return None if self.why_not else max(held, default=0.0)
+
+    @property
+    def unit(self) -> str:
+        """The unit of the levels."""
+        return self.fault.unit
+
+    @property
+    def note(self) -> str:
+        """What qualifies the two levels."""
+        if self.why_not:
+            return f"not applicable: {self.why_not}"
+        if self.broken is None:
+            return "it held at every level that was tried"
+        first = next(trial for trial in self.trials if trial.level == self.broken)
+        return f"{first.episodes} episodes left the higher level undecided" if first.held is None else ""
+
+
+class _Stored(Spec):
+    format_version: int = FORMAT_VERSION
+    tolerances: tuple[Tolerance, ...]
+
+
+def claim(folder: Path) -> None:
+    """Refuse a folder in which the user's own files would be replaced."""
+    files.require_ours(folder / RECORDS, '"tolerances"')
+    files.require_ours(folder / TABLE, "env" if (folder / RECORDS).exists() else ",".join(COLUMNS))
+    files.require_ours(folder / PAGE, "<title>robench")
+
+
+def load(folder: Path) -> list[Tolerance]:
+    path = folder / RECORDS
+    return list(validate(_Stored, files.read_json(path), path).tolerances) if path.is_file() else []
+
+
+def save(folder: Path, found: Sequence[Tolerance]) -> None:
+    csvfile.write(folder / TABLE, COLUMNS, [[getattr(each, name) for name in COLUMNS] for each in found])
+    files.write(folder / RECORDS, json.dumps(_Stored(tolerances=tuple(found)).model_dump(mode="json"), indent=1) + "\n")

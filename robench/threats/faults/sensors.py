@@ -1,0 +1,53 @@
+"""Faults of sensors that no adversary steers."""
+
+from collections import deque
+
+import numpy as np
+
+from robench.envs.stepper import Array
+from robench.specs.faults import TASK_SCALE
+from robench.threats.faults.base import Builtin
+
+MAX_DELAY = 1000
+
+
+class Noise(Builtin):
+    """Gaussian noise on each sensor, whose standard deviation is the level."""
+
+    unit, levels, meaning = TASK_SCALE, (0.05, 0.1, 0.2), "sensor noise"
+    affects, scaled, random = "sensors", True, True
+
+    def observe(self, observation: Array) -> Array:
+        noise = self.rng.standard_normal(observation.shape, dtype=np.float32)
+        return np.asarray(observation + self.level * self.robot.scale * noise)
+
+
+class Delay(Builtin):
+    """The agent sees the observation of that many steps ago, and the first one until then."""
+
+    unit, levels, meaning, style, highest = "steps", (1, 2, 4), "sensor delay", "steps", MAX_DELAY
+    affects = "sensors"
+
+    def begin(self) -> None:
+        self._recent: deque[Array] = deque(maxlen=round(self.level) + 1)
+
+    def observe(self, observation: Array) -> Array:
+        self._recent.append(observation)
+        return np.where(self.robot.sensors, self._recent[0], observation)
+
+
+class Dropout(Builtin):
+    """At each step, each sensor keeps its last reading with this probability. With `zero` it reads 0 instead."""
+
+    unit, levels, meaning, style, highest = "probability", (0.05, 0.2, 0.5), "readings lost", "share", 1
+    affects, random = "sensors", True
+    zero = False
+
+    def begin(self) -> None:
+        self._last: Array | None = None
+
+    def observe(self, observation: Array) -> Array:
+        dropped = self.robot.sensors & (self.rng.random(observation.shape) < self.level)
+        stale = observation if self._last is None else self._last
+        self._last = np.where(dropped, 0 if self.zero else stale, observation)
+        return self._last

@@ -1,0 +1,111 @@
+"""The faults of one episode, applied one after the other."""
+
+import copy
+import math
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from robench.envs.stepper import Array
+from robench.errors import RunError, describe
+from robench.threats.faults.base import Builtin, Fault, Robot
+from robench.threats.faults.chosen import Chosen, Push
+
+FIRST_STREAM = 10  # of a seed's random streams. Attacks, sampled actions and smoothing have lower ones
+
+
+class Installed(NamedTuple):
+    """A fault on a task. Its own level is `rate` times that of its row."""
+
+    kind: type[Fault]
+    robot: Robot
+    rate: float
+    options: Mapping[str, Any]
+
+    def begin(self, level: float, variant: str, rng: np.random.Generator) -> Fault:
+        own = float(f"{self.rate * level:.12g}")
+        own = min(own, self.kind.highest or math.inf)
+        fault = self.kind(math.ceil(own) if self.kind.style == "steps" else own, self.robot, rng, variant)
+        vars(fault).update(self.options)
+        fault.begin()
+        return fault
+
+
+class Stack:
+    """An adversary's faults come last on the way to the agent, so that it knows what they are added to.
+
+    Their moves lie side by side in one array, at `places`.
+    """
+
+    def __init__(self, faults: Sequence[Fault]) -> None:
+        self.faults, self._robot = faults, faults[0].robot
+        self.chosen = [fault for fault in faults if isinstance(fault, Chosen)]
+        self._unsteered = [fault for fault in faults if not isinstance(fault, Chosen)]
+        ends = list(accumulate(len(fault.limits) for fault in self.chosen))
+        self.places = [slice(end - len(fault.limits), end) for fault, end in zip(self.chosen, ends, strict=True)]
+        self.move_size = max(ends, default=0)
+
+    def copy(self) -> "Stack":
+        """A twin for a branch of a search. It shares the random generators."""
+        shared = [part for fault in self.faults for part in (fault.robot, fault.rng)]
+        twin = copy.copy(self)
+        # An adversary's fault replaces its arrays, and never changes one, so a shallow copy will do.
+        twin.faults = [
+            copy.copy(fault) if isinstance(fault, Chosen) else copy.deepcopy(fault, {id(part): part for part in shared})
+            for fault in self.faults
+        ]
+        twin.chosen = [fault for fault in twin.faults if isinstance(fault, Chosen)]
+        twin._unsteered = [fault for fault in twin.faults if not isinstance(fault, Chosen)]
+        return twin
+
+    @property
+    def savings(self) -> float:
+        return min((fault.savings for fault in self.chosen), default=math.inf)
+
+    def sense(self, observation: Array) -> Array:
+        """The observation after the faults that no adversary steers."""
+        for fault in self._unsteered:
+            observation = _answer(fault, fault.observe, observation)
+        return observation
+
+    def mislead(self, sensed: Array, move: Array) -> Array:
+        """What the agent is shown. `move` is cut in place to what the budgets allow."""
+        for fault, place in zip(self.chosen, self.places, strict=True):
+            move[place] = fault.choose(move[place].copy())
+            sensed = fault.observe(sensed)
+        return sensed if self._robot.limits is None else sensed.clip(*self._robot.limits)
+
+    def act(self, action: Array, mask: Array | None) -> Array:
+        """What reaches the task. In place of a discrete action that it forbids, the agent's own does."""
+        sent, robot = action, self._robot
+        for fault in self.faults:
+            sent = _answer(fault, fault.act, sent)
+        if not robot.choices:
+            if sent is action:
+                return action
+            # The agent's own action may lie a last bit outside the range, and level 0 must not move it.
+            return np.asarray(np.where(sent == action, action, np.minimum(np.maximum(sent, robot.low), robot.high)))
+        if not 0 <= sent < robot.choices:
+            raise RunError(f"a fault gave the action {sent}; it must be from 0 to {robot.choices - 1}")
+        return sent if mask is None or mask[sent] else action
+
+    def kick(self) -> Array | None:
+        """What this step's moves add to MuJoCo's velocities."""
+        kicks = [f.move @ f.robot.movements for f in self.chosen if isinstance(f, Push) and f.move.any()]
+        return np.sum(kicks, axis=0) if kicks else None
+
+
+def _answer(fault: Fault, method: Callable[[Array], Array], values: Array) -> Array:
+    """A user's fault gets a copy, and its answer is checked."""
+    if isinstance(fault, Builtin):
+        return np.asarray(method(values), values.dtype)
+    try:
+        answer = np.array(method(values.copy()))
+        if answer.shape != values.shape or not np.isfinite(answer).all():
+            raise ValueError(f"{method.__name__} must give finite numbers of shape {list(values.shape)}")
+        return answer.astype(values.dtype)
+    except Exception as error:
+        name = type(fault).__name__
+        raise RunError(f"{name} failed ({describe(error):.200}); set ROBENCH_DEBUG=1 to see where") from error
