@@ -29,6 +29,7 @@ from robench.reporting.text import markdown_table, number
 from robench.runner import stored_agents
 from robench.runner.threat_settings import SHIPPED
 from robench.specs.card import zoo_folders
+from robench.specs.faults import load_either, load_fault_suite
 from robench.specs.manifest import MANIFEST, REPLAY
 from robench.specs.suite import DEFAULT_SUITE, load_suite
 from robench.storage import files, records
@@ -41,6 +42,8 @@ BOARDS = {
     "mujoco-linf-full": [
         f"--budget full --env {task.env} --eps {task.eps}" for task in load_suite("mujoco-linf").tasks
     ],
+    "mujoco-faults": [f"--suite mujoco-faults --env {task.env}" for task in load_fault_suite("mujoco-faults").tasks],
+    "mujoco-ppo": [f"--suite mujoco-ppo --env {task.env}" for task in load_suite("mujoco-ppo").tasks],
     "mujoco-l2": ["--suite mujoco-l2 --episodes 50"],
     "classic-linf": ["--suite classic-linf --episodes 50"],
     "atari-linf": ["--suite atari-linf --attack random --attack critic --attack pgd --attack margin"],
@@ -91,7 +94,7 @@ def require_made_by(words: str, run: Path) -> None:
     settings = records.load_manifest(run).protocol
     matches = (settings.suite, settings.budget_name, settings.seed) == (suite, budget, 0)
     if matches and not settings.poisons:
-        matches = settings.budget.episodes == int(given.get("--episodes", load_suite(suite).budget(budget).episodes))
+        matches = settings.budget.episodes == int(given.get("--episodes", load_either(suite).budget(budget).episodes))
     if not matches:
         sys.exit(f"{run} was not made by `robench run {words}`; give the folder of that command")
 
@@ -129,7 +132,7 @@ def readme(name: str, run: Path, commands: list[str], remarks: list[str]) -> str
         f"# {name}",
         f"See [the tables](tables.md). For the full report, run `robench report leaderboards/{name} --out report`.",
         *remarks,
-        "\n".join(f"![Worst-case return against eps: {plot.removesuffix('.png')}]({plot})" for plot in main_plots(run)),
+        "\n".join(f"![Returns on {plot.removesuffix('.png')}]({plot})" for plot in main_plots(run)),
         f"Made by `scripts/publish.py {name}`, which gathers the results of:",
         "\n".join(["```sh", *commands, "```"]),
     ]

@@ -18,6 +18,13 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def coarse_plots(monkeypatch):
+    """Print resolution takes longer than a toy run. A test of it overrides this fixture."""
+    monkeypatch.setattr("robench.reporting.plots.PRINT_DPI", 30)
+    monkeypatch.setattr("robench.reporting.plots.SCREEN_DPI", 30)
+
+
 @pytest.fixture(scope="session")
 def suite(tmp_path_factory):
     path = tmp_path_factory.mktemp("suite") / "tiny.toml"

@@ -66,7 +66,7 @@ def validate(model: type[S], content: Mapping[str, Any], source: object) -> S:
         problem = min(error.errors(), key=lambda entry: entry["type"] != "extra_forbidden")
         key = ".".join(map(str, problem["loc"]))
         if problem["type"] == "extra_forbidden":
-            close = difflib.get_close_matches(str(problem["loc"][-1]), _keys(model), n=1)
+            close = difflib.get_close_matches(wrong := str(problem["loc"][-1]), _keys(model) - {wrong}, n=1)
             cause = f"unknown key {key!r}; " + (f"did you mean {close[0]!r}?" if close else "remove it")
         elif problem["type"] == "missing":
             cause = f"the key {key!r} is missing; add it"

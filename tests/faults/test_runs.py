@@ -1,0 +1,221 @@
+"""Runs of faults: the search, data sheets, a user's own faults, witnesses, and bad input."""
+
+import json
+import math
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from distributed import LocalCluster
+
+import robench
+from robench.storage import records, witnesses
+from tests import support
+from tests.faults import toys
+from tests.faults.toys import earliest_fall
+
+
+def means(results):
+    return {(row.attack, row.eps): row.mean for row in results.leaderboard.itertuples()}
+
+
+def test_each_search_finds_the_earliest_fall_and_none_where_there_is_none(played):
+    tables = "[faults]\nbias.levels = [0.9, 1.2]\nerror.levels = [0.9, 1.2]\naction_attack.levels = [0.18, 0.24]"
+    results = played(tables)  # an error of 0.24 half-ranges is one of 1.2 in x, at this gain
+    returns = results.episodes.groupby(["attack", "eps"])["return"].agg(list)
+    for name, safe, unsafe in (("bias", 0.9, 1.2), ("error", 0.9, 1.2), ("action_attack", 0.18, 0.24)):
+        assert returns[name, safe] == [120] * 3
+        assert returns[name, unsafe] == [earliest_fall(seed, 1.2) for seed in range(3)]
+    assert results.episodes.groupby("eps").fell.mean().to_dict() == {0: 0, 0.18: 0, 0.24: 1, 0.9: 0, 1.2: 1}
+    assert results.leaderboard.failure_rate.tolist() == [0, 0, 1, 0, 1, 0, 1]
+    assert robench.verify("run")
+
+
+def test_sparse_saves_its_steps_for_a_burst_which_random_steps_do_not(played):
+    found = means(played(attack=["sparse", "random_sparse"], eps=0.1, episodes=4))
+    assert found["sparse", 0.1] < 35  # two or three steps in a row are enough
+    assert found["random_sparse", 0.1] > 90
+
+
+@pytest.mark.parametrize("task", ["Coin", "LateCoin"])
+def test_an_adversary_does_not_see_future_draws(sheet, no_plots, task):
+    path = Path(sheet("[faults.action_attack]\nlevels = [1]"))
+    path.write_text(path.read_text().replace(toys.INTEGRATOR, f"tests.attacks.toys:{task}"))
+    results = robench.run(path, agent=support.linear(1), env=f"tests.attacks.toys:{task}", episodes=10, jobs=1)
+    row = results.leaderboard.iloc[1]
+    assert abs(row["mean"]) < 5  # with foresight, each of the 20 tosses would be lost
+    assert "present state" in row.note
+
+
+SHEET = """
+[sensors.position]
+places = [1]
+unit = "m"
+[sheet.encoder]
+fault = "error"
+sensors = ["position"]
+level = 600
+unit = "mm"
+[sheet.motor]
+fault = "action_attack"
+level = 12
+unit = "%"
+"""
+
+
+def test_a_data_sheet_applies_its_entries_at_once_in_their_own_units(played):
+    results = played(SHEET, eps=[0.5, 1])  # each entry alone moves x by 0.6, and both together by 1.2
+    found = means(results)
+    assert [found["encoder", 300], found["encoder", 600], found["motor", 12], found["sheet", 0.5]] == [120] * 4
+    assert found["sheet", 1] == pytest.approx(np.mean([earliest_fall(seed, 1.2) for seed in range(3)]))
+    assert results.leaderboard.groupby("attack").unit.first()[["encoder", "motor"]].tolist() == ["mm", "%"]
+    witness = robench.witness("run", None, 1, seed=0, fault="sheet")
+    assert np.abs(witness.shown - witness.fault.observations).max(0) == pytest.approx([0, 0.6, 0], abs=1e-6)
+    assert "600 mm of worst sensor error on position; 12 % of worst motor error" in str(results)
+    assert "is not shown to keep 80% of its return under its whole data sheet" in Path("run/report.html").read_text()
+    assert robench.verify("run")
+
+
+def test_a_random_entry_never_makes_a_sheet_look_better(played):
+    noise = '[sheet.hiss]\nfault = "noise"\nlevel = 0.01\n'
+    calm, noisy = (means(played(SHEET + more, attack="sheet", eps=1))["sheet", 1] for more in ("", noise))
+    assert noisy <= calm
+    assert robench.verify("run")
+
+
+def test_a_time_becomes_whole_steps_rounded_up(played):
+    found = means(played('[faults.lag]\nfault = "delay"\nunit = "ms"\nlevels = [24, 25]\n[faults.delay]\nlevels = [4]'))
+    assert found["lag", 24] == 120
+    assert found["lag", 25] == found["delay", 4] < 90
+
+
+def test_a_suite_sweeps_a_task_argument(played):
+    tables = """
+    [faults.wind]
+    fault = "argument"
+    options = { name = "drift", change = "increase" }
+    levels = [0.3, 0.5]
+    [faults.tilt]
+    fault = "argument"
+    options = { name = "drift", nominal = -0.3 }
+    levels = [0.25, 0.5]
+    [faults.absent]
+    fault = "argument"
+    options = { name = "gravity", nominal = 10 }
+    """
+    results = played(tables)  # x settles at drift / 0.4
+    found, notes = means(results), results.leaderboard.groupby("attack").note.last()
+    assert (found["wind", 0.3], found["tilt", 0.25]) == (120, 120)
+    assert max(found["wind", 0.5], found["tilt", 0.5]) < 10
+    assert notes["tilt"] == "higher"
+    assert notes["absent"].startswith("not applicable: cannot make the task")
+
+
+def test_a_users_own_faults_are_short_classes(played):
+    tables = '[faults.tilt]\nfault = "tests.faults.toys:Drifting"\noptions.share = 0.5\nlevels = [0.5, 1]'
+    found = means(played(tables, attack=["tilt", toys.DeadBand, "tests.faults.toys:Drifting"]))
+    assert found["tilt", 0.5] == found["tests.faults.toys:DeadBand", 2] == 120
+    assert found["tilt", 1] == found["tests.faults.toys:Drifting", 0.5] < 10
+    assert not robench.witness("run", None, 2, seed=0).shown.any()
+    assert robench.verify("run")
+    with pytest.raises(robench.RunError, match=r"Misshapen failed .* shape \[1\]"):
+        played(attack=toys.Misshapen, out="other")
+
+
+def test_a_run_resumes_and_gives_the_same_episodes_on_dask(played, monkeypatch):
+    tables = "[faults]\nnoise.levels = [0.5]\nerror.levels = [0.9, 1.2]"
+    played(tables)
+    with LocalCluster(n_workers=1, threads_per_worker=1, dashboard_address=None, host="127.0.0.1") as cluster:
+        played(tables, jobs=None, cluster=cluster.scheduler_address, out="two")
+    assert Path("two/episodes.csv").read_bytes() == Path("run/episodes.csv").read_bytes()
+    shutil.rmtree("run/witnesses")
+    monkeypatch.setattr("robench.runner.faulting.play_faults", None)
+    monkeypatch.setattr("robench.runner.faulting.find_worst_faults", None)
+    played(tables)
+    assert Path("two/episodes.csv").read_bytes() == Path("run/episodes.csv").read_bytes()
+    assert robench.verify("run")
+    assert means(robench.report("run")) == means(robench.report("two"))
+
+
+@pytest.mark.parametrize(
+    ("fault", "array", "fault_found"),
+    [("error", "moves", "not one that the fault allows"), ("delay", "level", "level"), ("delay", "chosen", "action")],
+)
+def test_verify_refuses_a_witness_that_goes_beyond_its_fault(played, fault, array, fault_found):
+    played(attack=fault, eps=2)
+    manifest = json.loads(Path("run/run.json").read_text())
+    (entry,) = manifest["agents"][0]["witnesses"]
+    with np.load(path := Path("run/witnesses", entry["file"])) as stored:
+        arrays = dict(stored)
+    np.savez(path, **arrays | {f"1.{array}": arrays[f"1.{array}"] * 1.5})
+    entry["sha256"] = witnesses.sha256_of(path)
+    Path("run/run.json").write_text(json.dumps(manifest))
+    (failure,) = robench.verify("run").failures
+    assert failure.seed == 1
+    assert fault_found in failure.fault
+
+
+def test_a_level_that_a_fault_cannot_take_gets_a_row_that_says_why(played):
+    board = played(attack=["delay", "dropout"], eps=[0.5, 2]).leaderboard.set_index(["attack", "eps"])
+    assert board.note["delay", 0.5] == "not applicable: it takes whole steps"
+    assert board.note["dropout", 2] == "not applicable: its level is at most 1"
+    assert board.unit["delay", 2] == "steps"
+    assert not records.load(Path("run")).gaps(records.load_manifest(Path("run")).agents[0])
+
+
+@pytest.mark.parametrize(
+    ("tables", "words", "cause"),
+    [
+        ("[faults.delay]", ["--eps", "0.5"], "whole steps"),
+        ("[faults.delay]", ["--attack", "sarsa"], "unknown fault 'sarsa'"),
+        ("[faults.delay]", ["--bounds", "ibp"], "no certificates"),
+        ("[faults.delay]\nlevels = [1.5]", [], "whole steps"),
+        ("[faults.dealy]", [], "unknown fault 'dealy'"),
+        ("[faults]", [], "no fault"),
+        ("[faults.worst]", [], "cannot name a fault"),
+        ("[faults.delay]\nlevel = 2", [], "did you mean 'levels'"),
+        ("[sheet.delay]\nlevel = -1", [], "sheet.delay.level"),
+        ('[faults.noise]\nsensors = ["knee"]', [], "no sensor is called 'knee'; the task has: input_0"),
+        ('[faults.mass]\nsensors = ["input_0"]', [], "does not act on sensors"),
+        ('[faults.delay]\nunit = "rad"', [], "'rad' does not fit"),
+        ('[sensors.x]\nplaces = [1]\nunit = "m"\n[faults.noise]\nsensors = ["*"]', [], "different units"),
+        ("[sensors.x]\nplaces = [3]\n[faults.noise]", [], "count from 0"),
+        ("[faults.dropout]\noptions.zeros = true", [], "unknown option 'zeros'"),
+        ('[faults.dropout]\noptions.zero = "no"', [], "give a value like False"),
+        ("[faults.argument]", [], "argument's name"),
+        ("[faults.push]\noptions.pause = 0", [], "above 0"),
+    ],
+)
+def test_bad_input_gets_one_line(sheet, refused, tables, words, cause):
+    agent = ["--agent", "tests.faults.toys:controller", "--env", toys.INTEGRATOR]
+    assert cause in refused("run", "--suite", sheet(tables), *agent, *words)
+
+
+def test_a_fault_is_no_attack(refused):
+    assert "--suite mujoco-faults" in refused("run", "--agent", "Reacher-v5/plain", "--attack", "delay")
+    assert "no certificates" in refused("certify", "--agent", "Reacher-v5/plain", "--suite", "mujoco-faults")
+
+
+def test_built_in_tasks_get_their_names_from_the_model():
+    rows = {row[0]: row[1:] for row in robench.list_sensors("Hopper-v5")}
+    assert rows["rootz.position"] == ["sensor", "m", "0"]
+    assert rows["foot_joint.angle"] == ["sensor", "rad", "4"]
+    assert rows["rootx.velocity"] == ["sensor", "m/s", "5"]
+    assert rows["leg_joint"] == ["motor", "N m", "1"]
+    assert len(rows) == 1 + 11 + 3
+    assert ["contact_forces", "sensor", "", "27 to 104"] in robench.list_sensors("Ant-v5")
+
+
+def test_the_example_sheet_is_laid_out_in_the_models_units(monkeypatch):
+    def stop(plans):
+        raise StopIteration(plans[0].threat.faults)
+
+    monkeypatch.setattr("robench.runner.measure", stop)
+    with pytest.raises(StopIteration) as stopped:
+        robench.run(support.ROOT / "examples/data_sheet.toml", agent="Hopper-v5/plain")
+    encoders, gyro, latency, knee, payload = stopped.value.value["sheet"].parts
+    assert (encoders.sensors, encoders.rate, gyro.sensors) == ((2, 3, 4), 0.02, (7,))
+    assert (gyro.rate, latency.rate, payload.rate) == pytest.approx((math.radians(3), 2, 0.2))
+    assert np.multiply(knee.rate, knee.sizes) == pytest.approx([0, 4 / 200, 0])  # its gear is 200
+    assert stopped.value.value["latency"].levels == (1, 2)
