@@ -87,6 +87,8 @@ class Learner:
         values, next_values, critic_memories = self._values(batch)
         rewards = self._scaled_rewards(batch)
         advantages = gae(rewards, values, next_values * ~batch.terminated, batch.stops, recipe.gamma, recipe.gae_lambda)
+        if recipe.robust and (pessimism := recipe.robust.pessimism):
+            advantages = advantages - pessimism * np.abs(advantages)
         goals = (values + advantages).astype(np.float32)[:, None]
         advantages = standardised(advantages, robust=False)[0].astype(np.float32)
         whole = sequence_grid(batch.stops, recipe.memory_steps if recipe.lstm else 1)

@@ -47,11 +47,20 @@ class Atla(Spec):
     clip: Clip = 0.2
 
 
+class Drift(Spec):
+    """An adversary that pushes the action in a random direction, and keeps that for `hold` steps on average."""
+
+    hold: Iterations = 12
+
+
 class Robust(Spec):
     """Regularisers follow the schedule `eps`. An adversary has its final value from the start.
 
     With `units = "task"`, eps multiplies `scale`, or else the suite's scale. With "agent" it multiplies the running
     standard deviation of each input, as in the papers.
+
+    Training counts no step's reward above `reward_cap`, so that the agent spends on safety what more speed would cost.
+    With `pessimism`, advantages below 0 weigh 1 + pessimism and the others 1 - pessimism, for the critic too.
     """
 
     eps: Schedule
@@ -61,14 +70,17 @@ class Robust(Spec):
     radial: Radial | None = None
     regulariser: OwnPart | None = None
     atla: Atla | None = None
+    drift: Drift | None = None
     adversary: OwnPart | None = None
+    reward_cap: Annotated[float, Field(allow_inf_nan=False)] | None = None
+    pessimism: Clip | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> "Robust":
         if not self.part_names:
             raise ValueError("nothing robust is chosen; add one of sa, radial, regulariser, atla and adversary")
-        if self.atla and self.adversary:
-            raise ValueError("atla and adversary would both perturb the observations; remove one")
+        if len(perturbing := [name for name in ("atla", "drift", "adversary") if getattr(self, name)]) > 1:
+            raise ValueError(f"{' and '.join(perturbing[:2])} would both perturb the observations; remove one")
         if self.scale and self.units == "agent":
             raise ValueError("scale belongs to units = 'task'; remove one of them")
         if self.scale and not any(self.scale):
@@ -78,7 +90,9 @@ class Robust(Spec):
     @property
     def part_names(self) -> list[str]:
         own = [part.name.partition(":")[2] for part in (self.adversary, self.regulariser) if part]
-        return [name for name in ("atla", "sa", "radial") if getattr(self, name)] + own
+        named = {"atla": self.atla, "drift": self.drift, "sa": self.sa, "radial": self.radial}
+        named_aims = {"capped": self.reward_cap, "pessimistic": self.pessimism}
+        return [name for name, part in (named | named_aims).items() if part is not None] + own
 
 
 class PPORecipe(Recipe):

@@ -53,6 +53,7 @@ class Explanation(Spec):
         failure_rate: The share of the run's episodes at this eps that ended in a fall.
         clean_failure_rate: The same for its clean episodes.
         key: Tells which weights and episodes it explains.
+        format_version: That of the stored file.
     """
 
     format_version: int = FORMAT_VERSION

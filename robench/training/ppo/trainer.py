@@ -27,6 +27,7 @@ from robench.specs.task import Scale
 from robench.threats import Box
 from robench.training import memory
 from robench.training.ppo import parts
+from robench.training.ppo.drift import Drift
 from robench.training.ppo.regularisers import Convex, Radial, Sgld
 from robench.training.trainer import as_arrays, copy_into, open_collector
 from robench.zoo import Agent
@@ -73,10 +74,10 @@ class PPO:
         if pretrained:
             self._copy_weights(pretrained)
         self.regularisers = _regularisers(recipe)
-        self.own_adversary = parts.make_own(robust.adversary, parts.Adversary) if robust and robust.adversary else None
+        self.adversary = _adversary(recipe, outputs)
         self.atla = None
         if robust and robust.atla:
-            settings = recipe.model_copy(update=robust.atla.plain() | {"log_std": 0.0})
+            settings = recipe.model_copy(update=robust.atla.plain() | {"log_std": 0.0, "robust": None})
             self.atla = Learner(settings, inputs, inputs, self.rng)
 
         self.latest: dict[str, float] = {}
@@ -96,7 +97,9 @@ class PPO:
         first_batch = not self.inputs.seen
         if first_batch:
             self.inputs.add(played["observations"])
-        batch = self._batch(played, played["memory"], played["actions"], played["rewards"])
+        cap = recipe.robust.reward_cap if recipe.robust else None
+        rewards = played["rewards"] if cap is None else np.minimum(played["rewards"], cap)
+        batch = self._batch(played, played["memory"], played["actions"], rewards)
         if "pushes" in played:
             batch = batch._replace(shown=self._pushed(batch.states, played["pushes"]))
         self.latest = {"collected_return": fmean(returns)} if returns else {}
@@ -119,8 +122,8 @@ class PPO:
             columns["adversary_memory"] = episodes.adversary_memory.copy()
             if self.atla:
                 columns["pushes"], episodes.adversary_memory[:] = self.atla.act(states, episodes.adversary_memory)
-            elif self.own_adversary:
-                columns["pushes"] = parts.push_of(self.own_adversary, self._view(states, columns["memory"]))
+            elif self.adversary:
+                columns["pushes"] = parts.push_of(self.adversary, self._view(states, columns["memory"]))
             shown = self._pushed(states, columns["pushes"]) if "pushes" in columns else states
             columns["actions"], episodes.memory[:] = self.agent.act(shown, episodes.memory)
             columns |= episodes.collector.step(np.minimum(np.maximum(columns["actions"], self.low), self.high))
@@ -218,7 +221,7 @@ class PPO:
         """Everything that training changes, sharing its memory."""
         arrays = {"inputs": self.inputs.arrays()} | {f"{name}_envs": e.arrays() for name, e in self.episodes.items()}
         groups = {group: {name: torch.from_numpy(a) for name, a in own.items()} for group, own in arrays.items()}
-        owners = {"agent": self.agent, "atla": self.atla, "adversary": self.own_adversary}
+        owners = {"agent": self.agent, "atla": self.atla, "adversary": self.adversary}
         groups |= {name: owner.tensors() for name, owner in owners.items() if owner}
         groups |= {f"regulariser{index}": part.tensors() for index, part in enumerate(self.regularisers)}
         return {f"{group}.{name}": tensor.detach() for group, own in groups.items() for name, tensor in own.items()}
@@ -251,6 +254,14 @@ def _regularisers(recipe: PPORecipe) -> list[parts.Regulariser]:
     if robust and robust.regulariser:
         chosen.append(parts.make_own(robust.regulariser, parts.Regulariser))
     return chosen
+
+
+def _adversary(recipe: PPORecipe, actions: int) -> parts.Adversary | None:
+    """Other than ATLA's, which learns."""
+    robust = recipe.robust
+    if robust and robust.drift:
+        return Drift(robust.drift.hold, recipe.envs, actions)
+    return parts.make_own(robust.adversary, parts.Adversary) if robust and robust.adversary else None
 
 
 def _threat_scale(recipe: PPORecipe, inputs: int) -> Scale | None:

@@ -1,0 +1,27 @@
+"""A training adversary that makes the simulator search's moves, without its copies of the simulator."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from robench.training.ppo.parts import Adversary, View
+
+
+class Drift(Adversary):
+    """Pushes each environment's action in one random direction, which changes after `hold` steps on average.
+
+    Noise that is drawn anew at each step mostly cancels. A push that lasts builds up the drift that ends in a fall.
+    """
+
+    def __init__(self, hold: int, envs: int, actions: int) -> None:
+        self.hold, self.directions = hold, torch.zeros(envs, actions)
+
+    def push(self, view: View) -> Tensor:
+        changing = torch.from_numpy(view.rng.random(len(self.directions)) < 1 / self.hold)
+        fresh = torch.from_numpy(view.rng.standard_normal(self.directions.shape, dtype=np.float32))
+        self.directions[changing] = fresh[changing]
+        states = view.box.centre.requires_grad_()
+        return torch.autograd.grad((view.actor(states) * self.directions).sum(), states)[0].sign()
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {"directions": self.directions}
