@@ -166,6 +166,7 @@ def _explain(run: Run, record: AgentRecord, probe: AttackProbe | FaultProbe, lev
         parts=groups.kind,
         groups=tuple(losses.groups),
         loss=losses.of_all,
+        comparable_loss=losses.of_all_alike,
         episodes=len(seeds),
         worst=story and story.episode,
         failure_rate=survival.failure_rate(run, episodes),

@@ -70,6 +70,8 @@ def _probe(plan: Plan, name: str) -> Probe:
     if not threat.eps:
         raise InputError(f"the baseline has no eps to play {name} by; check that floor without a baseline")
     if setup.is_fault(name):
+        if threat.task_eps is None and name in ("sparse", "random_sparse"):
+            raise InputError(f"the baseline lacks the task's eps, which sizes {name}; check that floor without it")
         suite, unit = load_fault_suite(FAULT_SUITE), captions.unit(plan.workspace.settings)
         return FaultProbe(replace(plan, threat=with_faults(plan.agent, threat, suite, [name], (), {}, unit)), name)
     own = {each: kind for each, kind in plan.attacks.items() if not each.startswith(INCLUDED)}

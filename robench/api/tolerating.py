@@ -136,8 +136,10 @@ def tolerance(
 
 
 def _merged(earlier: Sequence[Tolerance], found: Sequence[Tolerance]) -> list[Tolerance]:
-    """An agent whose weights have changed loses all of its earlier tolerances."""
-    weights = {(each.env, each.agent): each.weights_sha256 for each in (*earlier, *found)}
+    """An agent whose weights or conditions have changed loses all of its earlier tolerances."""
+    newest = {(each.env, each.agent): (each.weights_sha256, each.conditions) for each in (*earlier, *found)}
     latest = {(each.env, each.agent, each.keep, each.attack): each for each in (*earlier, *found)}
-    current = [each for each in latest.values() if each.weights_sha256 == weights[each.env, each.agent]]
-    return sorted(current, key=lambda each: (list(weights).index((each.env, each.agent)), each.keep))
+    current = [
+        each for each in latest.values() if (each.weights_sha256, each.conditions) == newest[each.env, each.agent]
+    ]
+    return sorted(current, key=lambda each: (list(newest).index((each.env, each.agent)), each.keep))

@@ -77,4 +77,6 @@ def _levels(words: list[str]) -> dict[str, str]:
     levels = {name.strip(): level for name, _, level in (word.rpartition("=") for word in words)}
     if "" in levels or len(levels) < len(words):
         raise InputError("--min-tolerance takes NAME=LEVEL, as in delay=2, and each name once")
+    if with_unit := [word for word in words if word.rstrip()[-1:].isalpha() or word.endswith("%")]:
+        raise InputError(f"--min-tolerance {with_unit[0]}: give a bare number in the fault's unit, and 20% as 0.2")
     return levels

@@ -38,14 +38,16 @@ def findings(found: Explanation) -> dict[str, str]:
 
 def _which(found: Explanation, under: str) -> str:
     start = f"Under {under}, it loses {number(found.loss)} of its return on average, over {found.episodes} episodes."
-    if not found.groups or found.loss <= 0:
+    if not found.groups or (whole := found.comparable_loss) <= 0:
         return start
+    if number(whole) != number(found.loss):
+        start += f" The shorter search that compares its {found.parts} finds {number(whole)} of that."
     alone, saving = max(found.groups, key=lambda loss: loss.only), min(found.groups, key=lambda loss: loss.protected)
-    if alone.only > NEGLIGIBLE * found.loss:
+    if alone.only > NEGLIGIBLE * whole:
         start += f" Of its {found.parts}, {alone.group} does most harm alone: a loss of {number(alone.only)}."
     else:
         start += f" None of its {found.parts} does harm alone."
-    if found.loss - saving.protected <= NEGLIGIBLE * found.loss:
+    if whole - saving.protected <= NEGLIGIBLE * whole:
         return f"{start} Protecting any one of them does not help."
     return f"{start} Protecting {saving.group} helps most, and leaves a loss of {number(saving.protected)}."
 
@@ -59,7 +61,9 @@ def _when(found: Explanation) -> str:
     if worst.last_recovery is None:
         return f"{start} There is no last step of recovery, since {worst.why_no_recovery}."
     outcome = "stays up" if worst.fell else "keeps 80% of its return"
-    return f"{start} It still {outcome} if the disturbance stops at {_step(found, worst.last_recovery)}, and no later."
+    return (
+        f"{start} The last stop of the disturbance after which it {outcome} is at {_step(found, worst.last_recovery)}."
+    )
 
 
 def _step(found: Explanation, step: int) -> str:
@@ -88,7 +92,7 @@ def write(
     explanations.save(folder, found)
     figures = {}
     if found.groups:
-        rows = [(loss.group, loss.only, loss.protected, found.loss) for loss in found.groups]
+        rows = [(loss.group, loss.only, loss.protected, found.comparable_loss) for loss in found.groups]
         csvfile.write(folder / explanations.SENSORS_TABLE, ("group", "loss_only", "loss_protected", "loss_all"), rows)
         figures[explanations.SENSORS_PLOT] = _groups(found)
     if timelines and found.worst:
@@ -129,7 +133,7 @@ def _groups(found: Explanation) -> Figure:
     titles = {"only": "when only this is disturbed", "protected": "when this alone is protected"}
     for axes, (key, title) in zip(figure.subplots(1, 2, sharex=True, sharey=True), titles.items(), strict=True):
         axes.barh(range(len(names)), [getattr(loss, key) for loss in found.groups], color="C0")
-        axes.axvline(found.loss, color="black", linestyle=":", label=" all are disturbed")
+        axes.axvline(found.comparable_loss, color="black", linestyle=":", label=" all are disturbed")
         axes.set_yticks(range(len(names)), names)
         axes.set_ylim(len(names) - 0.5, -0.5)
         axes.set_xlabel(f"return lost {title}")

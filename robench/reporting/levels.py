@@ -22,8 +22,13 @@ def amount(fault: FaultRecord, level: float) -> str:
         time = f" ({1000 * level * fault.step_seconds:.4g} ms)" if fault.step_seconds and level else ""
         return f"{level:g} step{'' if level == 1 else 's'}{time}"
     if fault.style == "share":
-        return f"{100 * level:.3g}%"
-    return f"{level:.3g} {'× ' if fault.unit in (TASK_SCALE, OWN_SCALE) else ''}{fault.unit}"
+        return f"{_short(100 * level)}%"
+    return f"{_short(level)} {'× ' if fault.unit in (TASK_SCALE, OWN_SCALE) else ''}{fault.unit}"
+
+
+def _short(value: float) -> str:
+    """To three digits, with no exponent for thousands."""
+    return f"{float(f'{value:.3g}'):g}"
 
 
 def subject(fault: FaultRecord) -> str:

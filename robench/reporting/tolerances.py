@@ -7,7 +7,7 @@ from robench.reporting import captions, levels
 from robench.specs.faults import FaultRecord
 from robench.specs.manifest import AgentRecord
 from robench.storage.records import CLEAN, COMBINED, Run
-from robench.storage.tolerances import DEFAULT_KEEP, NO_BETTER_THAN_RANDOM, Tolerance, Trial
+from robench.storage.tolerances import DEFAULT_KEEP, NO_BETTER_THAN_RANDOM, Tolerance, Trial, conditions_of
 
 NO_RANDOM_LEVEL = "the run does not hold a random policy's return; make it again"
 
@@ -42,16 +42,25 @@ def on_grid(run: Run, record: AgentRecord, attack: str, keep: float = DEFAULT_KE
         trials=tuple(trials),
         fault=wording(run, record, attack),
         weights_sha256=record.weights_sha256,
+        conditions=conditions_of(record.task, record, run.manifest.protocol),
+        norm=run.manifest.protocol.norm,
         why_not=why_not or (None if trials else "it was played at no level above 0"),
     )
 
 
 def of_agent(run: Run, record: AgentRecord, refined: Sequence[Tolerance]) -> list[Tolerance]:
-    """A refined tolerance takes the place of the grid's, if it is of these weights and of the same fault."""
+    """A refined tolerance takes the place of the grid's, if it is of these weights, conditions and fault.
+
+    A level at which the run itself shows a failure still counts.
+    """
     names = list(record.faults) or [COMBINED] * bool(record.eps)
     found = {(name, DEFAULT_KEEP): on_grid(run, record, name) for name in names}
+    subject = (*record.key, record.weights_sha256, conditions_of(record.task, record, run.manifest.protocol))
     for each in refined:
         same_fault = each.attack not in record.faults or each.fault.parts == record.faults[each.attack].parts
-        if (each.env, each.agent, each.weights_sha256) == (*record.key, record.weights_sha256) and same_fault:
-            found[each.attack, each.keep] = each
+        same_norm = len({each.norm, run.manifest.protocol.norm} - {None}) < 2
+        if (each.env, each.agent, each.weights_sha256, each.conditions) == subject and same_fault and same_norm:
+            grid = on_grid(run, record, each.attack, each.keep).trials if each.attack in names else ()
+            failed = [trial for trial in grid if trial.held is False]
+            found[each.attack, each.keep] = each.model_copy(update={"trials": (*failed, *each.trials)})
     return list(found.values())

@@ -36,6 +36,7 @@ class Groups(NamedTuple):
 class Losses(NamedTuple):
     groups: list[GroupLoss]
     of_all: float
+    of_all_alike: float  # under a search as short as the groups'
 
 
 def groups_of(probe: AttackProbe | FaultProbe) -> Groups:
@@ -73,8 +74,9 @@ def losses(probe: Probe, groups: Groups, level: float, seeds: range, known: Sequ
     only = [groups.limited(part.places) for part in parts]
     protected = [groups.limited(sorted(everything - set(part.places))) for part in parts]
     chains = [clean_returns(probe.plan, seeds), *(each.play(level, seeds) for each in (*only, *protected))]
-    clean, *played = yield from together(chains)
-    alone, others, whole = played[: len(parts)], played[len(parts) :], known
+    again = [probe.play(level, seeds)] if parts and probe.fault.searched else []
+    clean, *played = yield from together([*chains, *again])
+    alone, others, whole, alike = played[: len(parts)], played[len(parts) : 2 * len(parts)], known, known
     if probe.fault.searched:
         per_seed = probe.plan.deterministic and len(probe.fault.parts) <= 1
 
@@ -82,12 +84,14 @@ def losses(probe: Probe, groups: Groups, level: float, seeds: range, known: Sequ
             return list(np.min(cells, axis=0) if per_seed else min(cells, key=math.fsum))
 
         others = [lowest([own, *alone[:index], *alone[index + 1 :]]) for index, own in enumerate(others)]
-        whole = lowest([known, *alone, *others])
+        alike = lowest([played[-1], *alone, *others]) if parts else known
+        whole = lowest([known, alike])
     found = [
         GroupLoss(group=part.name, only=fmean(clean) - fmean(one), protected=fmean(clean) - fmean(rest))
         for part, one, rest in zip(parts, alone, others, strict=True)
     ]
-    return Losses(sorted(found, key=lambda loss: loss.protected - loss.only), fmean(clean) - fmean(whole))
+    found.sort(key=lambda loss: loss.protected - loss.only)
+    return Losses(found, fmean(clean) - fmean(whole), fmean(clean) - fmean(alike))
 
 
 class Story(NamedTuple):

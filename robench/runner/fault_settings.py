@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import median
 
 from robench.envs import Env, anatomy
 from robench.envs.anatomy import Part
@@ -26,12 +27,18 @@ from robench.specs.faults import (
 from robench.specs.manifest import ThreatSettings
 from robench.threats.faults import FAULTS, Fault, Faults, find_fault
 from robench.threats.faults.base import Builtin
-from robench.threats.faults.chosen import Chosen, Push, Sparse
+from robench.threats.faults.chosen import Chosen, Error, Push, Sparse
 from robench.threats.faults.dynamics import Argument
+from robench.threats.faults.sensors import Noise
+from robench.threats.faults.stack import blamed
 from robench.zoo import Agent
 
 USUAL_MULTIPLES = (0.5, 1, 2)  # of the task's eps, for a fault on its scale that no suite lists
 MAX_VARIANTS = 64
+HOOKS = ("observe", "act", "configure", "arguments")
+# The order in which a sheet's faults apply. What adds an error comes last, so that nothing delays or weakens it.
+OWN = "any other"
+ORDER = ("delay", "action_delay", "dropout", "weak_motors", OWN, "noise", "action_noise", "action_attack")
 
 
 def with_faults(
@@ -47,8 +54,8 @@ def with_faults(
 
     Without `names`, `levels` are multiples of a data sheet for its entries too.
     """
-    task_eps = _rounded(threat.eps[0] / min(multiple for multiple in suite.eps_multiples if multiple))
-    threat = threat.model_copy(update={"eps": (), "prepared_eps": threat.eps, "attacks": ()})
+    task_eps = threat.task_eps or median(threat.eps)
+    threat = threat.model_copy(update={"eps": (), "prepared_eps": threat.eps or (task_eps,), "attacks": ()})
     with agent.make_env() as env:
         layout = _Layout(agent, env, threat, suite, task_eps, own_kinds, scale_unit)
         faults = {name: layout.record(name, levels, named=bool(names)) for name in dict.fromkeys(names or suite.names)}
@@ -97,6 +104,8 @@ class _Layout:
             if not asked and (why := next(filter(None, map(fault.why_refused, levels)), None)):
                 raise InputError(f"{suite.name}: {name} cannot take its levels, since {why}; correct them")
         grid = sorted({_rounded(level) for level in levels if level or asked})
+        if not grid:
+            raise InputError(f"{suite.name}: {name} has no level above 0; add one")
         refused = tuple(level for level in grid if fault.why_refused(level))
         fault = fault.model_copy(update={"levels": tuple(sorted(set(grid) - set(refused))), "refused": refused})
         return fault.model_copy(update={"why_not_applicable": self._why_not(fault)})
@@ -119,6 +128,10 @@ class _Layout:
             for entry in entries
             for part in entry.parts
         ]
+        parts.sort(key=lambda part: (ORDER.index(part.fault if part.fault in ORDER else OWN), repr(part)))
+        swept = [part.options["name"] for part in parts if part.fault == "argument"]
+        if len(set(swept)) < len(swept):
+            raise InputError(f"{self.suite.name}: two entries of its sheet change the same task argument; keep one")
         return FaultRecord(
             parts=tuple(parts),
             levels=(),
@@ -138,6 +151,8 @@ class _Layout:
 
     def _laid_out(self, name: str, entry: Entry, kind: type[Fault]) -> FaultRecord:
         builtin = kind if issubclass(kind, Builtin) else None
+        if all(getattr(kind, hook) is getattr(Fault, hook) for hook in HOOKS) and not builtin:
+            raise InputError(f"{kind.__name__} changes nothing; write one of its methods {', '.join(HOOKS)}")
         for key, patterns in (("sensors", entry.sensors), ("motors", entry.motors)):
             if patterns and builtin and builtin.affects != key:
                 raise InputError(f"this fault does not act on {key}; remove the key {key}")
@@ -162,10 +177,12 @@ class _Layout:
             sensors=tuple(part.name for part in sensors) if entry.sensors else (),
             motors=tuple(part.name for part in motors) if entry.motors else (),
         )
-        if builtin is None:  # robench does not know what a user's fault does with its level
-            return _changed(fault.model_copy(update=_plain(entry.unit)), sizes=(1.0,)) if entry.unit else fault
-        if issubclass(builtin, Sparse) and entry.sensors and "size" in entry.options:
-            fault = _changed(fault, sizes=(1.0,))
+        if builtin is None:
+            return _own_in_unit(fault, entry.unit) if entry.unit else fault
+        if issubclass(builtin, Sparse):
+            fault = fault.model_copy(update={"meaning": f"{fault.meaning} of size {setting.options['size']:.3g}"})
+            if entry.sensors and "size" in entry.options:
+                fault = _changed(fault, sizes=(1.0,))
         if builtin.discrete_unit and not motors:
             fault = fault.model_copy(update={"unit": builtin.discrete_unit, "highest": 1.0})
         elif builtin.scaled and builtin.affects == "sensors":
@@ -173,9 +190,8 @@ class _Layout:
                 return _in_units_of(fault, sensors, entry.unit, sizes=(1.0,))
             return fault.model_copy(update={"unit": self.scale_unit})
         elif builtin.scaled and entry.unit not in (None, units.PERCENT):
-            sizes = {place: part.size for part in motors for place in part.places}
-            each = tuple(sizes.get(place, 0) for place in range(self.agent.policy.actions))
-            return _in_units_of(fault, motors, entry.unit, each)
+            sizes = tuple(motor.size for motor in anatomy.motors_of(self.env))
+            return _in_units_of(fault, motors, entry.unit, sizes)
         elif setting.options.get("change", "factor") != "factor":
             return fault.model_copy(update=_plain(entry.unit or "in the argument's unit") | {"highest": None})
         return _converted(fault, entry.unit) if entry.unit else fault
@@ -214,12 +230,14 @@ class _Layout:
         faults = installing.install(self.agent, self.threat, fault, self.own_kinds).at(max(fault.levels, default=0))
         if len(faults.variants) > MAX_VARIANTS:
             raise InputError(f"{self.suite.name}: its sheet has over {MAX_VARIANTS} variants; leave out an entry")
+        has_arguments = False
         for setting, each in zip(fault.parts, faults.stack(0).faults, strict=True):
-            if isinstance(each, Argument) and "nominal" not in setting.options:
-                return f"robench finds no number for the task's argument {each.name}; give the option nominal"
-            if why := each.why_not_applicable(self.env):
+            with blamed(each):
+                why = _why_idle(each, setting) or each.why_not_applicable(self.env)
+                has_arguments |= bool(each.arguments())
+            if why:
                 return why if len(fault.parts) == 1 else f"{setting.fault}: {why}"
-        return self._why_unmakeable(faults) if any(each.arguments() for each in faults.stack(0).faults) else None
+        return self._why_unmakeable(faults) if has_arguments else None
 
     def _why_unmakeable(self, faults: Faults) -> str | None:
         try:
@@ -228,6 +246,18 @@ class _Layout:
         except InputError as error:
             return f"{describe(error):.200}"
         return None
+
+
+def _why_idle(fault: Fault, setting: FaultSetting) -> str | None:
+    """A fault that can change nothing would seem to be tolerated at any level."""
+    if isinstance(fault, Argument):
+        if "nominal" not in setting.options:
+            return f"robench finds no number for the task's argument {fault.name}; give the option nominal"
+        if fault.change == "factor" and not fault.nominal:
+            return f"no factor changes {fault.name}, which is 0; set the option change to increase or decrease"
+    if isinstance(fault, Noise | Error) and not fault.robot.scale.any():
+        return "the task's scale is 0 for these sensors; give levels in their own unit"
+    return None
 
 
 def _multiples(fault: FaultRecord, multiples: Sequence[float]) -> list[float]:
@@ -252,8 +282,20 @@ def _in_units_of(fault: FaultRecord, parts: Sequence[Part], unit: str | None, si
         )
         raise InputError(f"{examples} have different units; make an entry for each unit")
     native = own.pop()
+    if unit and not native:
+        raise InputError(
+            f"the unit of {parts[0].name} is not known; name it with its places and unit, or drop {unit!r}"
+        )
     rate = units.factor(unit, native) if unit and native else 1.0
     return _changed(fault.model_copy(update=_plain(unit or native or "raw units")), rate=rate, sizes=sizes)
+
+
+def _own_in_unit(fault: FaultRecord, unit: str) -> FaultRecord:
+    """A user's fault gets its level in the unit that its class states. If it states none, `unit` only names it."""
+    if fault.style != "plain":
+        return _converted(fault, unit)
+    named = fault.model_copy(update={"unit": unit}) if fault.unit == Fault.unit else _converted(fault, unit)
+    return _changed(named, sizes=(1.0,))
 
 
 def _converted(fault: FaultRecord, unit: str) -> FaultRecord:

@@ -115,12 +115,12 @@ def play_fault(plan: Plan, name: str, fault: FaultRecord, lower: Level | None = 
     if not all(issubclass(part.kind, Push) for part in faults.installed) and not Sarsa.obstacle(plan.target):
         done.preparation = yield from preparing.prepare(plan, Sarsa)
     for level in fault.levels:
-        if not level:
-            variants = [_unsteered(plan, name, fault, faults)]
-        else:
-            variants = [
-                _steered(plan, name, fault, way, clean, lower, done.preparation) for way in _ways(faults, level)
-            ]
+        variants = [
+            _steered(plan, name, fault, way, clean, lower, done.preparation)
+            if level and way.steered
+            else _unsteered(plan, name, fault, way)
+            for way in _ways(faults, level)
+        ]
         found = yield from _lowest(faults.at(level), variants, done)
         if lower and fmean(lower.returns) < fmean(found.returns):
             found = replace(lower, level=level)
@@ -139,11 +139,11 @@ Batched = tuple[list[list[int]], list[Job]]  # the seeds of each batch, and its 
 def _lowest(faults: Faults, variants: Sequence[Batched], done: Faulting) -> Chain[Level]:
     yield [job for _, jobs in variants for job in jobs]
     played = []
-    for (seeds, jobs), variant in zip(variants, faults.variants, strict=False):
+    for (seeds, jobs), way in zip(variants, _ways(faults, faults.level), strict=True):
         results: list[FaultBatch] = yield jobs
         done.simulated += sum(result.simulated for result in results)
-        blind = faults.searched and faults.level and any(result.progress is None for result in results)
-        remarks = [str(variant) if faults.level else "", FROM_THE_PRESENT if blind else ""]
+        blind = way.steered and faults.level and any(result.progress is None for result in results)
+        remarks = [str(way.variants[way.variant]) if faults.level else "", FROM_THE_PRESENT if blind else ""]
         played.append(Level(faults.level, seeds, jobs, results, "; ".join(filter(None, remarks))))
     return min(played, key=lambda level: math.fsum(level.returns))
 

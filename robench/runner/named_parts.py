@@ -10,6 +10,7 @@ from robench.envs import anatomy
 from robench.envs.anatomy import Part
 from robench.errors import InputError
 from robench.runner import scales
+from robench.specs import units
 from robench.specs.task import NamedPart, Scale
 from robench.zoo import Agent
 
@@ -44,8 +45,20 @@ def _with_named(parts: Sequence[Part], named: Mapping[str, NamedPart], count: in
     for part in own:
         if max(part.places) >= count:
             raise InputError(f"{part.name} has the place {max(part.places)}, and the task {count} {what}; count from 0")
+    own = [_with_models_unit(part, parts) for part in own]
     taken = set(places(own))
     return [*own, *(part for part in parts if part.name not in named and set(part.places) - taken)]
+
+
+def _with_models_unit(named: Part, parts: Sequence[Part]) -> Part:
+    """A new name changes nothing that the simulator's model says of these places."""
+    known = {part.unit for part in parts if set(part.places) & set(named.places)}
+    if named.unit and (others := sorted(unit for unit in known if unit and not units.same(unit, named.unit))):
+        raise InputError(
+            f"the model has {named.name} in {others[0]}, not in {named.unit}; "
+            "remove its unit, and give the fault's entry the unit of its level"
+        )
+    return named._replace(unit=named.unit or (known.pop() if len(known) == 1 else None))
 
 
 def grouped(parts: Sequence[Part]) -> list[Part]:

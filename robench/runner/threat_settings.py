@@ -74,6 +74,7 @@ def for_agents(
                 sensors=suite.sensors,
                 motors=suite.motors,
                 eps=grid,
+                task_eps=base,
                 prepared_eps=default if ships_attacks and set(grid) <= set(default) else grid,
                 attacks=tuple(dict.fromkeys(attacks or (*suite.attacks, *discrete, *more))),
             )

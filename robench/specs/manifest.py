@@ -65,6 +65,7 @@ class ThreatSettings(Spec):
     published: Published | None = None
     eps: tuple[Positive, ...]
     prepared_eps: tuple[Positive, ...] = ()
+    task_eps: float | None = None  # what a suite's multiples multiply
     attacks: tuple[str, ...]
     faults: dict[str, FaultRecord] = {}
     sensors: NamedParts = {}  # those that the suite names

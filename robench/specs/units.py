@@ -17,9 +17,18 @@ _SIZES = {
 }
 
 
+def _of_one_kind(unit: str) -> dict[str, float]:
+    return next(({base: 1.0} | others for base, others in _SIZES.items() if unit in (base, *others)), {unit: 1.0})
+
+
+def same(unit: str, other: str) -> bool:
+    """Whether they are two spellings of one unit."""
+    return _of_one_kind(unit).get(other) == _of_one_kind(unit)[unit]
+
+
 def factor(unit: str, target: str) -> float:
     """How many of `target` make one `unit`."""
-    sizes = next(({base: 1.0} | others for base, others in _SIZES.items() if target in (base, *others)), {target: 1.0})
+    sizes = _of_one_kind(target)
     if unit not in sizes:
         raise InputError(f"the unit {unit!r} does not fit; choose from: {', '.join(sizes)}")
     return sizes[unit] / sizes[target]

@@ -48,6 +48,7 @@ class Explanation(Spec):
         groups: For each `group`, the mean return that is lost when `only` it is attacked, and when it alone is
             `protected`. The one that matters most comes first.
         loss: The mean return that is lost when all are attacked.
+        comparable_loss: The same under a search as short as the groups', which their losses are compared with.
         episodes: How many episodes each of those losses rests on.
         worst: The worst episode's `seed`, `total` and `length`, whether the agent `fell`, and its `last_recovery`.
         failure_rate: The share of the run's episodes at this eps that ended in a fall.
@@ -65,6 +66,7 @@ class Explanation(Spec):
     parts: str
     groups: tuple[GroupLoss, ...]
     loss: float
+    comparable_loss: float
     episodes: int
     worst: WorstEpisode | None = None
     failure_rate: float | None = None

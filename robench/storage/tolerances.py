@@ -11,6 +11,8 @@ from pydantic import AfterValidator
 from robench import stats
 from robench.specs.base import FORMAT_VERSION, Spec, validate
 from robench.specs.faults import FaultRecord
+from robench.specs.manifest import RunSettings, ThreatSettings
+from robench.specs.task import Task
 from robench.storage import csvfile, files
 
 TABLE, RECORDS, PAGE = "tolerance.csv", "tolerance.json", "tolerance.html"
@@ -26,6 +28,10 @@ def _share(value: float) -> float:
 
 
 Keep = Annotated[float, AfterValidator(_share)]
+
+
+def conditions_of(task: Task, threat: ThreatSettings, settings: RunSettings) -> str:
+    return files.digest(task.plain(), threat.scale.plain(), settings.action_mode)
 
 
 class Trial(Spec):
@@ -57,6 +63,8 @@ class Tolerance(Spec):
         trials: Each level that was played, with its `episodes`, the share that was `kept`, and whether that `held`.
         fault: Its `unit`, and how its levels are put into words.
         weights_sha256: The hash of the agent's weights.
+        conditions: A hash of the task's arguments, the scale, and how actions were chosen.
+        norm: That of an observation attack, or None for a fault.
         why_not: Why nothing was measured, or None.
     """
 
@@ -67,6 +75,8 @@ class Tolerance(Spec):
     trials: tuple[Trial, ...]
     fault: FaultRecord
     weights_sha256: str
+    conditions: str = ""
+    norm: str | None = None
     why_not: str | None = None
 
     @property
@@ -91,7 +101,10 @@ class Tolerance(Spec):
         if self.why_not:
             return f"not applicable: {self.why_not}"
         if self.broken is None:
-            return "it held at every level that was tried"
+            unchanged = all(trial.kept == 1 for trial in self.trials)
+            return (
+                "no level that was tried changed the return" if unchanged else "it held at every level that was tried"
+            )
         first = next(trial for trial in self.trials if trial.level == self.broken)
         return f"{first.episodes} episodes left the higher level undecided" if first.held is None else ""
 

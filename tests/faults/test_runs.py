@@ -84,6 +84,47 @@ def test_a_random_entry_never_makes_a_sheet_look_better(played):
     assert robench.verify("run")
 
 
+def test_one_entry_cannot_hide_another_by_making_up_for_it(played):
+    wind = '[sheet.wind]\nfault = "argument"\noptions = { name = "drift", change = "increase" }\nlevel = 0.5\n'
+    found = played(wind + '[sheet.limp]\nfault = "tests.faults.toys:Drifting"\nlevel = 0.01', eps=1)
+    assert means(found)["sheet", 1] == means(found)["wind", 0.5] < 10  # together, the second overwrites the drift
+    assert found.leaderboard.set_index("attack").note["sheet"] == "Argument alone"
+    assert robench.verify("run")
+
+
+def test_the_order_of_a_sheets_tables_does_not_matter(played):
+    tables = [
+        "[sheet.action_noise]\nlevel = 0.15\n",
+        "[sheet.weak_motors]\nlevel = 0.5\n",
+        "[sheet.delay]\nlevel = 1\n",
+    ]
+    one, other = (played("".join(order), attack="sheet", eps=1).episodes for order in (tables, tables[::-1]))
+    assert one["return"].tolist() == other["return"].tolist()
+    assert one["return"].min() < 120
+
+
+def test_a_fault_that_can_change_nothing_says_so(sheet, no_plots):
+    tables = '[faults.argument]\noptions.name = "drift"\n[faults.noise]\nsensors = ["input_0"]\nmultiples = [1]'
+    path = Path(sheet(tables))
+    path.write_text("eps_multiples = [0]" + path.read_text().replace("scale.state = 1", "scale.state = [0, 1, 1]"))
+    board = robench.run(path, agent=toys.controller(), env=toys.INTEGRATOR, jobs=1).leaderboard
+    notes = board.groupby("attack").note.last()
+    assert notes["argument"].startswith("not applicable: no factor changes drift")
+    assert notes["noise"].startswith("not applicable: the task's scale is 0")
+
+
+def test_a_users_fault_gets_its_level_in_its_own_unit(played):
+    tables = '[faults.band]\nfault = "tests.faults.toys:DeadBand"\nunit = "mm"\nlevels = [2, 2000]'
+    played(tables)
+    assert [robench.witness("run", None, level, seed=0).shown.any() for level in (2, 2000)] == [True, False]
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("Unready", "Unready failed .*no table"), ("Gusty", "share its draw")])
+def test_a_users_broken_fault_gets_one_line(played, fault, cause):
+    with pytest.raises(robench.RunError, match=cause):
+        played(attack=f"tests.faults.toys:{fault}")
+
+
 def test_a_time_becomes_whole_steps_rounded_up(played):
     found = means(played('[faults.lag]\nfault = "delay"\nunit = "ms"\nlevels = [24, 25]\n[faults.delay]\nlevels = [4]'))
     assert found["lag", 24] == 120
@@ -164,6 +205,9 @@ def test_a_level_that_a_fault_cannot_take_gets_a_row_that_says_why(played):
     assert not records.load(Path("run")).gaps(records.load_manifest(Path("run")).agents[0])
 
 
+WIND = '{ fault = "argument", level = 1, options.name = "drift" }'
+
+
 @pytest.mark.parametrize(
     ("tables", "words", "cause"),
     [
@@ -184,6 +228,11 @@ def test_a_level_that_a_fault_cannot_take_gets_a_row_that_says_why(played):
         ("[faults.dropout]\noptions.zeros = true", [], "unknown option 'zeros'"),
         ('[faults.dropout]\noptions.zero = "no"', [], "give a value like False"),
         ("[faults.argument]", [], "argument's name"),
+        ("[faults.delay]\nlevels = [0]", [], "no level above 0"),
+        ('[faults.noise]\nsensors = ["input_1"]\nunit = "deg"', [], "unit of input_1 is not known"),
+        ('[faults.own]\nfault = "tests.faults.toys:Idle"', [], "changes nothing"),
+        ('[faults.own]\nfault = "tests.faults.toys:DeadBand"\nunit = "%"', [], "does not fit"),
+        ("[sheet]\n" + "".join(f"{name} = {WIND}\n" for name in "ab"), [], "the same task argument"),
         ("[faults.push]\noptions.pause = 0", [], "above 0"),
     ],
 )
@@ -207,15 +256,44 @@ def test_built_in_tasks_get_their_names_from_the_model():
     assert ["contact_forces", "sensor", "", "27 to 104"] in robench.list_sensors("Ant-v5")
 
 
-def test_the_example_sheet_is_laid_out_in_the_models_units(monkeypatch):
+@pytest.fixture
+def laid_out(monkeypatch):
+    """The faults of a suite on Hopper, without playing them."""
+
     def stop(plans):
         raise StopIteration(plans[0].threat.faults)
 
+    def faults_of(suite):
+        with pytest.raises(StopIteration) as stopped:
+            robench.run(suite, agent="Hopper-v5/plain")
+        return stopped.value.value
+
     monkeypatch.setattr("robench.runner.measure", stop)
-    with pytest.raises(StopIteration) as stopped:
-        robench.run(support.ROOT / "examples/data_sheet.toml", agent="Hopper-v5/plain")
-    encoders, gyro, latency, knee, payload = stopped.value.value["sheet"].parts
+    return faults_of
+
+
+def test_the_example_sheet_is_laid_out_in_the_models_units(laid_out):
+    faults = laid_out(support.ROOT / "examples/data_sheet.toml")
+    encoders, gyro, latency, knee, payload = (
+        next(part for part in faults["sheet"].parts if part.fault == name)
+        for name in ("error", "bias", "delay", "action_attack", "mass")
+    )
     assert (encoders.sensors, encoders.rate, gyro.sensors) == ((2, 3, 4), 0.02, (7,))
     assert (gyro.rate, latency.rate, payload.rate) == pytest.approx((math.radians(3), 2, 0.2))
-    assert np.multiply(knee.rate, knee.sizes) == pytest.approx([0, 4 / 200, 0])  # its gear is 200
-    assert stopped.value.value["latency"].levels == (1, 2)
+    assert (knee.motors, knee.rate * knee.sizes[1]) == ((1,), pytest.approx(4 / 200))  # its gear is 200
+    assert faults["latency"].levels == (1, 2)
+
+
+def test_a_new_name_keeps_the_models_unit_and_gear(laid_out):
+    suite = Path("hopper.toml")
+    suite.write_text(
+        'kind = "faults"\ntasks = [{ env = "Hopper-v5" }]\nmotors.knee.places = [1]\nsensors.hip.places = [2]\n'
+        'faults.action_noise = { motors = ["knee"], unit = "Nm", levels = [4] }\n'
+        'faults.noise = { sensors = ["hip"], unit = "deg", levels = [1] }\n'
+    )
+    faults = laid_out(suite)
+    assert faults["action_noise"].parts[0].sizes[1] == pytest.approx(1 / 200)
+    assert faults["noise"].parts[0].rate == pytest.approx(math.radians(1))
+    suite.write_text('sensors.hip.unit = "deg"\n' + suite.read_text())
+    with pytest.raises(robench.InputError, match="the model has hip in rad"):
+        laid_out(suite)

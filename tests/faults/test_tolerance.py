@@ -63,6 +63,39 @@ def test_seeds_are_added_until_a_level_is_decided_and_doubt_does_not_hold(sheet)
     assert 0.5 < found.tolerated < 0.75
 
 
+def test_a_failure_at_a_lower_level_is_not_stepped_over(sheet):
+    options = {"env": toys.INTEGRATOR, "suite": sheet(), "jobs": 1}
+    name = "tests.faults.toys:Resonance"
+    assert not robench.check(agent=toys.controller(), min_tolerance={name: 1}, **options)
+    assert robench.check(agent=toys.controller(), min_tolerance={name: 0.2}, **options)
+    trials = [Trial(level=level, episodes=1, kept=0, held=level <= 1) for level in (1, 1.01)]
+    assert next_level(FaultRecord(parts=(), levels=(1,), unit="", meaning=""), trials) == 0.25
+
+
+def test_a_few_lucky_episodes_do_not_show_a_tolerance(sheet):
+    """Three episodes in a row go well with a chance of 0.34, where 30% fail and the agent keeps about 70%."""
+    options = {"env": toys.INTEGRATOR, "suite": sheet(), "jobs": 1, "attack": toys.Rare}
+    for seed in (0, 100):
+        (found,) = robench.tolerance(toys.controller(), seed=seed, max_episodes=40, **options).found
+        assert found.tolerated < 0.25
+        assert all(trial.episodes >= 17 for trial in found.trials if trial.level == found.tolerated)
+
+
+def test_the_page_shows_a_tolerance_only_beside_a_run_under_the_same_conditions(played, sheet):
+    played("[faults.delay]\nlevels = [1]")
+    options = {"env": toys.INTEGRATOR, "suite": sheet(), "jobs": 1, "out": "run"}
+    for args, shown in (({"offset": 1}, False), ({}, True)):
+        robench.tolerance("tests.faults.toys:controller", env_args=args, **options)
+        assert ("3 steps (24 ms)" in Path("run/report.html").read_text()) == shown
+
+
+def test_sparse_has_the_tasks_eps_whatever_eps_the_baseline_had(no_plots):
+    Path("attacks.toml").write_text(ATTACKS)
+    robench.run("attacks.toml", agent=toys.controller(), env=toys.INTEGRATOR, eps=0.01, jobs=1, out="run")
+    (failure,) = robench.check("run", agent=toys.controller(), min_tolerance={"sparse": 0.5}, jobs=1).failures
+    assert "sparse" in failure.check
+
+
 @pytest.mark.parametrize("limit", [0, 0.004, 0.3, 0.99, 5])
 @pytest.mark.parametrize("style", ["plain", "steps"])
 def test_bisection_brackets_any_limit(limit, style):
@@ -75,7 +108,7 @@ def test_bisection_brackets_any_limit(limit, style):
         trials.append(Trial(level=level, episodes=1, kept=0, held=level <= limit))
     held = max((trial.level for trial in trials if trial.held), default=0)
     broken = min((trial.level for trial in trials if not trial.held), default=None)
-    assert len(trials) < 15
+    assert len(trials) < 32
     if broken is None:
         assert held == fault.highest
     else:
@@ -135,6 +168,7 @@ def test_floors_alone_need_no_baseline(sheet, command, no_plots):
         (["check", *AGENT], "nothing to check against"),
         (["check", *AGENT, "--min-tolerance", "delay"], "NAME=LEVEL"),
         (["check", *AGENT, "--min-tolerance", "delay=-1"], "min_tolerance.delay"),
+        (["check", *AGENT, "--min-tolerance", "delay=16ms"], "bare number"),
         (["check", *AGENT, "--min-tolerance", "dealy=1"], "unknown attack or fault 'dealy'"),
         (["check", *AGENT, "--min-clean", "1", "--update-baseline"], "need a baseline"),
         (["tolerance", *AGENT, "--keep", "80"], "write 0.8 for 80%"),

@@ -138,3 +138,38 @@ class Misshapen(robench.Fault):
 
     def act(self, action):
         return np.zeros(5)
+
+
+class Idle(robench.Fault):
+    levels = (1,)
+
+
+class Unready(DeadBand):
+    def begin(self):
+        raise KeyError("no table")
+
+
+class Gusty(Drifting):
+    def configure(self, env):
+        env.unwrapped.drift = self.level * self.rng.random()
+
+
+class Resonance(Drifting):
+    """It fells the controller only near 0.25, and does nothing at other levels."""
+
+    levels = (1,)
+
+    def configure(self, env):
+        env.unwrapped.drift = float(0.24 < self.level < 0.26)
+
+
+class Rare(robench.Fault):
+    """In that share of the episodes, the motor runs away."""
+
+    levels, highest, style = (0.05,), 1, "share"
+
+    def begin(self):
+        self.broken = self.rng.random() < self.level
+
+    def act(self, action):
+        return action + 2 * self.broken

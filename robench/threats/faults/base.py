@@ -84,6 +84,9 @@ class Fault:
     def configure(self, env: Env) -> Env | None:
         """Change a new environment before its first reset, or return a wrapper of it.
 
+        It is called on an instance that serves all episodes, so it must not draw from `rng`, and `observe` and `act`
+        do not see what it stores.
+
         Args:
             env: An environment of the task.
         """

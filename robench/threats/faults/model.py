@@ -14,12 +14,10 @@ from robench.envs import Env, EnvFactory, TaskFactory
 from robench.envs.stepper import Array
 from robench.errors import RunError
 from robench.specs.threat import ThreatIdentity
-from robench.threats.faults.base import Builtin, Fault
+from robench.threats.faults.base import Fault
 from robench.threats.faults.chosen import Chosen
-from robench.threats.faults.stack import FIRST_STREAM, Installed, Stack
+from robench.threats.faults.stack import FIRST_STREAM, Installed, Stack, blamed
 from robench.threats.model import Disturbance, Episode, Situation
-
-WITHOUT_RANDOM = "without the random faults"
 
 
 class Adversary(Protocol):
@@ -31,9 +29,10 @@ class Variant(NamedTuple):
     """One way in which a level can go wrong: a variant of each fault, or None to leave that fault out."""
 
     ways: tuple[str | None, ...]
+    remark: str = ""  # on what is left out
 
     def __str__(self) -> str:
-        return ", ".join([*filter(None, self.ways), *([WITHOUT_RANDOM] if None in self.ways else [])])
+        return ", ".join(filter(None, [*self.ways, self.remark]))
 
 
 @dataclass(frozen=True)
@@ -49,19 +48,34 @@ class Faults:
 
     @property
     def searched(self) -> bool:
-        return any(issubclass(part.kind, Chosen) and not part.kind.at_random for part in self.installed)
+        return any(part.searched for part in self.installed)
+
+    @property
+    def steered(self) -> bool:
+        """Whether this variant leaves an adversary anything to choose."""
+        ways = self.variants[self.variant].ways
+        return any(part.searched and way is not None for part, way in zip(self.installed, ways, strict=True))
 
     @cached_property
     def variants(self) -> list[Variant]:
-        """The search is weaker where it cannot foresee the episode. So it also gets its turn without random faults."""
-        rng = np.random.default_rng(0)
-        each = [part.begin(self.level, "", rng).variants for part in self.installed]
-        random = [issubclass(part.kind, Builtin) and part.kind.random for part in self.installed]
-        found = [Variant(ways) for ways in product(*each)]
-        if self.searched and any(random):
-            calm = [(None,) if drawing else ways for ways, drawing in zip(each, random, strict=True)]
-            found += map(Variant, product(*calm))
-        return found
+        """Of all the faults at once, and of some without the others.
+
+        One fault can make up for another, as a lighter body does for weak motors, so each is also played alone. The
+        search is weaker where it cannot foresee the episode, so it also gets its turn without random faults.
+        """
+        parts, rng = self.installed, np.random.default_rng(0)
+        each = [part.begin(self.level, "", rng).variants for part in parts]
+        selections = [("", [True] * len(parts))]
+        if self.searched:
+            selections.append(("without the random faults", [not part.random for part in parts]))
+            selections.append(("the adversary's faults alone", [part.searched for part in parts]))
+        for alone in (part for part in parts if not part.searched):
+            selections.append((f"{alone.kind.meaning or alone.kind.__name__} alone", [part is alone for part in parts]))
+        found: dict[tuple[str | None, ...], Variant] = {}
+        for remark, playing in selections:
+            for ways in product(*(own if plays else (None,) for own, plays in zip(each, playing, strict=True))):
+                found.setdefault(ways, Variant(ways, remark))
+        return list(found.values())
 
     def stack(self, seed: int, boost: float = 1.0) -> Stack:
         """`boost` multiplies the level of the adversary's faults, for a search that looks beyond the budget."""
@@ -73,9 +87,13 @@ class Faults:
 
     def configure(self, make_env: EnvFactory) -> TaskFactory:
         assert isinstance(make_env, TaskFactory)
-        faults = self.stack(0).faults
+        ways = self.variants[self.variant].ways
+        faults = [fault for fault, way in zip(self.stack(0).faults, ways, strict=True) if way is not None]
         changing = [fault for fault in faults if type(fault).configure is not Fault.configure]
-        arguments = {name: value for fault in faults for name, value in fault.arguments().items()}
+        arguments: dict[str, object] = {}
+        for fault in faults:
+            with blamed(fault):
+                arguments |= fault.arguments()
         return replace(
             make_env,
             task=make_env.task.model_copy(update={"args": make_env.task.args | arguments}),
@@ -93,7 +111,15 @@ class Faults:
 
 
 def _configured(fault: Fault, env: Env) -> Env:
-    return fault.configure(env) or env
+    unused = fault.rng.bit_generator.state
+    with blamed(fault):
+        changed = fault.configure(env) or env
+    if fault.rng.bit_generator.state != unused:
+        raise RunError(
+            f"{type(fault).__name__}.configure draws at random, but all episodes would share its draw; "
+            "return a wrapper that draws from the task's np_random at each reset"
+        )
+    return changed
 
 
 class FaultsAtWork(Disturbance):

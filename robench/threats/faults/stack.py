@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -24,12 +25,21 @@ class Installed(NamedTuple):
     rate: float
     options: Mapping[str, Any]
 
+    @property
+    def searched(self) -> bool:
+        return issubclass(self.kind, Chosen) and not self.kind.at_random
+
+    @property
+    def random(self) -> bool:
+        return issubclass(self.kind, Builtin) and self.kind.random
+
     def begin(self, level: float, variant: str, rng: np.random.Generator) -> Fault:
         own = float(f"{self.rate * level:.12g}")
         own = min(own, self.kind.highest or math.inf)
         fault = self.kind(math.ceil(own) if self.kind.style == "steps" else own, self.robot, rng, variant)
         vars(fault).update(self.options)
-        fault.begin()
+        with blamed(fault):
+            fault.begin()
         return fault
 
 
@@ -101,11 +111,18 @@ def _answer(fault: Fault, method: Callable[[Array], Array], values: Array) -> Ar
     """A user's fault gets a copy, and its answer is checked."""
     if isinstance(fault, Builtin):
         return np.asarray(method(values), values.dtype)
-    try:
+    with blamed(fault):
         answer = np.array(method(values.copy()))
         if answer.shape != values.shape or not np.isfinite(answer).all():
             raise ValueError(f"{method.__name__} must give finite numbers of shape {list(values.shape)}")
         return answer.astype(values.dtype)
+
+
+@contextmanager
+def blamed(fault: Fault) -> Iterator[None]:
+    """An exception in a fault's code becomes one line that names the fault."""
+    try:
+        yield
     except Exception as error:
         name = type(fault).__name__
         raise RunError(f"{name} failed ({describe(error):.200}); set ROBENCH_DEBUG=1 to see where") from error
