@@ -37,6 +37,8 @@ tasks = [{ env = "CartPole-v1", eps = 0.125, scale.state = [0.080, 0.512, 0.092,
 SMALL = {
     "run": "--episodes 2 --jobs 1 --attack random --eps 0.1",
     "check": "--jobs 1",
+    "tolerance": "--episodes 2 --max-episodes 2 --jobs 1",
+    "explain": "--jobs 1",
     "certify": "--states 8",
     "train": "--set steps=100 --set robust.eps.start_step=0 --set robust.eps.steps=50 --set card_episodes=1",
 }
@@ -66,6 +68,9 @@ def test_its_commands_run(page, command):
             continue  # it needs a trained model, which the test of that example makes
         small = "--suite poison.toml --episodes 1 --jobs 1" if "mujoco-poison" in words else SMALL.get(words[0], "")
         small = "--episodes 4 --attacked-episodes 0 --jobs 1" if "smoothing" in words else small
+        small = "--attack delay --eps 1 --episodes 2 --jobs 1" if "mujoco-faults" in words else small
+        if "hopper" in words and words[0] == "run":  # explaining a fault of the body needs no search
+            small = "--suite mujoco-faults --attack mass --eps 0.5 --episodes 2 --jobs 1"
         result = command(*words, *small.split())
         assert result.code == 0, (words, result.err)
 

@@ -1,27 +1,20 @@
-import json
-import os
-import re
-import shutil
-import subprocess
-from html import unescape
-from pathlib import Path
 
 import pytest
 
 import robench
 from robench.reporting.export import latex_text
+from tests.browser import in_browser
 from tests.support import save_tracker
 
 NAMES = ["<script>", "=1+1", "a_b%", "../x"]
 # Clicks the heading of the clean return twice, and leaves what it saw in the title.
-PROBE = """<script type="module">
+PROBE = """
 const table = document.querySelector("table.ranking");
 const names = () => [...table.tBodies[0].rows].map(r => r.cells[1].textContent);
 const seen = { scripts: document.scripts.length, images: [...document.images].map(image => image.src.slice(0, 5)) };
 table.tHead.rows[0].cells[3].click(); seen.up = names();
 table.tHead.rows[0].cells[3].click(); seen.down = names();
-document.title = JSON.stringify(seen);
-</script>"""
+"""
 
 
 @pytest.fixture(scope="module")
@@ -31,28 +24,9 @@ def folder(suite, tmp_path_factory):
     return robench.report(robench.run(suite, agent=agents, attack="random", jobs=1, out=root / "run").folder).folder
 
 
-def test_the_page_sorts_by_number_and_shows_names_as_text_in_chromium(folder, tmp_path):
-    if (browser := shutil.which("chromium") or shutil.which("chromium-browser")) is None:
-        pytest.skip("Chromium is not on the PATH")
-    page = (folder / "report.html").read_text(encoding="utf-8")
-    assert not re.search(r"(src|href)=.(?!data:)", page)
-    Path("page.html").write_text(page.replace("</body>", PROBE + "</body>"), encoding="utf-8")
-    off = ["gpu", "quic", "background-networking", "component-update", "sync"]
-    flags = [
-        "--headless",
-        "--no-first-run",
-        f"--user-data-dir={tmp_path / 'profile'}",
-        *(f"--disable-{name}" for name in off),
-    ]
-    flags += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
-    dom = subprocess.run(
-        [browser, *flags, "--dump-dom", Path("page.html").resolve().as_uri()],
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
-    seen = json.loads(unescape(re.search("<title>(.*)</title>", dom.stdout)[1]))
-    assert seen == {"scripts": 2, "images": ["data:"] * 2, "up": NAMES[::-1], "down": NAMES}
+def test_the_page_sorts_by_number_and_shows_names_as_text_in_chromium(folder):
+    seen = in_browser(folder / "report.html", PROBE)
+    assert seen == {"scripts": 2, "images": ["data:"] * 3, "up": NAMES[::-1], "down": NAMES}
 
 
 def test_names_stay_text_in_latex_markdown_and_file_names(folder):
@@ -60,5 +34,5 @@ def test_names_stay_text_in_latex_markdown_and_file_names(folder):
     assert all(name in latex for name in [r"\textless{}script\textgreater{}", r"a\_b\%", "=1+1", "../x"])
     assert latex_text("\\input{x} -3") == r"\textbackslash{}input\{x\} $-$3"
     assert "<script>" not in markdown and "a&#95;b%" in markdown
-    assert [path.read_bytes()[:4] for path in folder.glob("*.pdf")] == [b"%PDF"] * 2
+    assert [path.read_bytes()[:4] for path in folder.glob("*.pdf")] == [b"%PDF"] * 3
     assert sorted(path.name for path in folder.parent.iterdir()) == ["0", "1", "2", "3", "run"]
