@@ -60,6 +60,7 @@ class Robust(Spec):
     standard deviation of each input, as in the papers.
 
     Training counts no step's reward above `reward_cap`, so that the agent spends on safety what more speed would cost.
+    `excess_cost` times what lies above the cap is even taken off, so that it slows down.
     With `pessimism`, advantages below 0 weigh 1 + pessimism and the others 1 - pessimism, for the critic too.
     """
 
@@ -73,12 +74,13 @@ class Robust(Spec):
     drift: Drift | None = None
     adversary: OwnPart | None = None
     reward_cap: Annotated[float, Field(allow_inf_nan=False)] | None = None
+    excess_cost: Weight = 0.0
     pessimism: Clip | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> "Robust":
         if not self.part_names:
-            raise ValueError("nothing robust is chosen; add one of sa, radial, regulariser, atla and adversary")
+            raise ValueError("nothing robust is chosen; add one of sa, radial, regulariser, atla, drift and adversary")
         if len(perturbing := [name for name in ("atla", "drift", "adversary") if getattr(self, name)]) > 1:
             raise ValueError(f"{' and '.join(perturbing[:2])} would both perturb the observations; remove one")
         if self.scale and self.units == "agent":

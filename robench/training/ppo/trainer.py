@@ -97,9 +97,7 @@ class PPO:
         first_batch = not self.inputs.seen
         if first_batch:
             self.inputs.add(played["observations"])
-        cap = recipe.robust.reward_cap if recipe.robust else None
-        rewards = played["rewards"] if cap is None else np.minimum(played["rewards"], cap)
-        batch = self._batch(played, played["memory"], played["actions"], rewards)
+        batch = self._batch(played, played["memory"], played["actions"], self._counted(played["rewards"]))
         if "pushes" in played:
             batch = batch._replace(shown=self._pushed(batch.states, played["pushes"]))
         self.latest = {"collected_return": fmean(returns)} if returns else {}
@@ -111,6 +109,14 @@ class PPO:
         if not first_batch:
             self.inputs.add(played["observations"])
         self.step += len(batch.states)
+
+    def _counted(self, rewards: Array) -> Array:
+        """The rewards that the agent learns from."""
+        robust = self.recipe.robust
+        if robust is None or robust.reward_cap is None:
+            return rewards
+        excess: Array = np.maximum(rewards - robust.reward_cap, 0)
+        return rewards - (1 + robust.excess_cost) * excess
 
     def _play(self, episodes: Episodes) -> tuple[dict[str, Array], list[float]]:
         """A batch's columns, and the returns of the episodes that ended in it."""
