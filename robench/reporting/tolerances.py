@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from statistics import fmean
 
+import numpy as np
+
+from robench import stats
 from robench.reporting import captions, levels
 from robench.specs.faults import FaultRecord
 from robench.specs.manifest import AgentRecord
@@ -10,6 +13,15 @@ from robench.storage.records import CLEAN, COMBINED, Run
 from robench.storage.tolerances import DEFAULT_KEEP, NO_BETTER_THAN_RANDOM, Tolerance, Trial, conditions_of
 
 NO_RANDOM_LEVEL = "the run does not hold a random policy's return; make it again"
+
+
+def trial_of(level: float, returns: Sequence[float], clean: Sequence[float], random: float, keep: float) -> Trial:
+    """Each of `returns` is compared with the clean return of the same seed."""
+    gained, clean_gained = np.subtract(returns, random), np.subtract(clean, random)
+    worth_keeping = clean_gained.mean() > 0
+    kept = gained.mean() / clean_gained.mean() if worth_keeping else 0.0
+    held = stats.is_positive(gained - keep * clean_gained) if worth_keeping else False
+    return Trial(level=level, episodes=len(returns), kept=kept, held=held)
 
 
 def wording(run: Run, record: AgentRecord, attack: str) -> FaultRecord:
@@ -33,7 +45,7 @@ def on_grid(run: Run, record: AgentRecord, attack: str, keep: float = DEFAULT_KE
     for level in record.faults[attack].levels if record.faults else record.eps:
         if level and not why_not and random is not None:
             returns = run.combined(record, level) if attack == COMBINED else run.returns(record, attack, level)
-            trials.append(Trial.of(level, returns, clean, random, keep))
+            trials.append(trial_of(level, returns, clean, random, keep))
     return Tolerance(
         env=record.task.env,
         agent=record.agent,

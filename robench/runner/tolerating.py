@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from robench.nn import weights
+from robench.reporting.tolerances import trial_of
 from robench.runner import playing
 from robench.runner.execution.jobs import Chain, together
 from robench.runner.probes import Probe, clean_returns
@@ -123,7 +124,7 @@ class _Trying:
         returns, clean = self._returns.setdefault(level, ([], []))
         while True:
             if returns:
-                trial = self._trials[level] = Trial.of(level, returns, clean, random, goal.keep)
+                trial = self._trials[level] = trial_of(level, returns, clean, random, goal.keep)
                 if trial.held is False or (trial.held and len(returns) >= least) or len(returns) >= most:
                     return trial
             seeds = range(first.start + len(returns), first.start + min(2 * len(returns), most)) if returns else first

@@ -5,10 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
-import numpy as np
 from pydantic import AfterValidator
 
-from robench import stats
 from robench.specs.base import FORMAT_VERSION, Spec, validate
 from robench.specs.faults import FaultRecord
 from robench.specs.manifest import RunSettings, ThreatSettings
@@ -41,15 +39,6 @@ class Trial(Spec):
     episodes: int
     kept: float
     held: bool | None  # None if the episodes left it open, which counts as not held
-
-    @classmethod
-    def of(cls, level: float, returns: Sequence[float], clean: Sequence[float], random: float, keep: float) -> "Trial":
-        """Each of `returns` is compared with the clean return of the same seed."""
-        gained, clean_gained = np.subtract(returns, random), np.subtract(clean, random)
-        worth_keeping = clean_gained.mean() > 0
-        kept = gained.mean() / clean_gained.mean() if worth_keeping else 0.0
-        held = stats.is_positive(gained - keep * clean_gained) if worth_keeping else False
-        return cls(level=level, episodes=len(returns), kept=kept, held=held)
 
 
 class Tolerance(Spec):

@@ -9,14 +9,14 @@ const links = [...document.querySelectorAll("a")];
 const seen = {
   first: document.querySelector("h2").textContent,
   text: document.querySelector("section.agent").innerText,
-  targets: links.map(link => document.getElementById(link.hash.slice(1))?.innerText ?? null),
+  targets: links.map(link => document.getElementById(link.hash.slice(1))?.nextElementSibling.innerText ?? null),
   images: [...document.images].map(image => image.src.slice(0, 5)),
 };
 """
 
 
 def test_the_page_opens_with_the_tolerances_and_links_to_the_explanation(sheet):
-    suite = sheet('[faults."<b>lag"]\nfault = "delay"\nlevels = [1, 6]')
+    suite = sheet('[faults."<b>lag"]\nfault = "delay"\nlevels = [1, 6]\n[faults.mass]')
     options = {"agent": "tests.faults.toys:controller", "env": toys.INTEGRATOR, "jobs": 1, "out": "run"}
     robench.run(suite, **options)
     robench.tolerance(suite=suite, **options)

@@ -25,7 +25,7 @@ def folder(suite, tmp_path_factory):
 
 def test_the_page_sorts_by_number_and_shows_names_as_text_in_chromium(folder):
     seen = in_browser(folder / "report.html", PROBE)
-    assert seen == {"scripts": 2, "images": ["data:"] * 3, "up": NAMES[::-1], "down": NAMES}
+    assert seen == {"scripts": 2, "images": ["data:"] * 2, "up": NAMES[::-1], "down": NAMES}
 
 
 def test_names_stay_text_in_latex_markdown_and_file_names(folder):
@@ -33,5 +33,5 @@ def test_names_stay_text_in_latex_markdown_and_file_names(folder):
     assert all(name in latex for name in [r"\textless{}script\textgreater{}", r"a\_b\%", "=1+1", "../x"])
     assert latex_text("\\input{x} -3") == r"\textbackslash{}input\{x\} $-$3"
     assert "<script>" not in markdown and "a&#95;b%" in markdown
-    assert [path.read_bytes()[:4] for path in folder.glob("*.pdf")] == [b"%PDF"] * 3
+    assert [path.read_bytes()[:4] for path in folder.glob("*.pdf")] == [b"%PDF"] * 2
     assert sorted(path.name for path in folder.parent.iterdir()) == ["0", "1", "2", "3", "run"]

@@ -18,14 +18,16 @@ from tests.support import ROOT
 SUITE = """
 name = "a_suite"
 attacks = ["random", "action"]
-bounds = []
+bounds = ["ibp"]
 [budgets.standard]
+certified_states = 4
 episodes = 2
 search.steps = 0
 [[tasks]]
 env = "Hopper-v5"
 args.max_episode_steps = 30
 eps = 0.3
+scale.state = 1
 published.ppo = { clean = 3167, worst = 636, source = "Smith & Jones, 100% sure_of it" }
 """
 DOCUMENT = r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}\input{%s}\end{document}"
@@ -78,8 +80,8 @@ def test_seeds_plot_as_one_line_with_a_band_at_print_resolution(results):
     assert (results.folder / "Hopper-v5.pdf").read_bytes().startswith(b"%PDF")
 
 
-def test_one_eps_plots_as_bars(suite, no_plots):
-    results = robench.run(agent="Reacher-v5/plain", attack="random", eps=0.1, episodes=2, bounds=[], jobs=1)
+def test_one_eps_plots_as_bars(no_plots):
+    results = robench.run(agent="Reacher-v5/plain", attack="random", eps=0.1, episodes=2, jobs=1)
     run = records.load(results.folder)
     (axes,) = plots._worst_case(run, "Reacher-v5", tables.standings(run)["Reacher-v5"]).axes
     sizes = {round(size, 6) for bar in axes.patches for size in (bar.get_width(), bar.get_height())}

@@ -20,7 +20,7 @@ RELEASED, OUT = ROOT / "tests/released", Path("out")
 @pytest.fixture(autouse=True)
 def _no_plots(monkeypatch):
     monkeypatch.setattr(
-        page, "write", lambda run, pdf: files.write(run.folder / "report.html", run.manifest.agents[0].agent)
+        page, "write", lambda run, out, pdf: files.write(out / "report.html", run.manifest.agents[0].agent)
     )
 
 

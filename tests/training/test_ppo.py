@@ -13,7 +13,8 @@ from robench.learning.ppo import Sample, log_probabilities, objective_gradients
 from robench.learning.ppo_networks import FeedForward, WithLstm, sequence_grid
 from robench.specs.ppo import PPORecipe
 from robench.threats import Box
-from robench.training.ppo import PPO, Adversary, Minibatch, Regulariser
+from robench.training.ppo import PPO, Adversary, Minibatch, Regulariser, drift
+from robench.training.ppo.parts import View
 from robench.training.ppo.regularisers import Convex, Radial, Sgld
 from tests.support import ROOT, TRACK, Track
 
@@ -154,6 +155,25 @@ def test_atlas_adversary_learns_to_harm_a_fixed_agent(plain):
     assert 10 - 10 * 0.4 < returns[-1] < returns[0] - 0.5  # no more than eps a step, and the agent's own error
 
 
+def test_drift_moves_the_action_as_far_as_eps_allows_and_holds_its_direction():
+    actor, box = nn.Sequential(nn.Linear(2, 1)), Box.around(torch.zeros(500, 2), torch.ones(2))
+    adversary, rng = drift.Drift(hold=10, envs=500, actions=1), np.random.default_rng(0)
+    pushes = [adversary.push(View(actor, torch.zeros(1), box, rng)) for _ in range(100)]
+    moved = torch.stack(pushes[80:]) @ actor[0].weight.detach()[0]
+    assert moved.abs().numpy() == pytest.approx(actor[0].weight.abs().sum().item())
+    assert (moved[1:] != moved[:-1]).float().mean() == pytest.approx(0.05, abs=0.01)  # half of the draws turn it
+
+
+def test_a_reward_cap_with_a_cost_holds_the_agent_to_that_reward(plain):
+    made = trainer(10, robust={"eps": {"end": 0}, "scale": [1], "reward_cap": 0.4, "excess_cost": 3})
+    assert clean_return(made) < 6 < 9 < clean_return(plain)
+
+
+def test_pessimism_has_the_critic_expect_less(plain):
+    made, states = trainer(10, robust=THREAT | {"pessimism": 0.9}), torch.rand(200, 2) - 0.5
+    assert made.policy().value(states).mean() < plain.policy().value(states).mean()
+
+
 class Recall(Track):
     """Shows its goal on the first step only."""
 
@@ -190,6 +210,7 @@ class Drift(Adversary):
     [
         {"robust": THREAT | {"atla": {}, "sa": {}, "radial": {}}},
         {"lstm": True, "memory_steps": 4, "robust": THREAT | {"atla": {}, "sa": {"solver": "sgld", "sgld_steps": 1}}},
+        {"robust": THREAT | {"drift": {"hold": 3}, "reward_cap": 0.5, "pessimism": 0.3}},
         {"env": "Hopper-v5", "robust": {"eps": {"end": 0.1}, "adversary": {"name": f"{HERE}:Drift"}}},
     ],
 )
@@ -248,6 +269,7 @@ def test_a_trainer_of_ones_own_runs_and_a_broken_part_is_named():
         ({"trainer": "ppo2"}, "package.module:Class"),
         ({"pretrained": "Hopper-v5/plain"}, "set env, hidden and lstm"),
         ({"hidden": [8192] * 4}, "weights"),
+        ({"robust": THREAT | {"atla": {}, "drift": {}}}, "would both perturb"),
         ({"robust": THREAT}, "nothing robust"),
         ({"robust": {"eps": {"end": 0.1}, "sa": {}}}, "robust.scale needs"),
         ({"lstm": True, "robust": THREAT | {"radial": {}}}, "cannot bound an LSTM"),
