@@ -13,6 +13,7 @@ from robench.storage.records import CLEAN, COMBINED, Run
 
 PREAMBLE = r"""% Needs \usepackage{booktabs}. With graphicx too, wide tables shrink to the line.
 \providecommand{\resizebox}[3]{#3}"""
+MOST_DECIMALS = 6
 FLOATS_AT_ONCE = 16  # LaTeX holds back only so many
 _ESCAPES = {
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",
@@ -66,15 +67,15 @@ def _column(figures: Sequence[_Figure]) -> list[str]:
     best = text.number(max((figure.mean for figure in figures if figure.mean is not None), default=math.nan))
     cells = []
     for mean, std in figures:
-        words = text.number(mean) if mean is not None else "--"
-        shown = latex_text(words) + ("" if std is None else rf" $\pm$ {_spread(std, mean or 0)}")
-        cells.append(rf"\textbf{{{shown}}}" if words == best and len(figures) > 1 else shown)
+        shown = "--" if mean is None else _with_spread(mean, std)
+        cells.append(rf"\textbf{{{shown}}}" if text.number(mean) == best and len(figures) > 1 else shown)
     return cells
 
 
-def _spread(std: float, mean: float) -> str:
-    """With the decimals that the mean has."""
-    return f"{std:.0f}" if abs(mean) >= 100 else f"{std:.1f}" if abs(mean) >= 10 else f"{std:.2g}"
+def _with_spread(mean: float, std: float | None) -> str:
+    """Both have the decimals that give the mean three digits."""
+    decimals = min(max(0, 2 - math.floor(math.log10(abs(mean)))), MOST_DECIMALS) if mean else 0
+    return latex_text(f"{mean:.{decimals}f}") + ("" if std is None else rf" $\pm$ {std:.{decimals}f}")
 
 
 def _table(caption: str, label: str, alignment: str, rows: Sequence[Sequence[str]]) -> str:
@@ -85,6 +86,7 @@ def _table(caption: str, label: str, alignment: str, rows: Sequence[Sequence[str
             r"\centering\small",
             rf"\caption{{{caption}}}",
             rf"\label{{tab:{label}}}",
+            r"\smallskip",
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{{alignment}}}",
             r"\toprule",

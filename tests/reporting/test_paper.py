@@ -11,7 +11,6 @@ from PIL import Image
 
 import robench
 from robench.reporting import plots, tables
-from robench.reporting.text import number
 from robench.storage import records
 from tests.support import ROOT
 
@@ -54,7 +53,7 @@ def test_a_row_is_a_method_and_a_column_an_attack(results):
     episodes = results.episodes.query("attack == 'action' and eps == 0.3")
     means = episodes.groupby("agent")["return"].mean()
     seeds = [means["ppo-0"], means["ppo-1"]]
-    assert rf"{number(fmean(seeds))} $\pm$ {stdev(seeds):.1f}" in cells["ppo"]["action"]
+    assert rf"{fmean(seeds):.1f} $\pm$ {stdev(seeds):.1f}" in cells["ppo"]["action"]
     best = max(cells, key=lambda name: float(re.search(r"[\d.]+", cells[name]["action"])[0]))
     assert [name for name in cells if "textbf" in cells[name]["action"]] == [best]
     assert (cells["ppo"]["Published clean"], cells["ppo"]["Published worst case"]) == ("3167", "636")

@@ -18,8 +18,9 @@ from robench.specs.card import zoo_folders
 from tests.support import TRACK, Upper, save_tracker
 
 COLUMNS = {
-    "leaderboard.csv": "env agent method train_seeds attack eps episodes mean std ci_low ci_high note unit task_args",
-    "episodes.csv": "env agent train_seed attack eps seed return length truncated",
+    "leaderboard.csv": "env agent method train_seeds attack eps episodes mean std ci_low ci_high note unit task_args"
+    " failure_rate mean_length reference",
+    "episodes.csv": "env agent train_seed attack eps seed return length truncated fell",
     "certificates.csv": "env agent eps method states l1 l2 linf range attained_l2 kl certified_rate attained_rate note",
     "reward_vs_eps.csv": "env agent method rank eps=0 eps=0.1 eps=0.2",
 }

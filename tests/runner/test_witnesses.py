@@ -134,6 +134,7 @@ def test_the_verifier_shares_no_code_with_the_search():
     assert {line.split()[1] for line in imports if "robench" in line} == {
         "robench.policies",
         "robench.storage.witnesses",
+        "robench.threats.faults",  # what each fault is, and none of the search for its moves
     }
 
 
