@@ -24,6 +24,7 @@ from release import imported
 
 import robench
 from robench.nn import weights
+from robench.reporting import plots
 from robench.reporting.folder import replay_files
 from robench.reporting.text import markdown_table, number
 from robench.runner import stored_agents
@@ -35,6 +36,7 @@ from robench.specs.suite import DEFAULT_SUITE, load_suite
 from robench.storage import files, records
 
 RELEASED = "released-sa-ddpg"
+WITHOUT_REPLAY = (RELEASED, "mujoco-ppo")  # weights that are not ours to ship, and 5 MB of prepared attacks
 POISON = "--suite mujoco-poison --budget full"
 # The options of `robench run`. Eps differs by task, so a board at the published eps merges one run for each.
 BOARDS = {
@@ -110,7 +112,7 @@ def files_to_keep(run: Path, name: str) -> list[Path]:
     linked = [plot.name for plot in run.glob("*.png") if f"leaderboards/{name}/{plot.name}" in docs]
     tables = [path.name for path in run.iterdir() if path.suffix in (".csv", ".md")]
     kept = [Path(file) for file in {MANIFEST, *tables, *main_plots(run), *linked}]
-    if name != RELEASED:
+    if name not in WITHOUT_REPLAY:
         for stored in replay_files(records.load_manifest(run)) - shipped_by_the_zoo(run):
             kept += [stored / path.name for path in (run / stored).iterdir()] if (run / stored).is_dir() else [stored]
     return kept
@@ -164,6 +166,7 @@ def main() -> None:
         board = robench.report(*outs, out=(whole := Path(scratch))).leaderboard
         remarks = [beside_the_paper(board, options.reference)] if options.name == RELEASED else []
         contents = {name: (whole / name).read_bytes() for name in files_to_keep(whole, options.name)}
+        contents |= {name: plots.for_the_screen(png) for name, png in contents.items() if name.suffix == ".png"}
         text = readme(options.name, whole, commands, remarks)
     shutil.rmtree(folder, ignore_errors=True)
     for name, content in contents.items():

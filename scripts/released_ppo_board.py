@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 from released_ppo_agents import BOARD, TASKS, UNITS, Released
 
-from robench.reporting import tables
+from robench.reporting import plots, tables
 from robench.reporting.merging import merge
 from robench.reporting.text import markdown_table, number
 from robench.storage import csvfile, files, records
@@ -41,7 +41,8 @@ v4 tasks. [The method](../../docs/released-ppo.md) says how to read them, and ho
 - † marks a clean return below 85% of the published one. ‡ marks an agent without published figures that falls in over
   half of its clean episodes. Either may have lost return to the newer simulator.
 
-[agents.csv](agents.csv) gives each file's commit and SHA-256, and how many witnesses `robench verify` confirmed."""
+[agents.csv](agents.csv) gives each file's commit and SHA-256, and how many witnesses `robench verify` confirmed.
+For the page, and plots fit to print, run `robench report leaderboards/released-ppo --out report`."""
 
 
 def _listed() -> dict[tuple[str, ...], dict[str, str]]:
@@ -106,8 +107,9 @@ def publish(agents: Sequence[Released], work: Path) -> None:
         listed += [(agent.env, agent.name, units, agent.source, agent.sha256, count) for agent, _, count in finished]
         with tempfile.TemporaryDirectory() as scratch:
             merged = merge([run for _, run, _ in finished], Path(scratch))
-            plots = [f"{record.task.env}.{form}" for record in merged.manifest.agents for form in ("png", "pdf")]
-            contents |= {folder / name: (merged.folder / name).read_bytes() for name in (*KEPT, *plots)}
+            contents |= {folder / name: (merged.folder / name).read_bytes() for name in KEPT}
+            for name in {f"{record.task.env}.png" for record in merged.manifest.agents}:
+                contents[folder / name] = plots.for_the_screen((merged.folder / name).read_bytes())
         boards[units] = pd.DataFrame(tables.leaderboard(merged))
     shutil.rmtree(BOARD, ignore_errors=True)
     for path, content in contents.items():

@@ -24,14 +24,15 @@ def test_every_shipped_tensor_file_matches_its_checksum():
     assert paths and all(weights.load(path, require_checksum=True) for path in paths)
 
 
-@pytest.mark.parametrize("board", sorted(set(BOARDS.iterdir()) - {BOARDS / "released-sa-ddpg"}), ids=lambda p: p.name)
+@pytest.mark.parametrize("board", sorted(BOARDS.iterdir()), ids=lambda p: p.name)
 def test_a_board_is_complete_and_finds_its_weights_and_attacks(board):
     run = records.load(board)
     run.require_complete(run.manifest.agents)
-    for record in [] if run.manifest.protocol.poisons else run.manifest.agents:
+    for record in [] if run.manifest.protocol.poisons or board.name.startswith("released") else run.manifest.agents:
         agent = zoo.load(stored_agents.locate(board, record))
         assert weights.fingerprint(agent.policy.state_dict()) == record.weights_sha256
-        assert stored_agents.prepared(board, record).keys() == record.prepared.keys()
+        if board.name != "mujoco-ppo":  # it keeps no attacks
+            assert stored_agents.prepared(board, record).keys() == record.prepared.keys()
 
 
 def test_a_finished_run_is_published_slim_and_serves_as_a_baseline(monkeypatch):

@@ -59,8 +59,8 @@ def of_tolerance(found: Tolerance, level: float) -> Finding:
         return Finding(f"{found.env}/{found.agent}", check, False, found.note, acceptable=False)
     met = found.tolerated >= level * (1 - ROUNDING)
     last = next(trial for trial in found.trials if trial.level == (found.tolerated if met else found.broken))
-    detail = f"at {levels.amount(found.fault, last.level)} it keeps {last.kept:.0%}"
-    detail += ", which is too close to call" if last.held is None else ""
+    detail = f"at {levels.amount(found.fault, last.level)} it keeps {last.kept:z.0%}"
+    detail += ", but the episodes leave it in doubt" if last.held is None else ""
     return Finding(f"{found.env}/{found.agent}", check, met, detail, acceptable=False, seeds=last.episodes)
 
 

@@ -11,6 +11,7 @@ from robench.specs.manifest import AgentRecord
 from robench.storage.records import CLEAN, INCLUDED, SEARCH, Run
 
 HIDDEN = "the policy hides its gradients, so the attacks estimate them from its outputs and may be weaker"
+GAINING = "the search was still gaining"
 MATTERS = 0.02  # a difference in return below this share of the clean return is no sign of anything
 UNCONVERGED = 0.05  # of the worst case: a search that gained more than this so late, and ran out of steps, is flagged
 
@@ -40,16 +41,22 @@ def _signs(run: Run, entry: AgentRecord) -> Iterator[tuple[str, float | None, st
     games = [row for row in run.episodes if (row.env, row.agent) == entry.key] if entry.task.is_game else []
     if capped := sum(bool(row.truncated) for row in games):
         yield "step-cap", None, f"{capped} of {len(games)} games hit the step cap, so their scores are cut short"
+    if gaining := [name for name, fault in entry.faults.items() if any(GAINING in note for note in fault.notes)]:
+        yield "search-not-converged", None, f"{GAINING} under {', '.join(gaining)}, so more steps would find lower"
     if not (entry.failed or entry.faults):
         yield from _odd_returns(run, entry)
         yield from _unconverged(run, entry)
 
 
+def notable_gain(worst: float, clean: float) -> float:
+    """How much a search may gain in the second half of its steps, and still count as converged."""
+    return max(UNCONVERGED * abs(worst), MATTERS / 2 * abs(clean))
+
+
 def _unconverged(run: Run, entry: AgentRecord) -> Iterator[tuple[str, float | None, str]]:
-    clean = abs(fmean(run.returns(entry, CLEAN, 0)))
+    clean = fmean(run.returns(entry, CLEAN, 0))
     for found in entry.convergence:
-        notable = max(UNCONVERGED * abs(fmean(run.combined(entry, found.eps))), MATTERS / 2 * clean)
-        if not found.settled and found.late_gain > notable:
+        if not found.settled and found.late_gain > notable_gain(fmean(run.combined(entry, found.eps)), clean):
             detail = f"the second half of its steps gained {found.late_gain:.4g}, and more would probably find lower"
             yield "search-not-converged", found.eps, detail
 

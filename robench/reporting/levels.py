@@ -44,15 +44,15 @@ def breaking(tolerance: Tolerance) -> str:
     if tolerance.broken is None:
         return "" if tolerance.why_not else "not at any level that was tried"
     trial = next(trial for trial in tolerance.trials if trial.level == tolerance.broken)
-    doubt = ", too close to call" if trial.held is None else ""
-    return f"{amount(tolerance.fault, trial.level)}: keeps {trial.kept:.0%}{doubt}"
+    doubt = f", but {trial.episodes} episodes leave it in doubt" if trial.held is None else ""
+    return f"{amount(tolerance.fault, trial.level)}: keeps {trial.kept:z.0%}{doubt}"
 
 
 def holding(tolerance: Tolerance) -> str:
     if tolerance.tolerated is None:
         return tolerance.note
     if not tolerance.tolerated:
-        return "none that was tried"
+        return "no level shown"
     return amount(tolerance.fault, tolerance.tolerated) + (" or more" if tolerance.broken is None else "")
 
 
@@ -79,4 +79,4 @@ def sentences(found: Sequence[Tolerance]) -> list[str]:
 
 def table(found: Sequence[Tolerance]) -> list[list[str]]:
     rows = [[f"{each.env}/{each.agent}", each.attack, holding(each), breaking(each)] for each in found]
-    return [["agent", "attack", "holds up to", "fails at"], *rows]
+    return [["agent", "attack", "holds up to", "fails, or is in doubt, at"], *rows]

@@ -1,5 +1,6 @@
 """The plots of a run, and the pages, which hold them inline and need no network."""
 
+from base64 import b64encode
 from collections.abc import Sequence
 from functools import partial
 from itertools import groupby
@@ -23,6 +24,10 @@ REPORT = "report.html"
 def plot_names(env: str) -> list[str]:
     """Every plot that a task may have."""
     return [f"{files.safe_name(env)}{kind}.{form}" for kind in plots.KINDS for form in ("png", "pdf")]
+
+
+def _inline(png: bytes) -> str:
+    return b64encode(plots.for_the_screen(png)).decode()
 
 
 def _rendered(template: str, **content: Any) -> str:
@@ -53,7 +58,7 @@ def _summary(run: Run, record: AgentRecord, refined: Sequence[Tolerance]) -> dic
     try:
         if found := explanations.load(run, record):
             paths = [explanations.folder_of(run.folder, record) / name for name in explanations.PLOTS]
-            images = {path.stem: plots.for_the_screen(path.read_bytes()) for path in paths if path.is_file()}
+            images = {path.stem: _inline(path.read_bytes()) for path in paths if path.is_file()}
             summary |= {"explanation": found, "images": images, "findings": explaining.findings(found)}
     except (InputError, OSError) as error:
         warn(f"the page leaves out the explanation of {record.label}: {error}")
@@ -75,7 +80,7 @@ def _report(run: Run, out: Path | None, pdf: bool) -> str:
         images = {}
         for kind, figure in plots.figures(run, env, agents).items():
             stem, image = f"{files.safe_name(env)}{kind}", plots.rendered(figure, "png")
-            images[kind] = plots.for_the_screen(image)
+            images[kind] = _inline(image)
             if out is not None:
                 files.write(out / f"{stem}.png", image)
             if out is not None and (pdf or not kind):

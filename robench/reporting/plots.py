@@ -3,7 +3,6 @@
 import io
 import math
 import warnings
-from base64 import b64encode
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from statistics import fmean
@@ -241,8 +240,9 @@ def rendered(figure: Figure, form: str, software: str | None = None) -> bytes:
     return stream.getvalue()
 
 
-def for_the_screen(png: bytes) -> str:
-    """A plot at print resolution, made smaller, as the text of a data URL."""
+def for_the_screen(png: bytes) -> bytes:
+    """A plot at print resolution, made smaller."""
     with Image.open(io.BytesIO(png)) as image:
-        image.reduce(PRINT_DPI // SCREEN_DPI).convert("RGB").save(stream := io.BytesIO(), "PNG")
-    return b64encode(stream.getvalue()).decode()
+        smaller = image.reduce(PRINT_DPI // SCREEN_DPI).convert("RGB")
+    smaller.quantize(method=Image.Quantize.MAXCOVERAGE).save(stream := io.BytesIO(), "PNG")
+    return stream.getvalue()

@@ -10,6 +10,7 @@ from robench.attacks import Sarsa, Search, Target
 from robench.attacks.faults.search import FaultProblem, find_worst_faults
 from robench.attacks.search.schedule import Progress
 from robench.nn import weights
+from robench.reporting import audit
 from robench.rollout import Outcome
 from robench.rollout.under_faults import Faulted, play_faults
 from robench.runner import devices, installing, playing, preparing
@@ -124,9 +125,18 @@ def play_fault(plan: Plan, name: str, fault: FaultRecord, lower: Level | None = 
         found = yield from _lowest(faults.at(level), variants, done)
         if lower and fmean(lower.returns) < fmean(found.returns):
             found = replace(lower, level=level)
-        done.levels.append(found)
+        done.levels.append(_with_convergence(found, fmean(row.total_reward for row in clean.rows)))
         lower = found if level else None
     return done
+
+
+def _with_convergence(found: Level, clean: float) -> Level:
+    gains = [each.progress.late_gain for each in found.batches if each.progress and not each.progress.settled]
+    if sum(gains) / len(found.batches) <= audit.notable_gain(fmean(found.returns), clean):
+        return found
+    if audit.GAINING in found.note:  # it is a lower level's
+        return found
+    return replace(found, note="; ".join(filter(None, [found.note, audit.GAINING])))
 
 
 def _ways(faults: Faults, level: float) -> list[Faults]:

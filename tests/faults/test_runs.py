@@ -10,6 +10,7 @@ import pytest
 from distributed import LocalCluster
 
 import robench
+from robench.attacks.search.schedule import Progress
 from robench.storage import records, witnesses
 from tests import support
 from tests.faults import toys
@@ -36,6 +37,20 @@ def test_sparse_saves_its_steps_for_a_burst_which_random_steps_do_not(played):
     found = means(played(attack=["sparse", "random_sparse"], eps=0.1, episodes=4))
     assert found["sparse", 0.1] < 35  # two or three steps in a row are enough
     assert found["random_sparse", 0.1] > 90
+
+
+def test_sparse_starts_from_what_chance_finds(played, monkeypatch):
+    monkeypatch.setattr("robench.attacks.faults.search._lower", lambda *given: Progress(0.0, settled=True))
+    returns = played(attack=["sparse", "random_sparse"], eps=1).episodes.pivot_table("return", "seed", "attack")
+    assert returns["sparse"].tolist() == returns["random_sparse"].tolist() and returns["sparse"].max() < 120
+    assert robench.verify("run")
+
+
+def test_a_search_that_was_still_gaining_is_flagged(played, monkeypatch):
+    monkeypatch.setattr("robench.attacks.faults.search._lower", lambda *given: Progress(50.0, settled=False))
+    results = played(attack="error", eps=0.1)
+    assert "still gaining" in results.leaderboard.note.iloc[-1]
+    assert "search-not-converged" in Path("run/audit.csv").read_text()
 
 
 @pytest.mark.parametrize("task", ["Coin", "LateCoin"])

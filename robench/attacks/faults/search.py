@@ -31,6 +31,7 @@ from robench.rollout.under_faults import Faulted, Script, play_faults, play_scri
 from robench.storage.tracks import Track
 from robench.storage.witnesses import Witness
 from robench.threats.faults import Adversary, Faults
+from robench.threats.faults.chosen import COUNTERPARTS
 
 USUAL_STATES = 64
 OFFSETS_SHARE = 0.4  # of the steps, where other faults want the rest
@@ -82,6 +83,7 @@ def _play(target: Target, faults: Faults, seeds: Sequence[int], adversary: Adver
 def _search_whole_episodes(target: Target, problem: FaultProblem, copying: Copying) -> FoundFaults:
     with _opened(target, problem, copying) as context:
         before = list(context.worst)
+        _start_from_random_moves(context, problem)
         progress = _lower(context, problem, copying)
     witnesses, drew = list(problem.known), False
     if new := [index for index, path in enumerate(context.worst) if path is not before[index]]:
@@ -93,6 +95,17 @@ def _search_whole_episodes(target: Target, problem: FaultProblem, copying: Copyi
         drew = confirmed.drew
     outcomes = [Outcome(witness.total, len(witness.actions)) for witness in witnesses]
     return FoundFaults(Faulted(outcomes, witnesses, None, drew), progress)
+
+
+def _start_from_random_moves(context: FaultContext, problem: FaultProblem) -> None:
+    """With few moves to make, the search can miss what luck finds. So it starts no higher than the random fault."""
+    first, *others = problem.faults.installed
+    if others or first.kind not in COUNTERPARTS:
+        return
+    random = replace(problem.faults, installed=(first._replace(kind=COUNTERPARTS[first.kind]),))
+    for index, witness in enumerate(_play(context.target, random, problem.seeds).witnesses):
+        if witness.total < context.worst[index].total:
+            context.worst[index] = _path_of(witness, context.aim)
 
 
 def _without_foresight(target: Target, problem: FaultProblem, copying: Copying | None) -> Faulted:

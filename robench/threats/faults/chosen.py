@@ -12,7 +12,7 @@ import numpy as np
 from robench.envs import Env
 from robench.envs.stepper import Array
 from robench.specs.faults import TASK_SCALE
-from robench.threats.faults.base import Builtin
+from robench.threats.faults.base import Builtin, Fault
 from robench.threats.faults.dynamics import NO_MUJOCO
 from robench.threats.faults.motors import HALF_RANGE
 
@@ -178,3 +178,6 @@ class RandomSparse(Sparse):
     def _random_move(self) -> Array:
         signs, now = self.rng.choice([-1, 1], len(self.limits)), self.rng.random() < 2 * self.level
         return np.asarray(now * self.limits * signs, np.float32)
+
+
+COUNTERPARTS: dict[type[Fault], type[Fault]] = {Push: RandomPush, Sparse: RandomSparse}
