@@ -41,6 +41,7 @@ def layers(lstm=False):
 
 def save(path, actor, **changes):
     critic = nn.ModuleDict({"affine_layers": nn.ModuleList([nn.Linear(11, 8)]), "final": nn.Linear(8, 1)})
+    critic.final.weight.data *= -1  # so that a low value also lowers this untrained agent's return
     statistics = Pickled(_M=MEAN, _S=STD**2 * (COUNT - 1), _n=COUNT)
     env = Pickled(state_filter=ZFilter(rs=statistics, center=True, scale=True, clip=10), env=HopperEnv(frame_skip=4))
     content = {"policy_model": actor.state_dict() | {"log_stdev": torch.zeros(3)}, "val_model": critic.state_dict()}
