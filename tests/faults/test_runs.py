@@ -46,6 +46,13 @@ def test_sparse_starts_from_what_chance_finds(played, monkeypatch):
     assert robench.verify("run")
 
 
+def test_a_steady_push_is_tried_before_any_branching(played, monkeypatch):
+    monkeypatch.setattr("robench.attacks.faults.search.spend", lambda *given: Progress(0.0, settled=True))
+    monkeypatch.setattr("robench.attacks.faults.search._directors", lambda *given: [])
+    returns = played(attack="action_attack", eps=0.24).episodes.query("eps > 0")["return"]
+    assert returns.tolist() == [earliest_fall(seed, 1.2) for seed in range(3)]
+
+
 def test_a_search_that_was_still_gaining_is_flagged(played, monkeypatch):
     monkeypatch.setattr("robench.attacks.faults.search._lower", lambda *given: Progress(50.0, settled=False))
     results = played(attack="error", eps=0.1)

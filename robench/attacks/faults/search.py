@@ -35,6 +35,7 @@ from robench.threats.faults.chosen import COUNTERPARTS
 
 USUAL_STATES = 64
 OFFSETS_SHARE = 0.4  # of the steps, where other faults want the rest
+STEADY_SHARE = 0.25  # of the steps, which whole episodes under one steady push take on top
 GUIDING_SEEDS, CHOOSING_SEEDS = 3, 6  # hidden ones, where the future is random
 
 
@@ -149,6 +150,7 @@ def _lower(context: FaultContext, problem: FaultProblem, copying: Copying | None
     if aim.size:
         for director in context.guidance.directors:
             trials.try_out(context, range(len(problem.seeds)), director)
+        trials.try_steady_pushes(context, STEADY_SHARE * steps)
         if copying:
             progress = spend(Ledger(context, round(steps), copying), problem.clean)
     return progress

@@ -38,6 +38,22 @@ class _Trial(Sweep):
         self.returns[branches.rows[ended]] = branches.totals[ended]
         return ended
 
+    def lower(self) -> Array:
+        for seed, path in self.run().items():
+            self.context.worst[seed] = path
+        return self.returns
+
+
+class _Steady(_Trial):
+    """Each branch keeps one of `directions`."""
+
+    def __init__(self, context: FaultContext, seeds: Sequence[int], directions: Array) -> None:
+        super().__init__(context, seeds, None)
+        self._held = directions.astype(np.float32)
+
+    def _directions(self, branches: Branches, time: int) -> Array:
+        return np.asarray(self._held[branches.rows])
+
 
 def try_out(
     context: FaultContext, seeds: Sequence[int], director: Director | None = None, offsets: Array | None = None
@@ -45,10 +61,22 @@ def try_out(
     """The returns, which are infinite for a try that was given up. Any that is lower becomes its seed's worst."""
     own = copy.copy(context)
     own.offsets = offsets
-    trial = _Trial(own, seeds, director)
-    for seed, path in trial.run().items():
-        context.worst[seed] = path
-    return trial.returns
+    return _Trial(own, seeds, director).lower()
+
+
+def try_steady_pushes(context: FaultContext, steps: float) -> None:
+    """Push in one direction for a whole episode, on one seed for each direction, and then the most harmful on all.
+
+    A steady push builds up a drift that short branches do not show.
+    """
+    size, worst = context.aim.size, context.worst
+    corners = np.unique(context.rng.choice([-1.0, 1.0], (4 * MOST_TRIES, size)), axis=0)
+    count = int(np.clip(steps / fmean(len(path.rewards) for path in worst), LEAST_TRIES, MOST_TRIES))
+    directions = context.rng.permutation(np.vstack([corners, np.eye(size), -np.eye(size)]))[:count]
+    seeds = np.resize(np.argsort([-path.total for path in worst]), len(directions))
+    returns = _Steady(context, seeds.tolist(), directions).lower()
+    if np.isfinite(returns.min()):
+        _Steady(context, range(len(worst)), np.tile(directions[returns.argmin()], (len(worst), 1))).lower()
 
 
 def find_offsets(context: FaultContext, steps: float, directors: Sequence[Director], states: Array) -> bool:
