@@ -104,6 +104,7 @@ class PPORecipe(Recipe):
     lstm: bool = False  # then `hidden` is the size of a linear embedding, and that of the LSTM
     memory_steps: Iterations = 100  # how far back an LSTM's gradients reach
     log_std: Annotated[float, Field(ge=-10, le=5)] = 0.0
+    final_log_std: Annotated[float, Field(ge=-10, le=5)] | None = None  # a ceiling moves from `log_std` to this
     batch_size: RolloutSize = 2048
     envs: EnvCount = 8
     epochs: Iterations = 10

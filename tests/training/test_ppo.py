@@ -159,14 +159,19 @@ def test_drift_moves_the_action_as_far_as_eps_allows_and_holds_its_direction():
     actor, box = nn.Sequential(nn.Linear(2, 1)), Box.around(torch.zeros(500, 2), torch.ones(2))
     adversary, rng = drift.Drift(hold=10, envs=500, actions=1), np.random.default_rng(0)
     pushes = [adversary.push(View(actor, torch.zeros(1), box, rng)) for _ in range(100)]
-    moved = torch.stack(pushes[80:]) @ actor[0].weight.detach()[0]
-    assert moved.abs().numpy() == pytest.approx(actor[0].weight.abs().sum().item())
-    assert (moved[1:] != moved[:-1]).float().mean() == pytest.approx(0.05, abs=0.01)  # half of the draws turn it
+    moved = torch.stack(pushes[80:]) @ actor[0].weight.detach()[0] / actor[0].weight.detach().abs().sum()
+    assert (moved.abs() > 0.9999).float().mean() == pytest.approx(0.317, abs=0.05)  # a normal draw's share beyond ±1
+    assert (moved[1:] * moved[:-1] < 0).float().mean() == pytest.approx(0.05, abs=0.01)  # half of the draws turn it
 
 
 def test_a_reward_cap_with_a_cost_holds_the_agent_to_that_reward(plain):
     made = trainer(10, robust={"eps": {"end": 0}, "scale": [1], "reward_cap": 0.4, "excess_cost": 3})
     assert clean_return(made) < 6 < 9 < clean_return(plain)
+
+
+def test_the_spread_of_actions_stays_under_its_falling_ceiling():
+    made = trainer(6, final_log_std=-5, entropy=1)  # the bonus would raise it
+    assert made.agent.log_std.item() == pytest.approx(-3, abs=0.1)
 
 
 def test_pessimism_has_the_critic_expect_less(plain):

@@ -11,6 +11,7 @@ class Drift(Adversary):
     """Pushes each environment's action in one random direction, which changes after `hold` steps on average.
 
     Noise that is drawn anew at each step mostly cancels. A push that lasts builds up the drift that ends in a fall.
+    A short direction gives a weaker push, so that the agent does not come to rely on being pushed.
     """
 
     def __init__(self, hold: int, envs: int, actions: int) -> None:
@@ -21,7 +22,8 @@ class Drift(Adversary):
         fresh = torch.from_numpy(view.rng.standard_normal(self.directions.shape, dtype=np.float32))
         self.directions[changing] = fresh[changing]
         states = view.box.centre.requires_grad_()
-        return torch.autograd.grad((view.actor(states) * self.directions).sum(), states)[0].sign()
+        signs = torch.autograd.grad((view.actor(states) * self.directions).sum(), states)[0].sign()
+        return signs * self.directions.square().mean(1, keepdim=True).sqrt().clamp(max=1)
 
     def tensors(self) -> dict[str, Tensor]:
         return {"directions": self.directions}

@@ -90,6 +90,9 @@ class PPO:
         recipe = self.recipe
         rate = recipe.rate_factor(self.step, recipe.final_lr_fraction)
         eps = recipe.robust.eps.at(self.step) if recipe.robust else 0
+        if recipe.final_log_std is not None:
+            ceiling = np.interp(self.step, [0, recipe.steps], [recipe.log_std, recipe.final_log_std])
+            self.agent.log_std.detach().clamp_(max=float(ceiling))
 
         played, returns = self._play(self.episodes["agent"])
         # An update must see the inputs as the policy saw them. A fresh policy hardly depends on its inputs, though,

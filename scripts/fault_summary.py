@@ -1,19 +1,39 @@
-"""Compare the searched faults of leaderboards/mujoco-faults with their random counterparts, on Hopper and Walker2d.
+"""Sum up leaderboards/mujoco-faults for docs/results.md.
 
-It prints each agent's mean returns over the three levels, and how many cells the search leaves lower.
+It prints the share of the clean return that plain DDPG and SA-DDPG keep under each fault. Then it plays the random
+counterparts of the searched faults on Hopper and Walker2d, and compares the two.
 """
 
 import argparse
 from pathlib import Path
+from statistics import fmean
 
 import pandas as pd
 
 import robench
+from robench.reporting import tolerances
 from robench.reporting.text import markdown_table, number
+from robench.storage import records
 
 COUNTERPARTS = {"action_attack": "action_noise", "push": "random_push", "sparse": "random_sparse"}
 TASKS = ["Hopper-v5", "Walker2d-v5"]
 CLEARLY = 0.8  # of the random fault's return
+
+
+def shares_kept(folder: Path) -> str:
+    """Each is a mean over the fault's levels, and counts from a random policy's return."""
+    run = records.load(folder)
+
+    def share(env: str, agent: str, fault: str) -> str:
+        record = next(record for record in run.manifest.agents if record.key == (env, agent))
+        return f"{100 * fmean(trial.kept for trial in tolerances.on_grid(run, record, fault).trials):z.0f}"
+
+    envs = [*TASKS, "Ant-v5"]
+    rows = [
+        [f"`{fault}`", *(" / ".join(share(env, agent, fault) for agent in ("plain", "convex", "sgld")) for env in envs)]
+        for fault in run.manifest.agents[0].faults
+    ]
+    return markdown_table([["Fault", *envs], *rows])
 
 
 def main() -> None:
@@ -22,6 +42,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("results/fault-counterparts"))
     parser.add_argument("--jobs", type=int)
     options = parser.parse_args()
+    print(shares_kept(options.board), end="\n\n")
     unlisted = ["random_push", "random_sparse"]
     random = robench.run("mujoco-faults", env=TASKS, attack=unlisted, out=options.out, jobs=options.jobs).leaderboard
     board = pd.concat([pd.read_csv(options.board / "leaderboard.csv"), random])
