@@ -119,6 +119,8 @@ class _Trying:
         """The seeds double until they tell whether the level holds, or there are too many. To hold takes `least`."""
         probe, goal, first = self._probe, self._goal, self._probe.plan.workspace.settings.seeds
         most = goal.max_episodes or max(SEARCHED_MAX_EPISODES if probe.fault.searched else MAX_EPISODES, least)
+        if probe.fault.searched:  # one batch is one job, so a second keeps a second core busy
+            first = range(first.start, first.start + max(len(first), min(2 * len(first), most)))
         random = yield from playing.random_level(probe.plan)
         enough = random + CLEARLY * goal.keep * (fmean((yield from clean_returns(probe.plan, first))) - random)
         returns, clean = self._returns.setdefault(level, ([], []))
