@@ -9,11 +9,13 @@ from pathlib import Path
 import pandas as pd
 from released_ppo_agents import BOARD, TASKS, UNITS, Released
 
-from robench.reporting import plots, tables
+from robench.reporting import audit, plots, tables
 from robench.reporting.merging import merge
 from robench.reporting.text import markdown_table, number
 from robench.storage import csvfile, files, records
 from robench.storage.records import BEST_PUBLISHED, CLEAN, COMBINED, Run
+
+Gaining = set[tuple[str, str, str]]  # the task, agent and units of each search that had not converged
 
 AGENTS = BOARD / "agents.csv"
 COLUMNS = ("env", "agent", "units", "source", "sha256", "witnesses_verified")
@@ -40,6 +42,7 @@ v4 tasks. [The method](../../docs/released-ppo.md) says how to read them, and ho
 - **Five attacks** is the strongest of the SA-MDP paper's five. **Worst case** adds the search.
 - † marks a clean return below 85% of the published one. ‡ marks an agent without published figures that falls in over
   half of its clean episodes. Either may have lost return to the newer simulator.
+- ↓ marks a search that was still gaining when its steps ran out, so that more would probably find lower.
 
 [agents.csv](agents.csv) gives each file's commit and SHA-256, and how many witnesses `robench verify` confirmed.
 For the page, and plots fit to print, run `robench report leaderboards/released-ppo --out report`."""
@@ -64,7 +67,7 @@ def _finished(agent: Released, units: str, work: Path) -> tuple[Run, str] | None
     return None
 
 
-def _table(agents: Sequence[Released], boards: dict[str, pd.DataFrame]) -> str:
+def _table(agents: Sequence[Released], boards: dict[str, pd.DataFrame], gaining: Gaining) -> str:
     def figure(agent: Released, units: str, attack: str, column: str = "mean") -> float | None:
         board = boards[units]
         own = board[(board.env == agent.env) & (board.agent == agent.name) & (board.attack == attack)]
@@ -82,16 +85,21 @@ def _table(agents: Sequence[Released], boards: dict[str, pd.DataFrame]) -> str:
             mark = " †" * ((clean(agent) or 0) < CARRIES_OVER * agent.published[0])
         else:
             mark = " ‡" * ((clean(agent, "failure_rate") or 0) > 0.5)
-        attacked = [figure(agent, units, attack) for units in UNITS for attack in (BEST_PUBLISHED, COMBINED)]
-        rows.append([f"`{agent.name}`{mark}", *map(number, (clean(agent), published[0], *attacked, published[1]))])
+        row = [f"`{agent.name}`{mark}", number(clean(agent)), number(published[0])]
+        for units in UNITS:
+            five, lowest = (number(figure(agent, units, attack)) for attack in (BEST_PUBLISHED, COMBINED))
+            row += [five, lowest + " ↓" * ((agent.env, agent.name, units) in gaining)]
+        rows.append([*row, number(published[1])])
     return markdown_table(rows)
 
 
-def _readme(agents: Sequence[Released], measured: set[tuple[str, str]], boards: dict[str, pd.DataFrame]) -> str:
+def _readme(
+    agents: Sequence[Released], measured: set[tuple[str, str]], boards: dict[str, pd.DataFrame], gaining: Gaining
+) -> str:
     parts = [INTRODUCTION]
     for task, (_, eps) in TASKS.items():
         if own := [agent for agent in agents if agent.task == task and (agent.env, agent.name) in measured]:
-            parts += [f"## {own[0].env}, at eps {eps}", _table(own, boards)]
+            parts += [f"## {own[0].env}, at eps {eps}", _table(own, boards, gaining)]
             if own[0].env in set(boards["task"].env):
                 parts.append(f"![Returns on the common scale: {own[0].env}]({own[0].env}.png)")
     if waiting := [f"{agent.env}/{agent.name}" for agent in agents if (agent.env, agent.name) not in measured]:
@@ -101,7 +109,7 @@ def _readme(agents: Sequence[Released], measured: set[tuple[str, str]], boards: 
 
 def publish(agents: Sequence[Released], work: Path) -> None:
     """With every agent that has a verified run, or is on the board already."""
-    contents, listed, boards = dict[Path, bytes](), [], {}
+    contents, listed, boards, gaining = dict[Path, bytes](), [], {}, Gaining()
     for units, folder in UNITS.items():
         finished = [(agent, *found) for agent in agents if (found := _finished(agent, units, work))]
         listed += [(agent.env, agent.name, units, agent.source, agent.sha256, count) for agent, _, count in finished]
@@ -111,8 +119,11 @@ def publish(agents: Sequence[Released], work: Path) -> None:
             for name in {f"{record.task.env}.png" for record in merged.manifest.agents}:
                 contents[folder / name] = plots.for_the_screen((merged.folder / name).read_bytes())
         boards[units] = pd.DataFrame(tables.leaderboard(merged))
+        gaining |= {
+            (flag.env, flag.agent, units) for flag in audit.flags(merged) if flag.flag == "search-not-converged"
+        }
     shutil.rmtree(BOARD, ignore_errors=True)
     for path, content in contents.items():
         files.write(path, content)
     csvfile.write(AGENTS, COLUMNS, listed)
-    files.write(BOARD / "README.md", _readme(agents, {row[:2] for row in listed}, boards))
+    files.write(BOARD / "README.md", _readme(agents, {row[:2] for row in listed}, boards, gaining))

@@ -144,9 +144,11 @@ def test_its_links_lead_somewhere(page):
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], anchor
 
 
-def test_the_readmes_table_is_the_leaderboards():
-    board = pd.read_csv(ROOT / "leaderboards/mujoco-linf/leaderboard.csv").set_index(["env", "agent", "attack", "eps"])
-    rows = re.findall(r"(?m)^\| (\S+-v5) \| (\S+) \| `(\w+)` \| (.*) \|$", PAGES[0].read_text(encoding="utf-8"))
+@pytest.mark.parametrize(("name", "version"), [("mujoco-linf", "v5"), ("released-ppo", "v4")])
+def test_the_readmes_tables_are_the_leaderboards(name, version):
+    board = pd.read_csv(ROOT / "leaderboards" / name / "leaderboard.csv").set_index(["env", "agent", "attack", "eps"])
+    row = rf"(?m)^\| (\S+-{version}) \| (\S+) \| `([\w-]+)` \| (.*) \|$"
+    rows = re.findall(row, PAGES[0].read_text(encoding="utf-8"))
     assert rows
     for env, eps, agent, figures in rows:
         cells = [("none", 0), ("published", float(eps)), ("combined", float(eps))]
