@@ -11,7 +11,8 @@ from robench.envs import Env, anatomy
 from robench.envs.anatomy import Part
 from robench.errors import InputError, describe
 from robench.reporting.levels import amount, subject
-from robench.runner import installing, named_parts
+from robench.runner import fault_units, installing, named_parts
+from robench.runner.fault_units import rounded
 from robench.specs import units
 from robench.specs.faults import (
     FAULT_SUITE,
@@ -66,10 +67,6 @@ def with_faults(
     return threat.model_copy(update={"faults": faults})
 
 
-def _rounded(value: float) -> float:
-    return float(f"{value:.12g}")
-
-
 @dataclass(frozen=True)
 class _Layout:
     agent: Agent
@@ -103,7 +100,7 @@ class _Layout:
                 raise InputError(f"{name} has no levels; give --eps, or set levels in its class or in a suite")
             if not asked and (why := next(filter(None, map(fault.why_refused, levels)), None)):
                 raise InputError(f"{suite.name}: {name} cannot take its levels, since {why}; correct them")
-        grid = sorted({_rounded(level) for level in levels if level or asked})
+        grid = sorted({rounded(level) for level in levels if level or asked})
         if not grid:
             raise InputError(f"{suite.name}: {name} has no level above 0; add one")
         refused = tuple(level for level in grid if fault.why_refused(level))
@@ -124,7 +121,7 @@ class _Layout:
     def _whole_sheet(self) -> FaultRecord:
         entries = [self._one(name, entry) for name, entry in self.suite.sheet.items()]
         parts = [
-            part.model_copy(update={"rate": _rounded(part.rate * (entry.rated or 1))})
+            part.model_copy(update={"rate": rounded(part.rate * (entry.rated or 1))})
             for entry in entries
             for part in entry.parts
         ]
@@ -178,23 +175,25 @@ class _Layout:
             motors=tuple(part.name for part in motors) if entry.motors else (),
         )
         if builtin is None:
-            return _own_in_unit(fault, entry.unit) if entry.unit else fault
+            return fault_units.own_in_unit(fault, entry.unit) if entry.unit else fault
         if issubclass(builtin, Sparse):
             fault = fault.model_copy(update={"meaning": f"{fault.meaning} of size {setting.options['size']:.3g}"})
             if entry.sensors and "size" in entry.options:
-                fault = _changed(fault, sizes=(1.0,))
+                fault = fault_units.changed(fault, sizes=(1.0,))
         if builtin.discrete_unit and not motors:
             fault = fault.model_copy(update={"unit": builtin.discrete_unit, "highest": 1.0})
         elif builtin.scaled and builtin.affects == "sensors":
             if entry.unit or (entry.sensors and not getattr(entry, "multiples", None)):
-                return _in_units_of(fault, sensors, entry.unit, sizes=(1.0,))
+                return fault_units.in_units_of(fault, sensors, entry.unit, sizes=(1.0,))
             return fault.model_copy(update={"unit": self.scale_unit})
         elif builtin.scaled and entry.unit not in (None, units.PERCENT):
             sizes = tuple(motor.size for motor in anatomy.motors_of(self.env))
-            return _in_units_of(fault, motors, entry.unit, sizes)
+            return fault_units.in_units_of(fault, motors, entry.unit, sizes)
         elif setting.options.get("change", "factor") != "factor":
-            return fault.model_copy(update=_plain(entry.unit or "in the argument's unit") | {"highest": None})
-        return _converted(fault, entry.unit) if entry.unit else fault
+            return fault.model_copy(
+                update=fault_units.plain(entry.unit or "in the argument's unit") | {"highest": None}
+            )
+        return fault_units.converted(fault, entry.unit) if entry.unit else fault
 
     def _options(self, kind: type[Fault], entry: Entry) -> dict[str, object]:
         usual = {*dir(Chosen), "affects", "reaches"}
@@ -262,52 +261,5 @@ def _why_idle(fault: Fault, setting: FaultSetting) -> str | None:
 
 def _multiples(fault: FaultRecord, multiples: Sequence[float]) -> list[float]:
     """Of what a data sheet states. A part of a step counts as a whole one."""
-    levels = [min(_rounded(multiple * (fault.rated or 1)), fault.highest or math.inf) for multiple in multiples]
+    levels = [min(rounded(multiple * (fault.rated or 1)), fault.highest or math.inf) for multiple in multiples]
     return [math.ceil(level) if fault.style == "steps" else level for level in levels]
-
-
-def _plain(unit: str) -> dict[str, object]:
-    return {"unit": unit, "style": "plain"}
-
-
-def _changed(fault: FaultRecord, **changes: object) -> FaultRecord:
-    return fault.model_copy(update={"parts": (fault.parts[0].model_copy(update=changes),)})
-
-
-def _in_units_of(fault: FaultRecord, parts: Sequence[Part], unit: str | None, sizes: tuple[float, ...]) -> FaultRecord:
-    """With levels in the physical unit of these sensors or motors, or in another `unit` of the same kind."""
-    if len(own := {part.unit for part in parts}) > 1:
-        examples = " and ".join(
-            f"{part.name} ({part.unit or 'no unit'})" for part in {p.unit: p for p in parts}.values()
-        )
-        raise InputError(f"{examples} have different units; make an entry for each unit")
-    native = own.pop()
-    if unit and not native:
-        raise InputError(
-            f"the unit of {parts[0].name} is not known; name it with its places and unit, or drop {unit!r}"
-        )
-    rate = units.factor(unit, native) if unit and native else 1.0
-    return _changed(fault.model_copy(update=_plain(unit or native or "raw units")), rate=rate, sizes=sizes)
-
-
-def _own_in_unit(fault: FaultRecord, unit: str) -> FaultRecord:
-    """A user's fault gets its level in the unit that its class states. If it states none, `unit` only names it."""
-    if fault.style != "plain":
-        return _converted(fault, unit)
-    named = fault.model_copy(update={"unit": unit}) if fault.unit == Fault.unit else _converted(fault, unit)
-    return _changed(named, sizes=(1.0,))
-
-
-def _converted(fault: FaultRecord, unit: str) -> FaultRecord:
-    """With levels in another unit: a time in place of steps, or percent in place of a share."""
-    if unit == fault.unit:
-        return fault
-    if fault.style == "steps":
-        rate = units.factor(unit, "s")
-        if not fault.step_seconds:
-            raise InputError("the task has no dt, so a time cannot be turned into steps; give steps, without a unit")
-        rate /= fault.step_seconds
-    else:
-        rate = units.factor(unit, units.SHARE if fault.style == "share" else fault.unit)
-    words = _plain(unit) | {"highest": fault.highest and _rounded(fault.highest / rate)}
-    return _changed(fault.model_copy(update=words), rate=rate)
