@@ -1,6 +1,7 @@
 """The errors that robench explains to its user, each with its exit code."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class RobenchError(Exception):
@@ -36,3 +37,13 @@ def describe(error: BaseException) -> str:
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     """The error for a name that is not among `known`."""
     return InputError(f"unknown {kind} {name!r}; choose from: {', '.join(sorted(known))}")
+
+
+@contextmanager
+def blamed_on(part: object) -> Iterator[None]:
+    """An exception in a user's fault, regulariser or adversary becomes one line that names its class."""
+    try:
+        yield
+    except Exception as error:
+        name = type(part).__name__
+        raise RunError(f"{name} failed ({describe(error):.200}); set ROBENCH_DEBUG=1 to see where") from error

@@ -9,7 +9,7 @@ from statistics import median
 
 from robench.envs import Env, anatomy
 from robench.envs.anatomy import Part
-from robench.errors import InputError, describe
+from robench.errors import InputError, blamed_on, describe
 from robench.reporting.levels import amount, subject
 from robench.runner import fault_units, installing, named_parts
 from robench.runner.fault_units import rounded
@@ -31,7 +31,6 @@ from robench.threats.faults.base import Builtin
 from robench.threats.faults.chosen import Chosen, Error, Push, Sparse
 from robench.threats.faults.dynamics import Argument
 from robench.threats.faults.sensors import Noise
-from robench.threats.faults.stack import blamed
 from robench.zoo import Agent
 
 USUAL_MULTIPLES = (0.5, 1, 2)  # of the task's eps, for a fault on its scale that no suite lists
@@ -231,7 +230,7 @@ class _Layout:
             raise InputError(f"{self.suite.name}: its sheet has over {MAX_VARIANTS} variants; leave out an entry")
         has_arguments = False
         for setting, each in zip(fault.parts, faults.stack(0).faults, strict=True):
-            with blamed(each):
+            with blamed_on(each):
                 why = _why_idle(each, setting) or each.why_not_applicable(self.env)
                 has_arguments |= bool(each.arguments())
             if why:

@@ -73,7 +73,7 @@ class Robust(Spec):
     atla: Atla | None = None
     drift: Drift | None = None
     adversary: OwnPart | None = None
-    reward_cap: Annotated[float, Field(allow_inf_nan=False)] | None = None
+    reward_cap: float | None = None
     excess_cost: Weight = 0.0
     pessimism: Clip | None = None
 

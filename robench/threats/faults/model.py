@@ -12,11 +12,11 @@ from torch import Tensor
 
 from robench.envs import Env, EnvFactory, TaskFactory
 from robench.envs.stepper import Array
-from robench.errors import RunError
+from robench.errors import RunError, blamed_on
 from robench.specs.threat import ThreatIdentity
 from robench.threats.faults.base import Fault
 from robench.threats.faults.chosen import Chosen
-from robench.threats.faults.stack import FIRST_STREAM, Installed, Stack, blamed
+from robench.threats.faults.stack import FIRST_STREAM, Installed, Stack
 from robench.threats.model import Disturbance, Episode, Situation
 
 
@@ -92,7 +92,7 @@ class Faults:
         changing = [fault for fault in faults if type(fault).configure is not Fault.configure]
         arguments: dict[str, object] = {}
         for fault in faults:
-            with blamed(fault):
+            with blamed_on(fault):
                 arguments |= fault.arguments()
         return replace(
             make_env,
@@ -112,7 +112,7 @@ class Faults:
 
 def _configured(fault: Fault, env: Env) -> Env:
     unused = fault.rng.bit_generator.state
-    with blamed(fault):
+    with blamed_on(fault):
         changed = fault.configure(env) or env
     if fault.rng.bit_generator.state != unused:
         raise RunError(

@@ -2,15 +2,14 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from robench.envs.stepper import Array
-from robench.errors import RunError, describe
+from robench.errors import RunError, blamed_on
 from robench.threats.faults.base import Builtin, Fault, Robot
 from robench.threats.faults.chosen import Chosen, Push
 
@@ -38,7 +37,7 @@ class Installed(NamedTuple):
         own = min(own, self.kind.highest or math.inf)
         fault = self.kind(math.ceil(own) if self.kind.style == "steps" else own, self.robot, rng, variant)
         vars(fault).update(self.options)
-        with blamed(fault):
+        with blamed_on(fault):
             fault.begin()
         return fault
 
@@ -111,18 +110,8 @@ def _answer(fault: Fault, method: Callable[[Array], Array], values: Array) -> Ar
     """A user's fault gets a copy, and its answer is checked."""
     if isinstance(fault, Builtin):
         return np.asarray(method(values), values.dtype)
-    with blamed(fault):
+    with blamed_on(fault):
         answer = np.array(method(values.copy()))
         if answer.shape != values.shape or not np.isfinite(answer).all():
             raise ValueError(f"{method.__name__} must give finite numbers of shape {list(values.shape)}")
         return answer.astype(values.dtype)
-
-
-@contextmanager
-def blamed(fault: Fault) -> Iterator[None]:
-    """An exception in a fault's code becomes one line that names the fault."""
-    try:
-        yield
-    except Exception as error:
-        name = type(fault).__name__
-        raise RunError(f"{name} failed ({describe(error):.200}); set ROBENCH_DEBUG=1 to see where") from error

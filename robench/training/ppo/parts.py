@@ -1,7 +1,5 @@
 """What a regulariser or a training adversary is given and must answer, and how a user's own is called."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -11,7 +9,7 @@ from torch import Tensor, nn
 
 from robench import plugins
 from robench.envs.stepper import Array
-from robench.errors import InputError, RunError, describe
+from robench.errors import InputError, blamed_on, describe
 from robench.specs.ppo import OwnPart
 from robench.threats import Box
 
@@ -72,25 +70,15 @@ def make_own(named: OwnPart, base: type[P]) -> P:
 
 def add_gradient(regulariser: Regulariser, batch: Minibatch) -> float:
     """Add the penalty's gradient to those of the weights, and return the penalty."""
-    with _blamed_on(regulariser):
+    with blamed_on(regulariser):
         penalty = regulariser.penalty(batch)
         torch.autograd.backward(penalty)
         return float(penalty.detach())
 
 
 def push_of(adversary: Adversary, view: View) -> Array:
-    with _blamed_on(adversary):
+    with blamed_on(adversary):
         push = torch.as_tensor(adversary.push(view)).detach().float()
         if push.shape != view.box.centre.shape or push.isnan().any():
             raise ValueError(f"push must give numbers of shape {list(view.box.centre.shape)}, none of them NaN")
         return push.numpy()
-
-
-@contextmanager
-def _blamed_on(part: Part) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise RunError(
-            f"{type(part).__name__} failed ({describe(error):.200}); set ROBENCH_DEBUG=1 to see where"
-        ) from error
