@@ -48,6 +48,11 @@ def refining(layers: Sequence[Layer], boxes: Sequence[Interval]) -> float:
     return seconds
 
 
+def influence(layers: Sequence[Layer], boxes: int, functions: int) -> float:
+    """For `cuts.influence`, which passes the coefficients and their blame down the layers, and the widths up."""
+    return backward_pass(layers, boxes, 2 * functions + 1)
+
+
 def bookkeeping(slopes: Tensor) -> float:
     """For choosing where to halve the parts, from their linear bounds' `slopes`."""
     return ROUND + COEFFICIENT * (4 * slopes.numel() + 40 * slopes[:, 0].numel())

@@ -16,6 +16,7 @@ from torch import Tensor
 from robench.bounds import costs, split
 from robench.bounds.activations import Activation, Relu, SlopedRelu, Square
 from robench.bounds.backward import both_signs, upper_bounds
+from robench.bounds.cuts import halves, influence
 from robench.bounds.engine import intervals, refined
 from robench.bounds.folding import folded
 from robench.bounds.layers import Interval, Layer, dot
@@ -136,12 +137,13 @@ class _Search:
         gaps = by_output * reached + offsets - distance.changes(reached).square()
         looseness = (tops - dot(slopes.abs(), (box[1] - box[0]) / 2)).unflatten(1, (2, -1)).sum(1)
         gaps = gaps.where(looseness < NEARLY_LINEAR * (high - low), 0)
-        influence = split.influence(self.layers, least, most, by_input)[:, 0]
+        promise = influence(chain, boxes, by_output[:, None])[:, 0] * (most - least)
         # Halving an output closes most of its gap, and halving an input about its share of the excess.
-        prefers_output = gaps.amax(1) * influence.sum(1) > excess[:, 0] * influence.amax(1)
-        cuts = torch.where(prefers_output, inputs + gaps.argmax(1), influence.argmax(1))
+        prefers_output = gaps.amax(1) * promise.sum(1) > excess[:, 0] * promise.amax(1)
+        cuts = torch.where(prefers_output, inputs + gaps.argmax(1), promise.argmax(1))
 
         seconds = split.round_cost(chain, boxes, slopes) + costs.backward_pass(chain, len(lower), 2)
+        seconds += costs.influence(chain, len(lower), 1)
         self.clock.add_round(seconds + 2 * (costs.CURVED_LAYER + costs.CURVED_UNIT * low.numel()), len(lower))
         return Parts(torch.cat([least, low], 1), torch.cat([most, high], 1), bounds.masked_fill(empty, 0), cuts)
 
@@ -166,6 +168,6 @@ def largest_distance(
         if not (count := search.clock.affordable(min(len(order), HALVED_A_ROUND))):
             return parts.bounds.amax().clamp(min=search.level).sqrt()
         chosen, rest = order[:count], order[count:]
-        halves = split.halves(parts.lower[chosen], parts.upper[chosen], parts.cuts[chosen])
-        new = search.bound(*halves, parts.bounds[chosen].repeat(2))
+        halved = halves(parts.lower[chosen], parts.upper[chosen], parts.cuts[chosen])
+        new = search.bound(*halved, parts.bounds[chosen].repeat(2))
         parts = Parts(*(torch.cat([old[rest], more]) for old, more in zip(parts, new, strict=True)))

@@ -10,6 +10,7 @@ from torch import Tensor
 from robench.bounds import costs
 from robench.bounds.activations import Relu
 from robench.bounds.backward import both_signs, first_mixing, upper_bounds
+from robench.bounds.cuts import halves, influence
 from robench.bounds.engine import intervals, propagate, refined
 from robench.bounds.folding import folded
 from robench.bounds.layers import Dense, Interval, Layer, dot
@@ -21,7 +22,6 @@ FEWEST_PARTS = 8
 TUNING_SHARE = 0.2  # of the time, for tuning slopes at the end. The root takes less
 CLOSE_ENOUGH = 1e-3  # a bound within this share of the output's range of an attained value is left alone
 TUNING_STEPS = 12
-LOOSENING = 3.0
 
 
 @dataclass(frozen=True)
@@ -70,23 +70,6 @@ def _tuned(layers: Sequence[Layer], lower: Tensor, upper: Tensor) -> Tensor:
     return best
 
 
-def influence(layers: Sequence[Layer], lower: Tensor, upper: Tensor, slopes: Tensor) -> Tensor:
-    """How much halving each input promises, for linear bounds with the `slopes` (parts, functions, inputs).
-
-    An input matters by its slope, and by how far it loosens the relaxations behind it.
-    """
-    first = layers[0]
-    reach = first.weight.norm(dim=0) if isinstance(first, Dense) else lower.new_ones(lower.shape[1])
-    loosening = LOOSENING * slopes.abs().mean(2, keepdim=True) * reach / reach.mean().clamp(min=1e-30)
-    return (upper - lower)[:, None] * (slopes.abs() + loosening)
-
-
-def halves(lower: Tensor, upper: Tensor, cuts: Tensor) -> Interval:
-    """The lower halves of the boxes along the coordinates `cuts`, followed by the upper halves."""
-    cut, middle = torch.arange(lower.shape[1], device=lower.device) == cuts[:, None], (lower + upper) / 2
-    return torch.cat([lower, middle.where(cut, lower)]), torch.cat([middle.where(cut, upper), upper])
-
-
 def round_cost(layers: Sequence[Layer], boxes: Sequence[Interval], slopes: Tensor) -> float:
     """The estimated seconds of refining `boxes`, and of finding and using the `slopes` of every output."""
     rows, functions, _ = slopes.shape
@@ -107,10 +90,12 @@ def _bounded(
     bounds, slopes = upper_bounds(chain[:end], boxes, a, 0)
     bounds = torch.minimum(torch.minimum(bounds + constant, signed(boxes[-1])), inherited)
     slopes = slopes.expand(len(lower), -1, -1)
-    clock.add_round(round_cost(chain, boxes, slopes), len(lower))
+    choosing = costs.influence(chain, len(lower), bounds.shape[1])
+    clock.add_round(round_cost(chain, boxes, slopes) + choosing, len(lower))
     worst, functions = bounds.argmax(0), torch.arange(bounds.shape[1], device=bounds.device)
     corners = torch.where(slopes[worst, functions] > 0, upper[worst], lower[worst])
-    parts = Parts(lower, upper, bounds, influence(layers, lower, upper, slopes).argmax(2))
+    cuts = (influence(chain[:end], boxes, a) * (upper - lower)[:, None]).argmax(2)
+    parts = Parts(lower, upper, bounds, cuts)
     return parts, signed(intervals(layers, corners, corners)[-1]).amax(0)
 
 
