@@ -113,7 +113,7 @@ class DDPGRecipe(Recipe):
     @property
     def method(self) -> str:
         if self.robust is None:
-            return "ddpg"
+            return "ddpg-noisy" if self.observation_noise else "ddpg"
         return "ddpg-adv" if set(self.robust.strategies) == {"adv_training"} else f"sa-ddpg-{self.robust.solver}"
 
     @property

@@ -28,6 +28,7 @@ MAX_EPS_VALUES = 50
 MAX_ATTACKS, MAX_TASKS, MAX_BUDGETS = 100, 1000, 100
 SEARCHING_BUDGETS = ("quick", "standard", "full")
 DEFAULT_SUITE = "mujoco-linf"
+FOR_SMOOTHING = "noisy"  # the name of a zoo agent
 DEFAULT_TIMEOUT = 7200.0  # seconds for one job
 Norm = Literal["linf", "l2"]
 
@@ -156,7 +157,7 @@ class Suite(Spec):
         return next((entry for entry in self.tasks if entry.covers(task)), None)
 
     def plays(self, agent: str) -> bool:
-        """Whether a zoo agent is one of its own. Without `zoo`, those are all that no built-in suite names."""
+        """Whether a zoo agent is one of its own. Without `zoo`, those are all that are not meant for other work."""
         if self.zoo:
             return any(fnmatchcase(agent, pattern) for pattern in self.zoo)
         return not any(fnmatchcase(agent, pattern) for pattern in _claimed())
@@ -194,7 +195,8 @@ def _linf_suites() -> list[Suite]:
 
 @cache
 def _claimed() -> list[str]:
-    return [pattern for name in builtin_suites() for pattern in read_suite(name)[0].get("zoo", ())]
+    """The zoo's agent for policy smoothing, and those that a built-in suite names."""
+    return [FOR_SMOOTHING, *(pattern for name in builtin_suites() for pattern in read_suite(name)[0].get("zoo", ()))]
 
 
 def read_suite(name: files.StrPath) -> tuple[dict[str, Any], Path]:

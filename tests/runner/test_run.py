@@ -1,5 +1,4 @@
 import json
-import re
 import subprocess
 import sys
 import time
@@ -110,9 +109,14 @@ def test_certify_agrees_with_the_run(suite, command):
     assert pd.read_csv("c/certificates.csv").l2.tolist() == pytest.approx([0, 0.5], abs=1e-5)
 
 
-@pytest.mark.parametrize("name", [name for name in zoo_folders() if not re.search(r"NoFrameskip|-\d$", name)])
+MAIN_SUITE = setup.open_suite("mujoco-linf")
+PREPARED = [
+    name for name, folder in zoo_folders().items() if MAIN_SUITE.plays(folder.name) and "NoFrameskip" not in name
+]
+
+
+@pytest.mark.parametrize("name", PREPARED)
 def test_the_zoo_ships_all_that_a_standard_run_prepares(name, tmp_path):
-    """The numbered agents of mujoco-ppo ship no attacks."""
     suite = setup.open_suite("mujoco-linf" if "-v5/" in name else "classic-linf")
     protocol = setup.protocol_of(suite, "standard", None, 0, False)
     workspace, shipped = Workspace(protocol, tmp_path, Resources()), set()
