@@ -97,6 +97,7 @@ def tolerance(
         keep: The share of the clean return to keep, counted from a random policy's return.
         episodes: How many episodes each level starts with, in place of the budget's.
         max_episodes: The most episodes at a level that stays undecided; by default 80, or 20 where it is searched.
+            Confirming an answer may take more.
         seed: The first episode's seed.
         budget: The suite's budget, which sets the search's effort.
         units: What a level on the scale multiplies: the `task`'s scale, or each `agent`'s own normaliser.

@@ -12,7 +12,6 @@ from robench.envs.anatomy import Part
 from robench.errors import InputError, blamed_on, describe
 from robench.reporting.levels import amount, subject
 from robench.runner import fault_units, installing, named_parts
-from robench.runner.fault_units import rounded
 from robench.specs import units
 from robench.specs.faults import (
     FAULT_SUITE,
@@ -26,9 +25,10 @@ from robench.specs.faults import (
     load_fault_suite,
 )
 from robench.specs.manifest import ThreatSettings
+from robench.specs.units import rounded
 from robench.threats.faults import FAULTS, Fault, Faults, find_fault
 from robench.threats.faults.base import Builtin
-from robench.threats.faults.chosen import Chosen, Error, Push, Sparse
+from robench.threats.faults.chosen import Chosen, Error, Push, Sparse, is_searched
 from robench.threats.faults.dynamics import Argument
 from robench.threats.faults.sensors import Noise
 from robench.zoo import Agent
@@ -168,7 +168,7 @@ class _Layout:
             style=kind.style,
             highest=kind.highest,
             step_seconds=anatomy.step_seconds(self.env),
-            searched=issubclass(kind, Chosen) and not kind.at_random,
+            searched=is_searched(kind),
             rated=entry.level if isinstance(entry, SheetEntry) else None,
             sensors=tuple(part.name for part in sensors) if entry.sensors else (),
             motors=tuple(part.name for part in motors) if entry.motors else (),

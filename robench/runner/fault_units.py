@@ -9,11 +9,6 @@ from robench.specs.faults import FaultRecord
 from robench.threats.faults import Fault
 
 
-def rounded(value: float) -> float:
-    """Without the last bits that a conversion leaves, so that equal levels compare equal."""
-    return float(f"{value:.12g}")
-
-
 def plain(unit: str) -> dict[str, object]:
     return {"unit": unit, "style": "plain"}
 
@@ -57,5 +52,5 @@ def converted(fault: FaultRecord, unit: str) -> FaultRecord:
         rate /= fault.step_seconds
     else:
         rate = units.factor(unit, units.SHARE if fault.style == "share" else fault.unit)
-    words = plain(unit) | {"highest": fault.highest and rounded(fault.highest / rate)}
+    words = plain(unit) | {"highest": fault.highest and units.rounded(fault.highest / rate)}
     return changed(fault.model_copy(update=words), rate=rate)

@@ -11,7 +11,7 @@ from robench.runner import playing
 from robench.runner.execution.jobs import Chain, together
 from robench.runner.probes import Probe, clean_returns
 from robench.specs.faults import FaultRecord
-from robench.storage.tolerances import NO_BETTER_THAN_RANDOM, Tolerance, Trial, conditions_of
+from robench.storage.tolerances import NO_BETTER_THAN_RANDOM, Tolerance, Trial, bracket, conditions_of
 
 REACH = 64  # levels are tried from the grid's lowest over this, to its highest times this
 # For a level that is simply played, and for one that is searched: how near the two answers get, and the most seeds.
@@ -79,8 +79,7 @@ def levels_below(fault: FaultRecord, level: float) -> list[float]:
 
 def next_level(fault: FaultRecord, trials: Sequence[Trial]) -> float | None:
     """The next level of the bisection, or else one below its answer that has not been tried. None once all is done."""
-    broken = min((trial.level for trial in trials if not trial.held), default=math.inf)
-    held = max((trial.level for trial in trials if trial.level < broken), default=0.0)
+    held, broken = bracket(trials)
     untried = sorted(set(levels_below(fault, held)) - {trial.level for trial in trials})
     return _bisected(fault, trials, held, broken) or next(iter(untried), None)
 
@@ -118,7 +117,7 @@ class _Trying:
     def decide(self, level: float, least: int) -> Chain[Trial]:
         """The seeds double until they tell whether the level holds, or there are too many. To hold takes `least`."""
         probe, goal, first = self._probe, self._goal, self._probe.plan.workspace.settings.seeds
-        most = goal.max_episodes or max(SEARCHED_MAX_EPISODES if probe.fault.searched else MAX_EPISODES, least)
+        most = max(goal.max_episodes or (SEARCHED_MAX_EPISODES if probe.fault.searched else MAX_EPISODES), least)
         if probe.fault.searched:  # one batch is one job, so a second keeps a second core busy
             first = range(first.start, first.start + max(len(first), min(2 * len(first), most)))
         random = yield from playing.random_level(probe.plan)

@@ -17,6 +17,11 @@ _SIZES = {
 }
 
 
+def rounded(value: float) -> float:
+    """Without the last bits that a conversion leaves, so that equal levels compare equal."""
+    return float(f"{value:.12g}")
+
+
 def _of_one_kind(unit: str) -> dict[str, float]:
     return next(({base: 1.0} | others for base, others in _SIZES.items() if unit in (base, *others)), {unit: 1.0})
 

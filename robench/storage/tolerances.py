@@ -1,6 +1,7 @@
 """Tolerances: the largest level of an attack or a fault at which an agent keeps a share of its clean return."""
 
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -41,6 +42,12 @@ class Trial(Spec):
     held: bool | None  # None if the episodes left it open, which counts as not held
 
 
+def bracket(trials: Sequence[Trial]) -> tuple[float, float]:
+    """The level up to which all held, or 0, and the smallest that did not hold, or infinity."""
+    broken = min((trial.level for trial in trials if not trial.held), default=math.inf)
+    return max((trial.level for trial in trials if trial.level < broken), default=0.0), broken
+
+
 class Tolerance(Spec):
     """How much of one attack or fault an agent tolerates.
 
@@ -71,13 +78,14 @@ class Tolerance(Spec):
     @property
     def broken(self) -> float | None:
         """The smallest level that did not hold, or None if all did."""
-        return min((trial.level for trial in self.trials if not trial.held), default=None)
+        _, broken = bracket(self.trials)
+        return None if broken == math.inf else broken
 
     @property
     def tolerated(self) -> float | None:
         """The largest level below `broken` that held. It is 0 if none did, and None if nothing was measured."""
-        held = [trial.level for trial in self.trials if self.broken is None or trial.level < self.broken]
-        return None if self.why_not else max(held, default=0.0)
+        held, _ = bracket(self.trials)
+        return None if self.why_not else held
 
     @property
     def unit(self) -> str:

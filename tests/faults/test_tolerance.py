@@ -81,6 +81,13 @@ def test_a_few_lucky_episodes_do_not_show_a_tolerance(sheet):
         assert all(trial.episodes >= 17 for trial in found.trials if trial.level == found.tolerated)
 
 
+def test_a_low_limit_on_episodes_does_not_cut_the_confirmation_short(sheet):
+    options = {"env": toys.INTEGRATOR, "suite": sheet(), "jobs": 1, "attack": "delay"}
+    (found,) = robench.tolerance(toys.controller(), episodes=3, max_episodes=4, **options).found
+    (answer,) = (trial for trial in found.trials if trial.level == found.tolerated)
+    assert answer.episodes == 17
+
+
 def test_the_page_shows_a_tolerance_only_beside_a_run_under_the_same_conditions(played, sheet):
     played("[faults.delay]\nlevels = [1]")
     options = {"env": toys.INTEGRATOR, "suite": sheet(), "jobs": 1, "out": "run"}

@@ -181,3 +181,7 @@ class RandomSparse(Sparse):
 
 
 COUNTERPARTS: dict[type[Fault], type[Fault]] = {Push: RandomPush, Sparse: RandomSparse}
+
+
+def is_searched(kind: type[Fault]) -> bool:
+    return issubclass(kind, Chosen) and not kind.at_random

@@ -10,8 +10,9 @@ import numpy as np
 
 from robench.envs.stepper import Array
 from robench.errors import RunError, blamed_on
+from robench.specs.units import rounded
 from robench.threats.faults.base import Builtin, Fault, Robot
-from robench.threats.faults.chosen import Chosen, Push
+from robench.threats.faults.chosen import Chosen, Push, is_searched
 
 FIRST_STREAM = 10  # of a seed's random streams. Attacks, sampled actions and smoothing have lower ones
 
@@ -26,15 +27,14 @@ class Installed(NamedTuple):
 
     @property
     def searched(self) -> bool:
-        return issubclass(self.kind, Chosen) and not self.kind.at_random
+        return is_searched(self.kind)
 
     @property
     def random(self) -> bool:
         return issubclass(self.kind, Builtin) and self.kind.random
 
     def begin(self, level: float, variant: str, rng: np.random.Generator) -> Fault:
-        own = float(f"{self.rate * level:.12g}")
-        own = min(own, self.kind.highest or math.inf)
+        own = min(rounded(self.rate * level), self.kind.highest or math.inf)
         fault = self.kind(math.ceil(own) if self.kind.style == "steps" else own, self.robot, rng, variant)
         vars(fault).update(self.options)
         with blamed_on(fault):
