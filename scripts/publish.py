@@ -38,23 +38,28 @@ from robench.storage import files, records
 RELEASED = "released-sa-ddpg"
 WITHOUT_REPLAY = (RELEASED, "mujoco-ppo")  # weights that are not ours to ship, and 5 MB of prepared attacks
 POISON = "--suite mujoco-poison --budget full"
+SCREENED = "--suite mujoco-poison --budget screened"
 # The options of `robench run`. Eps differs by task, so a board at the published eps merges one run for each.
 BOARDS = {
     "mujoco-linf": ["--suite mujoco-linf"],
     "mujoco-linf-full": [
-        f"--budget full --env {task.env} --eps {task.eps}" for task in load_suite("mujoco-linf").tasks
+        f"--budget full --episodes 10 --env {task.env} --eps {task.eps}" for task in load_suite("mujoco-linf").tasks
     ],
     "mujoco-faults": [f"--suite mujoco-faults --env {task.env}" for task in load_fault_suite("mujoco-faults").tasks],
     "mujoco-ppo": [f"--suite mujoco-ppo --env {task.env}" for task in load_suite("mujoco-ppo").tasks],
-    "mujoco-l2": ["--suite mujoco-l2 --episodes 50"],
-    "classic-linf": ["--suite classic-linf --episodes 50"],
+    "mujoco-l2": ["--suite mujoco-l2"],
+    "classic-linf": ["--suite classic-linf"],
     "atari-linf": ["--suite atari-linf --attack random --attack critic --attack pgd --attack margin"],
     "atari-linf-pgd50": [
         "--suite atari-linf --budget paper --episodes 3 --eps 1/255 --attack pgd "
         "--agent PongNoFrameskip-v4/convex --agent FreewayNoFrameskip-v4/convex"
     ],
     "mujoco-poison": [POISON],
-    "mujoco-poison-screened": [f"{POISON} --agent trpo-screened --eps 0.05 --attack flip-scattered"],
+    "mujoco-poison-screened": [f"{SCREENED} --attack flip-scattered"],
+    "mujoco-poison-screened-kinds": [
+        f"{SCREENED} --env Hopper-v5 --agent trpo-screened --attack flip --attack random --attack flip-episodes "
+        "--attack flip-scattered --attack flip-adaptive --attack evasive --attack consistent"
+    ],
     "mujoco-poison-kinds": [
         f"{POISON} --env Hopper-v5 --eps 0.01 --attack random --attack flip-episodes --attack flip-scattered "
         "--attack flip-adaptive"
@@ -64,7 +69,7 @@ BOARDS = {
 
 def released_runs(release: Path, reference: pd.DataFrame, work: Path) -> list[str]:
     return [
-        f"--budget full --own-critics --eps {eps} "
+        f"--budget full --episodes 10 --own-critics --eps {eps} "
         + " ".join(f"--agent {imported(release, env, family, work)}" for family in rows.family.unique())
         for (env, eps), rows in reference.groupby(["env", "eps"])
     ]
