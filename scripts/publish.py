@@ -69,7 +69,7 @@ BOARDS = {
 
 def released_runs(release: Path, reference: pd.DataFrame, work: Path) -> list[str]:
     return [
-        f"--budget full --own-critics --eps {eps} "
+        f"--budget full --episodes 10 --own-critics --eps {eps} "
         + " ".join(f"--agent {imported(release, env, family, work)}" for family in rows.family.unique())
         for (env, eps), rows in reference.groupby(["env", "eps"])
     ]

@@ -1,8 +1,10 @@
 """What every table, plot and page says of its figures: their units, their task, and which kind of worst case."""
 
+from collections.abc import Iterable
+
 from robench.specs.faults import OWN_SCALE, TASK_SCALE
 from robench.specs.manifest import AgentRecord, RunSettings
-from robench.storage.records import CLEAN, SEARCH
+from robench.storage.records import CLEAN, PGD, SEARCH
 
 
 def unit(settings: RunSettings) -> str:
@@ -13,6 +15,12 @@ def unit(settings: RunSettings) -> str:
 
 def task_args(record: AgentRecord) -> str:
     return ", ".join(f"{key}={value}" for key, value in sorted(record.task.args.items()))
+
+
+def published_attacks(records: Iterable[AgentRecord]) -> str:
+    return (
+        "published attacks, with PGD" if any(PGD in record.played for record in records) else "five published attacks"
+    )
 
 
 def unfinished(record: AgentRecord) -> list[str]:

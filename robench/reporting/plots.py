@@ -96,7 +96,7 @@ def _worst_case(run: Run, env: str, agents: list[Standing]) -> Figure:
     series = {"clean": [curves[name].get(0) for name in names]}
     published = {row.agent: row for agent in agents for row in agent.rows if row.attack == BEST_PUBLISHED}
     if published.keys() >= curves.keys():
-        series["five published attacks"] = [published[name] for name in names]
+        series[captions.published_attacks(agent.entry for agent in agents)] = [published[name] for name in names]
     _bars(axes, names, series | {"worst case": [curves[name].get(eps) for name in names]})
     axes.set_xlabel(f"{RETURN} at eps {eps:.4g} (unit: {captions.unit(run.manifest.protocol)})")
     figure.legend(loc="outside lower center", ncols=3, fontsize="small", frameon=False)

@@ -151,7 +151,7 @@ def _published_attacks(run: Run, agents: Sequence[tables.Standing]) -> Section:
         published = [f"{number(row.mean)} at {row.eps:.4g}" for row in agent.rows if row.attack == BEST_PUBLISHED]
         if published and not run.manifest.protocol.poisons and set(agent.entry.played) - set(PUBLISHED):
             rows.append([*agent.entry.key, ", ".join(published)])
-    title = "For comparing with papers: the best of the five published attacks"
+    title = f"For comparing with papers: the best of the {captions.published_attacks(run.manifest.agents)}"
     return Section(title, f"The lowest of their means over {_samples(run)}", "published-attacks", rows)
 
 

@@ -25,7 +25,8 @@ PAST_BOUNDS = "no certificate: a search got past the bounds, so the module compu
 PAST_RETURN = "no certificate: a real episode ended below the search's, so snapshots miss some state"
 INCLUDED = "standard/"  # as in standard/search: an attack as the standard budget plays it, within a larger budget
 SEARCH = "search"
-PUBLISHED = ("random", "critic", "action", "sarsa", "sarsa_action")  # the attacks of the SA-MDP paper
+PGD = "pgd"  # the SA-MDP paper's attack on discrete actions. It has five for continuous ones
+PUBLISHED = ("random", "critic", "action", "sarsa", "sarsa_action", PGD)
 BORROWED = "@"  # as in sarsa@baseline: an attack that was prepared for another agent
 
 

@@ -110,3 +110,9 @@ def test_a_span_begins_at_a_random_policys_return(listed):
             _, reward, *ends, _ = env.step(env.action_space.sample())
             total, ended = total + reward, any(ends)
     assert total / 12 == pytest.approx(listed.span[0], abs=0.05 * (listed.span[1] - listed.span[0]))
+
+
+def test_the_published_row_of_a_discrete_agent_counts_pgd():
+    run = run_of(agent("a", 100, {"random": (99, 98), "pgd": (40, 30), "margin": (20, 10)}))
+    published = [(row.mean, row.note) for row in tables.leaderboard(run) if row.attack == "published"]
+    assert published == [(40, "pgd"), (30, "pgd")]
