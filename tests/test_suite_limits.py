@@ -28,3 +28,19 @@ def test_a_huge_budget_is_refused_by_its_key(path):
     Path("suite.toml").write_text(tomli_w.dumps({"attacks": ["random"], "budgets": {"standard": huge}}))
     with pytest.raises(InputError, match=rf"suite.toml: budgets.standard.{'.'.join(path)}"):
         load_suite("suite.toml")
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "searches"),
+    [
+        ("wide", "search.steps = 50_000", True),
+        ("paper", "search.steps = 50_000", True),
+        ("wide", "search.steps = 0", False),
+        ("wide", "episodes = 3", False),
+        ("paper", "episodes = 3", False),
+        ("quick", "episodes = 3", True),
+    ],
+)
+def test_a_budget_of_any_name_searches_if_it_gives_the_search_steps(name, settings, searches):
+    Path("suite.toml").write_text(f'attacks = ["random"]\n[budgets.{name}]\n{settings}')
+    assert ("search" in load_suite("suite.toml").budget(name).more_attacks) == searches

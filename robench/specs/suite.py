@@ -211,14 +211,21 @@ def read_suite(name: files.StrPath) -> tuple[dict[str, Any], Path]:
 def load_suite(name: files.StrPath) -> Suite:
     """An observation suite. Budgets that it leaves out are the default suite's, and scales those of built-in ones.
 
-    Beside `search`, only `full` adds attacks to those that the file names, unless it says otherwise.
+    Beside `search`, only `full` adds attacks to those that the file names, unless it says otherwise. A budget of any
+    name searches if the file gives it a `search` table.
     """
     content, path = read_suite(name)
     if content.get("kind") == "poison":
         raise InputError(f"{name}: a poison suite trains its own agents, and serves only `robench run`; choose another")
     if content.get("kind") == "faults":
         raise InputError(f"{name}: holds faults, and this needs a suite of observation attacks; choose another")
-    return suite_from(Suite, content, path, {})
+    suite = suite_from(Suite, content, path, {})
+    searching = {
+        name: budget.model_copy(update={"more_attacks": (*budget.more_attacks, "search")})
+        for name, budget in suite.budgets.items()
+        if name not in SEARCHING_BUDGETS and "search" in content.get("budgets", {}).get(name, {})
+    }
+    return suite.model_copy(update={"budgets": suite.budgets | searching})
 
 
 def suite_from(model: type[S], content: dict[str, Any], path: Path, own_budgets: dict[str, Any]) -> S:
