@@ -53,6 +53,7 @@ def import_agent(
     vecnormalize: Statistics = None,
     name: str | None = None,
     method: str | None = None,
+    train_seed: int | None = None,
 ) -> Card:
     """Store any agent as a folder that holds all it needs, and no code.
 
@@ -65,6 +66,7 @@ def import_agent(
         vecnormalize: For Stable-Baselines3, what `VecNormalize.save` wrote, the `VecNormalize` itself, or "none".
         name: Its name in tables; by default the folder's.
         method: How it was trained, for tables.
+        train_seed: The seed that it was trained from. Agents of one method with different seeds share a table's row.
     """
     folder, common = Path(out), importers.Context(env, env_args or {}, without_code=True)
     _imported_before(folder)
@@ -73,7 +75,7 @@ def import_agent(
     if agent.card.policy is None:
         raise InputError(f"{agent.origin}: a robench.Policy of your own cannot be stored; give it as --agent instead")
     name = name or (file.name if isinstance(file, importers.Named) else folder.resolve().name)
-    card = agent.card.model_copy(update={"name": name, "method": method or agent.card.method})
+    card = agent.card.labelled(name, method, train_seed)
     with files.exclusive(folder), replacing.drafting(folder) as drafts:
         if earlier := _imported_before(folder):
             warn(f"{folder}: replacing the agent that was imported there before")

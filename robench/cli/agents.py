@@ -38,9 +38,9 @@ def import_agent(
     vecnormalize: Statistics = None,
     name: Annotated[str | None, Option(help="Its name in tables; by default the folder's.")] = None,
     method: Annotated[str | None, Option(help="How it was trained, for tables.")] = None,
+    train_seed: Annotated[int | None, Option(help="Its training seed, so that tables pool a method's agents.")] = None,
 ) -> None:
     """Store a checkpoint as a robench agent."""
-    card = robench.import_agent(
-        file, env=env, out=out, name=name, method=method, **described_by(env_arg, config, vecnormalize)
-    )
+    described = described_by(env_arg, config, vecnormalize)
+    card = robench.import_agent(file, env=env, out=out, name=name, method=method, train_seed=train_seed, **described)
     print(f"{out}: {card.method} on {card.task}" + (f", with the critic {card.sarsa.source}" if card.sarsa else ""))

@@ -37,11 +37,13 @@ class Named:
         agent: A torch module, a Stable-Baselines3 model, or a path.
         name: Its name in tables.
         method: How it was trained. Tables group the agents of one method.
+        train_seed: The seed that it was trained from. Agents of one method with different seeds share a table's row.
     """
 
     agent: AgentLike
     name: str
     method: str | None = None
+    train_seed: int | None = None
 
     def __post_init__(self) -> None:
         for label in (self.name, self.method or self.name):
@@ -49,13 +51,12 @@ class Named:
                 raise InputError(f"an agent's name and method must be text, not {label!r:.40}")
 
     def label(self, agent: zoo.Agent) -> zoo.Agent:
-        """The opened agent, with this name and method on its card.
+        """The opened agent, with these labels on its card.
 
         Args:
             agent: What robench made of the wrapped agent.
         """
-        labels = {"name": self.name, "method": self.method or agent.card.method}
-        return replace(agent, card=agent.card.model_copy(update=labels))
+        return replace(agent, card=agent.card.labelled(self.name, self.method, self.train_seed))
 
 
 def _unnamed(source: AgentLike) -> AgentLike:

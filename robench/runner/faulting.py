@@ -64,15 +64,11 @@ class Level:
         return [witnesses.unpack(content, self.level, seed, path) for seed in self.seeds[batch] if content]
 
     def rows(self, plan: Plan, name: str) -> list[EpisodeRow]:
-        training, rows = plan.agent.card.training, []
+        train_seed, rows = plan.agent.card.known_train_seed, []
         for seeds, batch in zip(self.seeds, self.batches, strict=True):
             for index, (seed, outcome) in enumerate(zip(seeds, batch.outcomes, strict=True)):
                 truncated = None if batch.truncated is None else batch.truncated[index]
-                rows.append(
-                    EpisodeRow(
-                        *plan.names, training.seed if training else None, name, self.level, seed, *outcome, truncated
-                    )
-                )
+                rows.append(EpisodeRow(*plan.names, train_seed, name, self.level, seed, *outcome, truncated))
         return rows
 
 

@@ -158,7 +158,7 @@ def _record(plan: Plan, results: _Results) -> AgentRecord:
         agent=card.name,
         method=card.method,
         task=card.task,
-        train_seed=card.training.seed if card.training else None,
+        train_seed=card.known_train_seed,
         train_settings=card.training.settings if card.training else None,
         weights_sha256=weights.fingerprint(agent.policy.state_dict()),
         structure=agent.structure,

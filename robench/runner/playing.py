@@ -61,9 +61,8 @@ class Played:
 
     def add(self, plan: Plan, name: str, episodes: Sequence[Episode], job: Job, batch: Batch) -> None:
         assert job.attachment is not None
-        training = plan.agent.card.training
+        train_seed = plan.agent.card.known_train_seed
         for place, (episode, outcome) in enumerate(zip(episodes, batch.outcomes, strict=True)):
-            train_seed = training.seed if training else None
             truncated = None if batch.truncated is None else place in batch.truncated
             self.rows.append(EpisodeRow(*plan.names, train_seed, name, episode.eps, episode.seed, *outcome, truncated))
             self.tracks.append(StoredTrack(job.attachment, place))

@@ -1,10 +1,12 @@
 """An agent's card, `agent.toml`: everything about the agent but its weights."""
 
+from numbers import Integral
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from robench.errors import InputError
 from robench.specs.base import FORMAT_VERSION, Eps, Fraction, Spec, Weight, read_toml, validate
 from robench.specs.task import MAX_ACTIONS, MAX_KEYS, ObservationKey, Scale, Shape, Task
 from robench.storage import files
@@ -12,7 +14,8 @@ from robench.storage import files
 CARD = "agent.toml"
 Squash = Literal["tanh", "clip"]
 Layers = Annotated[tuple[str, ...], Field(max_length=1000)]
-Total = Annotated[int, Field(ge=0, le=10**15)]
+MAX_TOTAL = 10**15
+Total = Annotated[int, Field(ge=0, le=MAX_TOTAL)]
 
 
 class Architecture(Spec):
@@ -64,7 +67,10 @@ class ReleasedSarsa(Spec):
 
 
 class Card(Spec):
-    """`scale` and `eps` describe the agent's threat on a task that the suite does not list."""
+    """`scale` and `eps` describe the agent's threat on a task that the suite does not list.
+
+    `train_seed` is what the user stated of an agent that was trained elsewhere.
+    """
 
     format_version: int = FORMAT_VERSION
     name: str
@@ -74,9 +80,22 @@ class Card(Spec):
     scale: Scale | None = None
     eps: Eps | None = None
     training: Training | None = None
+    train_seed: Total | None = None
     training_returns: TrainingReturns | None = None
     sarsa: ReleasedSarsa | None = None
     source: dict[str, Any] = {}
+
+    @property
+    def known_train_seed(self) -> int | None:
+        return self.training.seed if self.train_seed is None and self.training else self.train_seed
+
+    def labelled(self, name: str, method: str | None, train_seed: int | None) -> "Card":
+        """This card under another name. A method or a training seed of None stays as it is."""
+        seed = self.train_seed if train_seed is None else train_seed
+        if not (seed is None or (isinstance(seed, Integral) and 0 <= int(seed) <= MAX_TOTAL)):
+            raise InputError(f"{name}: the training seed is {seed!r:.40}; give a whole number from 0 to {MAX_TOTAL:,}")
+        labels = {"name": name, "method": method or self.method, "train_seed": None if seed is None else int(seed)}
+        return self.model_copy(update=labels)
 
 
 def read_card(folder: Path) -> Card:

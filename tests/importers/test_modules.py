@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import gymnasium as gym
 import pytest
@@ -133,3 +134,23 @@ def test_partly_hidden_gradients_are_found(inputs, view, hidden):
         lambda: gym.wrappers.TransformObservation(Track(), lambda x: x.repeat(inputs // 2), space)
     )
     assert hides_gradients(importers.open_agent(nn.Sequential(Wrapping(view), mlp([inputs, 16, 1])), context)) == hidden
+
+
+@pytest.mark.usefixtures("no_plots")
+def test_a_users_training_seeds_share_one_row_of_the_papers_table(suite, command):
+    options = "--env", TRACK, "--method", "mine", "--train-seed", 7, "--out", "imported"
+    assert command("import", "tests.support:tracker", *options).code == 0
+    agents = ["imported", robench.Named(linear(0.5, 0), "weaker", "mine", train_seed=8)]
+    results = robench.run(suite, agent=agents, env=TRACK, attack="random", eps=0.1, jobs=1, out="run")
+    clean = results.leaderboard.query("attack == 'none'").set_index("agent")
+    own = clean["mean"][["imported", "weaker"]]
+    assert clean.loc["mine (2 seeds)", ["mean", "std"]].tolist() == pytest.approx([own.mean(), own.std()])
+    assert dict(results.episodes[["agent", "train_seed"]].values) == {"imported": 7, "weaker": 8}
+    assert "\nmine & 2 & " in Path("run/tables.tex").read_text()
+
+
+@pytest.mark.parametrize("seed", [-1, 1.5, "one", 10**16])
+def test_a_training_seed_that_is_no_whole_number_in_range_is_refused(seed):
+    with pytest.raises(robench.InputError, match="the training seed is"):
+        robench.import_agent(tracker(), env=TRACK, out="agent", train_seed=seed)
+    assert not Path("agent").exists()
