@@ -14,11 +14,13 @@ from robench.threats import Episode, Turn
 class Pace(NamedTuple):
     """The budget goes in equal `pieces` to the first steps whose urgency is at least `threshold`.
 
-    A step's urgency is the length of the attack's gradient there, in units of the scale.
+    A step's urgency is the length of the attack's gradient, in units of the scale, at a random point within `radius`
+    of it. A distance's gradient grows with that radius, so a threshold holds only for the radius it was found with.
     """
 
     pieces: int
     threshold: float = 0.0
+    radius: float = 0.0
 
     def describe(self) -> str:
         return f"{self.pieces} {'urgent' if self.threshold else 'first'} step{'s' * (self.pieces > 1)}"
@@ -36,10 +38,12 @@ class Paced:
     def perturb(self, turn: Turn) -> Tensor:
         shown, chosen = turn.box.centre.clone(), (self._pieces_left[turn.rows] > 0).nonzero()[:, 0]
         if len(chosen) and self.pace.threshold:
-            self.urgencies.append(self._urgency(self._begin(turn, chosen)))
+            radii = turn.eps.new_full([len(chosen)], self.pace.radius)
+            self.urgencies.append(self._urgency(self._begin(turn, chosen, radii)))
             chosen = chosen[self.urgencies[-1] >= self.pace.threshold]
         if len(chosen):
-            shown[chosen] = turn.box[chosen].project(self.attack.perturb(self._begin(turn, chosen)).detach())
+            piece = torch.minimum(self._sizes[turn.rows[chosen]], turn.eps[chosen])
+            shown[chosen] = turn.box[chosen].project(self.attack.perturb(self._begin(turn, chosen, piece)).detach())
             self._pieces_left[turn.rows[chosen]] -= 1
         return shown
 
@@ -49,10 +53,9 @@ class Paced:
         gradient = self.attack.gradient(turn)(turn.box.sample(turn.noise()))
         return (gradient.double() * self.attack.target.threat.scale).flatten(1).square().sum(1).sqrt()
 
-    def _begin(self, turn: Turn, chosen: Tensor) -> Turn:
-        """The turn of the `chosen` rows, with one piece of the budget. The attack is given their memory."""
+    def _begin(self, turn: Turn, chosen: Tensor, eps: Tensor) -> Turn:
+        """The turn of the `chosen` rows, with a ball of `eps` each. The attack is given their memory."""
         rows, memory = turn.rows[chosen], None if turn.memory is None else turn.memory[chosen]
-        eps = torch.minimum(self._sizes[rows], turn.eps[chosen])
         self.attack.hold(memory)
         return Turn(
             self.attack.target.threat.around(turn.box.centre[chosen], eps),

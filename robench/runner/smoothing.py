@@ -135,7 +135,8 @@ def _candidates(plan: Plan, sigma: float, eps: float, steps: int) -> Chain[list[
     for name, kind in plan.attacks.items():
         if name not in plan.not_applicable:
             assert issubclass(kind, GradientAttack)
-            watcher = _Attack(name, kind, (yield from preparing.prepare(plan, kind)).tensors, Pace(1, math.inf))
+            prepared = yield from preparing.prepare(plan, kind)
+            watcher = _Attack(name, kind, prepared.tensors, Pace(1, math.inf, eps))
             key = [watcher.key[:-1], sigma, eps, steps]
             (found,) = yield [plan.job(f"pacing {name}", _Paces, _find_paces, (watcher, sigma, eps, steps), key)]
             candidates += [watcher._replace(pace=pace) for pace in found.paces]
@@ -190,7 +191,6 @@ def _find_paces(target: Target, device: str, watcher: _Attack, sigma: float, eps
     assert paced is not None
     falling = torch.cat(paced.urgencies).nan_to_num(0).sort(descending=True).values
     paces = [Pace(pieces) for pieces in (*PIECES[:2], steps) if pieces <= steps]
-    paces += [
-        Pace(pieces, float(falling[2 * pieces * len(falling) // steps])) for pieces in PIECES if 2 * pieces < steps
-    ]
+    thresholds = {pieces: falling[2 * pieces * len(falling) // steps] for pieces in PIECES if 2 * pieces < steps}
+    paces += [Pace(pieces, float(threshold), watcher.pace.radius) for pieces, threshold in thresholds.items()]
     return _Paces(list(dict.fromkeys(paces)))

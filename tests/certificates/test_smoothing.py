@@ -13,17 +13,20 @@ from scipy import stats
 
 import robench
 from robench import zoo
+from robench.attacks import Action
+from robench.attacks.paced import Pace
 from robench.certificates import band, smoothing
 from robench.nn.networks import mlp
 from robench.nn.recurrent import Recurrent
 from robench.policies import DiscretePolicy
 from robench.rollout import Episode, play
+from robench.runner import smoothing as runner
 from robench.specs.card import Card
 from robench.specs.suite import RewardFloor
 from robench.specs.task import Task
 from robench.threats import Threat
 from robench.threats.smoothed import Smoothed
-from tests.support import TRACK, linear, save_tracker, target_of
+from tests.support import TRACK, linear, random_policy, save_tracker, target_of
 
 PHI = stats.norm.cdf
 SUITE = """
@@ -145,6 +148,8 @@ def test_the_command_writes_a_table_and_a_plot_and_resumes(command, suite, monke
         ("--method smoothing --sigma nan", "sigma is nan"),
         ("--method smoothing --sigma 1 --episodes 100001", "episodes is 100001"),
         ("--method smoothing --sigma 1 --confidence 95", "confidence is 95"),
+        ("--method smoothing --sigma 1 --least-return -1e308", "least_return is -1e+308"),
+        ("--method smoothing --sigma 1 --eps 1e-40", "too small"),
         ("--method smoothing --sigma 1 --states 5", "give --episodes"),
         ("--method smoothing --sigma 1 --method crown", "run it alone"),
         ("--least-return 0", "--least-return belongs to --method smoothing"),
@@ -187,6 +192,16 @@ def test_the_budget_is_for_the_whole_episode_and_the_noise_comes_after_the_attac
         seen_changes(Spender(0.8, honest=False), model, 1.0)
     image = replace(model, threat=Threat(torch.tensor([9.0]), limits=(-1, 1)))
     assert seen_changes(None, image, 0.0).abs().max() <= 1.5
+
+
+@pytest.mark.parametrize("eps", [1.0, 0.01])
+def test_a_pace_that_waits_for_urgent_steps_spends_a_smaller_budget_too(eps):
+    target, seeds = target_of(random_policy()), range(40)
+    watcher = runner._Attack("action", Action, {}, Pace(1, math.inf, 1.0))
+    (pace,) = (pace for pace in runner._find_paces(target, "cpu", watcher, 0.1, 1.0, 10).paces if pace.threshold)
+    clean, _ = runner._played(target, "cpu", None, 0.1, 0.0, seeds)
+    attacked, _ = runner._played(target, "cpu", watcher._replace(pace=pace), 0.1, eps, seeds)
+    assert sum(one != other for one, other in zip(clean, attacked, strict=True)) > len(seeds) / 2
 
 
 def test_a_certificate_that_attacked_episodes_contradict_is_withdrawn_at_every_eps(monkeypatch):
