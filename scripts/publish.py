@@ -58,7 +58,7 @@ BOARDS = {
     "mujoco-poison-screened": [f"{SCREENED} --attack flip-scattered"],
     "mujoco-poison-screened-kinds": [
         f"{SCREENED} --env Hopper-v5 --agent trpo-screened --attack flip --attack random --attack flip-episodes "
-        "--attack flip-scattered --attack flip-adaptive --attack evasive --attack consistent"
+        "--attack flip-scattered --attack flip-adaptive --attack evasive --attack consistent --attack flatten"
     ],
     "mujoco-poison-kinds": [
         f"{POISON} --env Hopper-v5 --eps 0.01 --attack random --attack flip-episodes --attack flip-scattered "

@@ -21,15 +21,16 @@ class Poison(Spec):
     """A `fraction` of each batch's rewards r become -`delta` × r (`flip`), or -`delta` × a normal draw (`random`).
 
     `fold` leaves the least of the chosen rewards as it is, and turns the others' lead over it into `delta` times that
-    lag. `evasive` moves each the harmful way, as far as the screen lets it. The `best` place is the steps with the
-    highest rewards, and the `influential` one those whose rewards sway the update most.
+    lag. `evasive` moves each the harmful way, as far as the screen lets it. `median` makes each the batch's median.
+    The `best` place is the steps with the highest rewards, the `extreme` one those with rewards farthest from the
+    median, and the `influential` one those whose rewards sway the update most.
 
     An `adaptive` attacker knows the defence, and picks the delta up to `delta` that harms each update most.
     """
 
     fraction: Minority = 0.0
-    rewards: Literal["flip", "random", "fold", "evasive"] = "flip"
-    place: Literal["first", "episodes", "scattered", "best", "influential"] = "first"
+    rewards: Literal["flip", "random", "fold", "evasive", "median"] = "flip"
+    place: Literal["first", "episodes", "scattered", "best", "influential", "extreme"] = "first"
     delta: Positive = 64.0
     adaptive: bool = False
 

@@ -57,6 +57,22 @@ def test_a_regression_learns_the_folded_poison_but_not_the_scattered_one():
     assert share_explained(rewards="fold", place="best") > 0.5 > 0.3 > share_explained(place="scattered")
 
 
+def test_the_screens_own_regression_learns_the_flattening_poison():
+    features, rewards = steps(0)
+    poison = Poison(fraction=0.1, rewards="median", place="extreme")
+    attack = poisoned(rewards, np.zeros(STEPS, int), poison, np.random.default_rng(0), None)
+    distances = np.abs(rewards - np.median(rewards))
+    assert distances[attack.rows].min() >= distances[~attack.rows].max() and attack.rows.sum() == STEPS / 10
+    assert (attack.rewards[attack.rows] == np.median(rewards)).all()
+    assert screened(features, attack.rewards, Screen()).replaced[attack.rows].mean() < 0.2
+
+
+def test_the_screen_erases_a_penalty_at_the_end_of_an_episode():
+    features, rewards = steps(0)
+    features[:, -2] = ended = np.arange(STEPS) % 50 == 49
+    assert screened(features, rewards - 100 * ended, Screen()).rewards == pytest.approx(rewards, abs=0.01)
+
+
 def test_influence_is_the_gradient_of_the_true_gain():
     update, rewards = trainer(gamma=0.9, batch_size=100, hidden=[2], cg_steps=30, damping=1e-3).gather()
     true_advantages = update.advantages(rewards, 0.97)

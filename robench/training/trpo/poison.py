@@ -37,6 +37,8 @@ def poisoned(rewards: Array, segments: Array, poison: Poison, rng: np.random.Gen
     draws = rng.standard_normal(len(rewards)) if poison.rewards == "random" else None
     if not rows.any():
         return Poisoned(rewards, rows, None)
+    if poison.rewards == "median":
+        return Poisoned(np.where(rows, np.median(rewards), rewards), rows, None)
     if poison.rewards == "evasive":
         honest = victim.screen(rewards)
         harmful = honest.fit - EVASIVE_SHARE * honest.tolerance * np.sign(victim.influence())
@@ -66,6 +68,8 @@ def _chosen_rows(rewards: Array, segments: Array, poison: Poison, rng: np.random
             ranks = rng.permutation(len(rewards))
         case "best":
             ranks = (-rewards).argsort(kind="stable").argsort()
+        case "extreme":
+            ranks = (-np.abs(rewards - np.median(rewards))).argsort(kind="stable").argsort()
         case "influential":
             ranks = (-np.abs(victim.influence())).argsort(kind="stable").argsort()
     return ranks < round(poison.fraction * len(rewards))
