@@ -34,6 +34,7 @@ from robench.specs.faults import load_either, load_fault_suite
 from robench.specs.manifest import MANIFEST, REPLAY
 from robench.specs.suite import DEFAULT_SUITE, load_suite
 from robench.storage import files, records
+from robench.storage.records import BEST_PUBLISHED, CLEAN, COMBINED
 
 RELEASED = "released-sa-ddpg"
 WITHOUT_REPLAY = (RELEASED, "mujoco-ppo")  # weights that are not ours to ship, and 5 MB of prepared attacks
@@ -76,13 +77,18 @@ def released_runs(release: Path, reference: pd.DataFrame, work: Path) -> list[st
 
 
 def beside_the_paper(board: pd.DataFrame, reference: pd.DataFrame) -> str:
-    rows, ours, theirs = [["Task", "Agent", "Clean", "Worst case", "By", "The paper's clean", "Its worst"]], 0.0, 0.0
+    rows, ours, theirs = (
+        [["Task", "Agent", "Clean", "Five attacks", "Worst case", "The paper's clean", "Its worst"]],
+        0.0,
+        0.0,
+    )
     for (env, family), paper in reference.groupby(["env", "family"]):
         own = board[(board.env == f"{env}-v4") & (board.agent == family)].set_index("attack")
-        clean, worst, published = own["mean"]["none"], own.loc["worst"], paper.set_index("attack").paper_mean
+        clean, five = own["mean"][CLEAN], own["mean"][BEST_PUBLISHED]
+        worst, published = own.loc[COMBINED], paper.set_index("attack").paper_mean
         interval = f"{number(worst['mean'])} [{number(worst.ci_low)}, {number(worst.ci_high)}]"
         rows.append(
-            [env, family, number(clean), interval, worst.note, *map(number, (published["none"], published.min()))]
+            [env, family, *map(number, (clean, five)), interval, *map(number, (published["none"], published.min()))]
         )
         if env in ("Hopper", "Walker2d", "Ant"):
             ours, theirs = ours + max(0, worst["mean"]), theirs + max(0, published.min())

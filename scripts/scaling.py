@@ -25,8 +25,9 @@ def run(*words: object) -> tuple[float, float]:
 
 def main() -> None:
     print(f"--help: {min(measured('--help')[0] for _ in range(5)):.2f} s")
-    one, two = (run("--env", "Hopper-v5", "--episodes", 20, "--jobs", jobs)[0] for jobs in (1, 2))
-    print(f"the Hopper zoo: {one:.0f} s with one job, and {one / two:.2f} times as fast with two")
+    attacks = [f"--attack={name}" for name in ("critic", "action", "sarsa", "sarsa_action")]
+    one, two = (run("--env", "Hopper-v5", "--episodes", 20, *attacks, "--jobs", jobs)[0] for jobs in (1, 2))
+    print(f"the Hopper zoo under four attacks: {one:.0f} s with one job, and {one / two:.2f} times as fast with two")
     cell = "--agent", "Hopper-v5/plain", "--attack", "critic", "--eps", 0.075, "--jobs", 1
     few, many = (run(*cell, "--episodes", episodes) for episodes in (50, 500))
     print(f"500 episodes against 50: {many[0] / few[0]:.1f} times the time, {many[1] / few[1]:.2f} times the memory")
