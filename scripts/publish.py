@@ -77,11 +77,8 @@ def released_runs(release: Path, reference: pd.DataFrame, work: Path) -> list[st
 
 
 def beside_the_paper(board: pd.DataFrame, reference: pd.DataFrame) -> str:
-    rows, ours, theirs = (
-        [["Task", "Agent", "Clean", "Five attacks", "Worst case", "The paper's clean", "Its worst"]],
-        0.0,
-        0.0,
-    )
+    rows = [["Task", "Agent", "Clean", "Five attacks", "Worst case", "The paper's clean", "Its worst"]]
+    ours = theirs = 0.0
     for (env, family), paper in reference.groupby(["env", "family"]):
         own = board[(board.env == f"{env}-v4") & (board.agent == family)].set_index("attack")
         clean, five = own["mean"][CLEAN], own["mean"][BEST_PUBLISHED]

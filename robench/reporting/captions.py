@@ -18,9 +18,8 @@ def task_args(record: AgentRecord) -> str:
 
 
 def published_attacks(records: Iterable[AgentRecord]) -> str:
-    return (
-        "published attacks, with PGD" if any(PGD in record.played for record in records) else "five published attacks"
-    )
+    has_pgd = any(PGD in record.played for record in records)
+    return "published attacks, with PGD" if has_pgd else "five published attacks"
 
 
 def unfinished(record: AgentRecord) -> list[str]:
