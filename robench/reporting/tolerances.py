@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-import numpy as np
-
 from robench import stats
-from robench.reporting import captions, levels
+from robench.reporting import captions, levels, shares
 from robench.specs.faults import FaultRecord
 from robench.specs.manifest import AgentRecord
 from robench.storage.records import CLEAN, COMBINED, Run
@@ -17,10 +15,8 @@ NO_RANDOM_LEVEL = "the run does not hold a random policy's return; make it again
 
 def trial_of(level: float, returns: Sequence[float], clean: Sequence[float], random: float, keep: float) -> Trial:
     """Each of `returns` is compared with the clean return of the same seed."""
-    gained, clean_gained = np.subtract(returns, random), np.subtract(clean, random)
-    worth_keeping = clean_gained.mean() > 0
-    kept = gained.mean() / clean_gained.mean() if worth_keeping else 0.0
-    held = stats.is_positive(gained - keep * clean_gained) if worth_keeping else False
+    kept = shares.share_kept(returns, clean, random)
+    held = fmean(clean) > random and stats.is_positive(returns - shares.least_returns(clean, random, keep))
     return Trial(level=level, episodes=len(returns), kept=kept, held=held)
 
 
