@@ -25,7 +25,7 @@ from robench.specs.faults import FaultSuite
 from robench.specs.manifest import MANIFEST, RunSettings
 from robench.specs.poison import is_poison, load_poison_suite
 from robench.specs.suite import DEFAULT_SUITE, DEFAULT_TIMEOUT, Budget
-from robench.storage import csvfile, files
+from robench.storage import csvfile, earlier, files
 from robench.storage.files import StrPath
 from robench.storage.records import CERTIFICATES, CertificateRow, load_manifest
 from robench.storage.smoothing import SmoothingRow
@@ -86,7 +86,7 @@ def run(
         cluster: The address of a Dask scheduler to do the jobs on, in place of local processes.
         device: The torch device to use, such as `cuda`.
         timeout: The seconds after which one job counts as hanging.
-        out: The run's folder; by default `results/<suite>`.
+        out: The run's folder; by default `results/<suite>`, whose earlier run is then kept in `results/earlier`.
 
     Raises:
         InputError: If a file, name or setting cannot be used.
@@ -111,8 +111,11 @@ def run(
     folder = workspace.folder
     with files.exclusive(folder):
         claim(folder)
-        _warn_of_replacing(folder, keys)
+        if out is not None:
+            _warn_of_replacing(folder, keys)
         measured, errors = measure()
+        if out is None and not errors:  # a run that failed replaces nothing
+            earlier.keep_run(folder, [measured])
         written = publish(measured)
     setup.raise_failures(errors, written)
     return Results(measured)
@@ -128,7 +131,7 @@ def _warn_of_replacing(folder: Path, keys: set[tuple[str, str]]) -> None:
     with suppress(InputError):
         if others := [entry.label for entry in load_manifest(folder).agents if entry.key not in keys]:
             more = f" and {len(others) - 1} more" if others[1:] else ""
-            warn(f"{folder} holds results for {others[0]}{more}, which this run replaces at its end; --out keeps them")
+            warn(f"{folder} holds results for {others[0]}{more}, which this run replaces at its end")
 
 
 class _CertifyOptions(TypedDict, total=False):

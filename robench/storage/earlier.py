@@ -1,0 +1,50 @@
+"""Keeping the results that a default folder held, before newer ones take their place."""
+
+import shutil
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+
+from robench.errors import InputError, RunError
+from robench.progress import say
+from robench.specs.manifest import MANIFEST
+from robench.storage import files, records
+from robench.storage.records import Run
+
+EARLIER = "earlier"  # the folder for them, beside the default one
+NO_RESULTS = (".jobs", ".tolerance", ".work", files.LOCK)  # what only serves resuming
+
+
+def next_folder(folder: Path) -> Path:
+    """Name the first free folder of the form `earlier/<name>-<number>` beside `folder`."""
+    candidates = (folder.parent / EARLIER / f"{folder.name}-{number}" for number in count(1))
+    return next(candidate for candidate in candidates if not candidate.exists())
+
+
+def keep_run(folder: Path, newer: Sequence[Run]) -> None:
+    """Copy away the run in `folder`, unless the `newer` ones have all of its results. Hold the folder's lock."""
+    if not (folder / MANIFEST).exists() or _is_repeated(folder, newer):
+        return
+    kept = next_folder(folder)
+    draft = kept.with_name(f".{kept.name}.draft")
+    shutil.rmtree(draft, ignore_errors=True)
+    try:
+        shutil.copytree(folder, draft, symlinks=True, ignore=shutil.ignore_patterns(*NO_RESULTS))
+        draft.rename(kept)
+    except OSError as error:
+        raise RunError(f"cannot keep the run of {folder} in {kept} ({error}); free space, or give --out") from None
+    say(f"the earlier run of {folder} is now in {kept}")
+
+
+def _is_repeated(folder: Path, newer: Sequence[Run]) -> bool:
+    try:
+        older = records.load(folder, with_leaderboard=False)
+    except InputError:
+        return False
+    return _results(older) <= set().union(*map(_results, newer))
+
+
+def _results(run: Run) -> set[object]:
+    """Collect every row of a run, with the weights, task and scale that each agent's rows are of."""
+    agents = [(record.key, record.stored, str(record.task), record.scale.state) for record in run.manifest.agents]
+    return {*agents, *run.episodes, *run.certificates, *run.certified_returns, *run.curves}
