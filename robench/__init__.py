@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from robench.moved import keep_old_paths
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 keep_old_paths()
 
 if TYPE_CHECKING:

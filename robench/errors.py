@@ -28,6 +28,10 @@ class RunError(RobenchError):
     """Work that began on valid input and could not finish. A command then exits with 3."""
 
 
+class UnstableError(RunError):
+    """A simulation that diverged, so that its episode has no return."""
+
+
 def describe(error: BaseException) -> str:
     """One line for any exception, with its type unless it is one of ours."""
     text = " ".join(str(error).split())

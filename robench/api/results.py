@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from robench.errors import InputError
 from robench.reporting import captions, tables, text
 from robench.specs.manifest import MANIFEST, AgentRecord
-from robench.storage import files, records
+from robench.storage import earlier, files, records
 from robench.storage.files import StrPath
 
 if TYPE_CHECKING:
@@ -45,9 +45,8 @@ class Results:
 
     @property
     def episodes(self) -> "DataFrame":
-        """The return and length of every episode, and whether it ended in a fall."""
-        rows = [(*row, self.run.fell(row)) for row in self.run.episodes]
-        return _frame(rows, (*records.EPISODE_COLUMNS, records.FELL))
+        """The return and length of every episode, and whether it ended in a fall or in success."""
+        return _frame(self.run.episode_table(), records.EPISODES_HEADER)
 
     @property
     def certificates(self) -> "DataFrame":
@@ -124,4 +123,6 @@ def report(*folders: StrPath, out: StrPath | None = None) -> Results:
             raise InputError(f"{target}: holds other results, which would be lost; choose another --out")
     with files.exclusive(target):
         claim(target)
+        if out is None and runs[1:]:
+            earlier.keep_run(target, runs)
         return Results(merge(_named_apart(_named_by_task_args(runs)), target, pdf=True))

@@ -9,6 +9,7 @@ import numpy as np
 from robench.envs import snapshots
 from robench.envs.factory import TaskFactory
 from robench.envs.mujoco_rules import Physics, Rules
+from robench.envs.stability import Watch
 from robench.envs.stepper import Array, Rows, Transition
 
 STATE = int(mujoco.mjtState.mjSTATE_INTEGRATION)
@@ -25,6 +26,7 @@ class FastMujoco:
         self._env.reset(seed=0)
         core: Any = self._env.unwrapped
         self._model, self._data, self._frames, self._dt = core.model, core.data, core.frame_skip, core.dt
+        self._watch = Watch([self._data])
         self._limit = snapshots.steps_left(self._env)
         self._size = mujoco.mj_stateSize(self._model, STATE)
         self._qpos, self._qvel, self._warmstart, self._ctrl = map(self._columns, ("QPOS", "QVEL", "WARMSTART", "CTRL"))
@@ -59,17 +61,28 @@ class FastMujoco:
 
     def step(self, rows: Rows, actions: Array) -> Transition:
         before = self._lines[rows]
-        after = before.copy()
-        after[:, self._ctrl] = actions
-        after[:, -1] += 1
+        after = self._commanded(before, actions)
         forces = self._simulate(after)
+        unstable = np.zeros(len(after), bool)
+        if self._watch.diverged():  # that is rare, so only now is each row tried alone
+            for index, line in enumerate(self._commanded(before, actions)):
+                self._simulate(line[None])
+                unstable[index] = self._watch.diverged()
         self._lines[rows] = after
         if self._meter:
             self._meter.steps += len(after)
         observations, rewards, healthy = self._rules.outcome(
             self._physics(before, forces), self._physics(after, forces), (actions * actions).sum(1), self._dt
         )
-        return Transition(observations, rewards, ~healthy, after[:, -1] >= self._limit, [{}] * len(after))
+        truncated = after[:, -1] >= self._limit
+        return Transition(observations, rewards, ~healthy | unstable, truncated, [{}] * len(after), unstable)
+
+    def _commanded(self, lines: Array, actions: Array) -> Array:
+        """Copy `lines`, with their controls set and the coming step counted."""
+        commanded = lines.copy()
+        commanded[:, self._ctrl] = actions
+        commanded[:, -1] += 1
+        return commanded
 
     def _simulate(self, lines: Array) -> Array:
         """Advance `lines` in place, and return their contact forces."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from robench.envs import randomness, snapshots
 from robench.envs.factory import EnvFactory
+from robench.envs.stability import Watch
 from robench.envs.stepper import Array, Rows, Transition
 from robench.envs.wrappers import Env
 
@@ -32,6 +33,7 @@ class GymStepper:
         self._kicks: dict[int, dict[int, Array]] = {}  # by the number of actions before them
         self._generators_at_reset: dict[int, bytes] = {}
         self._drew_globally = False
+        self._watches: dict[int, Watch] = {}
 
     def reset(self, rows: Rows, seeds: Sequence[int]) -> Transition:
         observations, infos = zip(*map(self._reset, rows, seeds), strict=True)
@@ -43,6 +45,7 @@ class GymStepper:
         start = self.envs[row].reset(seed=seed)
         self._seeds[row], self._actions[row], self._kicks[row] = seed, [], {}
         self._generators_at_reset[row] = randomness.own_state(self.envs[row])
+        self._watches[row] = Watch.over(self.envs[row])
         return start
 
     def step(self, rows: Rows, actions: Array) -> Transition:
@@ -53,12 +56,14 @@ class GymStepper:
         steps = [self.envs[row].step(action) for row, action in zip(rows, actions.copy(), strict=True)]
         self._drew_globally |= randomness.global_state() != before
         observations, rewards, terminated, truncated, infos = zip(*steps, strict=True)
+        unstable = np.array([self._watches[row].diverged() for row in rows])
         return Transition(
             np.array(observations),
             np.array([float(reward) for reward in rewards]),
-            np.array([bool(flag) for flag in terminated]),
+            np.array([bool(flag) for flag in terminated]) | unstable,
             np.array([bool(flag) for flag in truncated]),
             list(infos),
+            unstable,
         )
 
     def kick(self, row: int, change: Array) -> None:
@@ -75,6 +80,7 @@ class GymStepper:
             elif self.copying is Copying.DEEP_COPY:
                 meter = getattr(self._make_env, "meter", None)  # the copies share it
                 self.envs[row] = copy.deepcopy(self.envs[source], {id(meter): meter})
+                self._watches[row] = Watch.over(self.envs[row])
             else:
                 self._reset(row, self._seeds[source])
                 for time, action in enumerate(self._actions[source]):

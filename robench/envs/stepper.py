@@ -18,11 +18,13 @@ class Transition(NamedTuple):
     terminated: Array
     truncated: Array
     infos: list[dict[str, Any]]
+    unstable: Array  # whether the simulation diverged. That terminates the episode, whose return means nothing
 
     @classmethod
     def at_reset(cls, observations: Array, infos: list[dict[str, Any]]) -> "Transition":
         count = len(observations)
-        return cls(observations, np.zeros(count), np.zeros(count, bool), np.zeros(count, bool), infos)
+        terminated, truncated, unstable = np.zeros((3, count), bool)
+        return cls(observations, np.zeros(count), terminated, truncated, infos, unstable)
 
     @property
     def ended(self) -> Array:

@@ -1,6 +1,7 @@
 """Playing episodes, with or without a threat."""
 
-from robench.rollout.episodes import HIDDEN_SEEDS, MAX_EPISODE_STEPS, Outcome, mask_of, mean_return, play, row_by_row
+from robench.rollout.episodes import HIDDEN_SEEDS, MAX_EPISODE_STEPS, mask_of, mean_return, play, row_by_row
+from robench.storage.tracks import Outcome
 from robench.threats import Episode, Perturber, Turn
 
 __all__ = [

@@ -11,18 +11,15 @@ from torch import Tensor
 from robench.envs import EnvFactory, action_masks
 from robench.envs.stepper import Array, Stepper, Transition
 from robench.envs.steppers import open_stepper
-from robench.errors import RunError
+from robench.errors import RunError, UnstableError
 from robench.policies import DiscretePolicy, Policy, State, masked
+from robench.storage.tracks import Outcome
 from robench.threats import Disturbance, Episode, Situation, ThreatModel
 
 MAX_EPISODE_STEPS = 200_000
 # Reported episodes have seeds below HIDDEN_SEEDS. Training and the tuning of attacks use the ones above.
 HIDDEN_SEEDS = 2 * 10**9
-
-
-class Outcome(NamedTuple):
-    total_reward: float
-    length: int
+SUCCESS_KEYS = ("is_success", "success")  # of a step's info
 
 
 class Step(NamedTuple):
@@ -68,12 +65,13 @@ def play(
     """
     disturbance = Disturbance() if attack is None else attack[1].begin(attack[0], episodes)
     action_streams = [np.random.default_rng([episode.seed, 2]) for episode in episodes]
-    totals, lengths = np.zeros(len(episodes)), np.zeros(len(episodes), int)
+    totals = np.zeros(len(episodes))
+    outcomes: dict[int, Outcome] = {}
     rows, memory = np.arange(len(episodes)), policy.initial_state(len(episodes))
     with closing(stepper or open_stepper(disturbance.configure(make_env))) as stepper:
         start = stepper.reset(rows, [episode.seed for episode in episodes])
         observations, infos = start.observations, start.infos
-        for _ in range(MAX_EPISODE_STEPS):
+        for length in range(1, MAX_EPISODE_STEPS + 1):
             true = _finite(observations.astype(np.float32), "the task gave a non-finite observation")
             situation = Situation(rows, torch.from_numpy(true), mask_of(policy, infos), memory, stepper)
             shown = disturbance.observe(situation)
@@ -93,16 +91,36 @@ def play(
                 record(Step(situation, shown, actions, step))
 
             totals[rows] += step.rewards
-            lengths[rows] += 1
             observations, infos = step.observations, step.infos
-            if (ended := step.ended).all():
+            if (ended := step.ended).any():
                 _finite(totals, "the task gave a non-finite reward")
-                return list(map(Outcome, totals.tolist(), lengths.tolist()))
-            if ended.any():
+                for index in np.flatnonzero(ended).tolist():
+                    row = int(rows[index])
+                    outcomes[row] = _outcome(episodes[row], float(totals[row]), length, step, index)
+                if ended.all():
+                    return [outcomes[row] for row in range(len(episodes))]
                 going = np.flatnonzero(~ended)
                 rows, observations, infos = rows[going], observations[going], [infos[index] for index in going]
                 memory = None if memory is None else memory[going]
     raise RunError(f"an episode passed {MAX_EPISODE_STEPS} steps; give the task a TimeLimit wrapper")
+
+
+def _outcome(episode: Episode, total: float, length: int, last: Transition, index: int) -> Outcome:
+    """Read how an episode ended from its entry in the `last` step. A simulation that diverged is refused."""
+    if last.unstable[index]:
+        where = f"at step {length} of seed {episode.seed}" + (f" at the level {episode.eps:g}" if episode.eps else "")
+        raise UnstableError(
+            f"the simulation became unstable {where}, and MuJoCo reset it, so the episode has no return; "
+            "give the model a shorter timestep, or leave out that level"
+        )
+    truncated = bool(last.truncated[index] and not last.terminated[index])
+    return Outcome(total, length, truncated, success_of(last.infos[index]))
+
+
+def success_of(info: Mapping[str, Any]) -> bool | None:
+    """Read whether a step's info reports success, or give None if it says nothing of that."""
+    reported = [info[key] for key in SUCCESS_KEYS if info.get(key) is not None]
+    return bool(np.all(reported[0])) if reported else None
 
 
 def _finite(values: Array, cause: str) -> Array:

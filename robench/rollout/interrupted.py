@@ -13,8 +13,9 @@ from torch import Tensor
 from robench.envs import TaskFactory
 from robench.envs.stepper import Array
 from robench.policies import Policy
-from robench.rollout.episodes import Outcome, Step, play
+from robench.rollout.episodes import Step, play
 from robench.specs.threat import ThreatIdentity
+from robench.storage.tracks import Outcome
 from robench.storage.witnesses import Witness
 from robench.threats import Disturbance, Episode, Situation
 
@@ -26,7 +27,8 @@ class Course(NamedTuple):
     shown: Array
     actions: Array
     rewards: Array
-    truncated: bool
+    truncated: bool | None
+    success: bool | None
 
     @property
     def total_reward(self) -> float:
@@ -81,7 +83,7 @@ def stopped_at(
 def course_of(policy: Policy, make_env: TaskFactory, witness: Witness, stop: int, stochastic: bool) -> Course:
     """With a `stop` of 0 it is the clean episode of the witness's seed."""
     steps: list[Step] = []
-    play(
+    (outcome,) = play(
         policy,
         make_env,
         [Episode(witness.seed)],
@@ -91,4 +93,4 @@ def course_of(policy: Policy, make_env: TaskFactory, witness: Witness, stop: int
     )
     rows = [(step.situation.observations, step.shown, step.actions, step.transition.rewards) for step in steps]
     observations, shown, actions, rewards = (np.concatenate(column) for column in zip(*rows, strict=True))
-    return Course(observations, shown, actions, rewards, not steps[-1].transition.terminated[0])
+    return Course(observations, shown, actions, rewards, outcome.truncated, outcome.success)

@@ -12,9 +12,9 @@ from robench.envs import EnvFactory
 from robench.envs.stepper import Array
 from robench.errors import RunError
 from robench.policies import ContinuousPolicy, DiscretePolicy, Policy, masked
-from robench.rollout.episodes import Outcome, Step, play
+from robench.rollout.episodes import Step, play
 from robench.specs.threat import ThreatIdentity
-from robench.storage.tracks import Track
+from robench.storage.tracks import Outcome, Track
 from robench.threats import Disturbance, Episode, Situation, Threat, Turn
 
 LARGE_OBSERVATIONS = 4096  # values. Above this, an exact perturbation of every step would take gigabytes
@@ -35,7 +35,6 @@ class Recorder:
             large and not stochastic and isinstance(policy, DiscretePolicy) and policy.initial_state(1) is None
         )
         self.drew = False
-        self.truncated: list[int] = []  # the rows that hit a step cap
 
     def __call__(self, step: Step) -> None:
         rows, shown = step.situation.rows, self._simplest(step) if self._simplify else step.shown
@@ -44,7 +43,6 @@ class Recorder:
                 self._shown[row].append(packed)
         self._rows.append(rows)
         self._actions.append(step.actions.numpy())
-        self.truncated += rows[step.transition.truncated & ~step.transition.terminated].tolist()
         for row in rows[step.transition.ended].tolist():
             self.drew |= step.situation.stepper.drew(row)
 
@@ -65,10 +63,11 @@ class Recorder:
 
     def tracks(self, outcomes: Sequence[Outcome]) -> list[Track]:
         rows, actions = np.concatenate(self._rows), np.concatenate(self._actions)
-        return [
-            Track(b"".join(self._shown[row]) + self._packers[row].flush(), actions[rows == row], outcome.total_reward)
-            for row, outcome in enumerate(outcomes)
-        ]
+        tracks = []
+        for row, outcome in enumerate(outcomes):
+            shown = b"".join(self._shown[row]) + self._packers[row].flush()
+            tracks.append(Track(shown, actions[rows == row], outcome.total_reward).ended_as(outcome))
+        return tracks
 
 
 def _stretch(policy: Policy) -> float:
@@ -90,8 +89,8 @@ def play_again(
     tracks: Sequence[Track],
     record: Callable[[Step], None] | None = None,
     own_actions: bool = True,
-) -> None:
-    """Raise DivergedError unless each track keeps to the budget and earns its return.
+) -> list[Outcome]:
+    """Play tracks for their outcomes. Raise DivergedError unless each keeps to the budget and earns its return.
 
     With `own_actions`, it must also hold the actions of this agent.
     """
@@ -99,8 +98,9 @@ def play_again(
         outcomes = play(policy, make_env, episodes, (tracks, _Replayed(policy, threat, own_actions)), record=record)
     except RunError as error:
         raise DivergedError(str(error)) from None
-    if outcomes != [(track.total, len(track.actions)) for track in tracks]:
+    if [outcome[:2] for outcome in outcomes] != [(track.total, len(track.actions)) for track in tracks]:
         raise DivergedError("an episode earned another return when it was played again")
+    return outcomes
 
 
 @dataclass(frozen=True)

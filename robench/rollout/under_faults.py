@@ -11,9 +11,10 @@ from robench.envs import EnvFactory
 from robench.envs.stepper import Array
 from robench.errors import RunError
 from robench.policies import Policy
-from robench.rollout.episodes import Outcome, Step, play
+from robench.rollout.episodes import Step, play
 from robench.rollout.recording import LARGE_OBSERVATIONS, DivergedError, require_own_actions
 from robench.specs.threat import ThreatIdentity
+from robench.storage.tracks import Outcome
 from robench.storage.witnesses import STATE_EVERY, FaultDetails, Witness
 from robench.threats import Disturbance, Episode, Situation
 from robench.threats.faults import Adversary, Faults
@@ -54,7 +55,8 @@ def play_scripts(
         played = _Scripted(policy, faults, seeds, scripts).run(make_env, stochastic=False)
     except RunError as error:
         raise DivergedError(str(error)) from None
-    if not played.drew and played.outcomes != [(script.total, len(script.chosen)) for script in scripts]:
+    earned = [outcome[:2] for outcome in played.outcomes]
+    if not played.drew and earned != [(script.total, len(script.chosen)) for script in scripts]:
         raise DivergedError("an episode earned another return when it was played again")
     return played
 
@@ -111,7 +113,9 @@ class _Recording(FaultsAtWork):
             kicks[time] = kick
         details = FaultDetails(self._model.level, self._model.variant, chosen, moves, kicks, true, rewards)
         seed, level = self._episodes[row]
-        return Witness(shown, sent, outcome.total_reward, seed, level, np.array(self._states[row]), details)
+        states = np.array(self._states[row])
+        total, _, truncated, success = outcome
+        return Witness(shown, sent, total, seed, level, states, details, truncated, success)
 
 
 class _Replayed(NamedTuple):

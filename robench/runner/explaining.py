@@ -16,6 +16,7 @@ from robench.rollout.recording import LARGE_OBSERVATIONS
 from robench.runner import installing, named_parts
 from robench.runner.execution.jobs import Chain, together
 from robench.runner.probes import AttackProbe, FaultProbe, Probe, clean_returns
+from robench.specs.task import documented_termination
 from robench.storage import falls
 from robench.storage.explanations import GroupLoss, WorstEpisode
 from robench.storage.tolerances import DEFAULT_KEEP
@@ -111,7 +112,8 @@ def story_of(probe: Probe, witness: Witness, random_level: float) -> Story | Non
     worst = course_of(target.policy, make_env, witness, len(witness.actions), target.stochastic)
     if not math.isclose(worst.total_reward, witness.total, rel_tol=1e-6, abs_tol=1e-6):
         return None
-    fell = bool(falls.fell(make_env.task.env, worst, clean)) and worst.length < clean.length
+    judge = falls.Judge.of(documented_termination(make_env.task.env), [clean], [clean, worst])
+    fell = bool(judge.fell(worst)) and worst.length < clean.length
     enough = random_level + DEFAULT_KEEP * (clean.total_reward - random_level)
     last, why = None, ""
     if not stoppable:

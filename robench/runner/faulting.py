@@ -33,7 +33,6 @@ class FaultBatch(NamedTuple):
     """One job's result. Its episodes are attached as a witness file, unless they are too large."""
 
     outcomes: list[Outcome]
-    truncated: list[bool] | None
     drew: bool
     simulated: int  # the steps that an adversary took beside the episodes' own
     progress: Progress | None = None
@@ -66,9 +65,9 @@ class Level:
     def rows(self, plan: Plan, name: str) -> list[EpisodeRow]:
         train_seed, rows = plan.agent.card.known_train_seed, []
         for seeds, batch in zip(self.seeds, self.batches, strict=True):
-            for index, (seed, outcome) in enumerate(zip(seeds, batch.outcomes, strict=True)):
-                truncated = None if batch.truncated is None else batch.truncated[index]
-                rows.append(EpisodeRow(*plan.names, train_seed, name, self.level, seed, *outcome, truncated))
+            for seed, outcome in zip(seeds, batch.outcomes, strict=True):
+                cell = (*plan.names, train_seed, name, self.level)
+                rows.append(EpisodeRow(*cell, seed, *outcome))
         return rows
 
 
@@ -214,13 +213,14 @@ def expected_cost(plan: Plan, fault: FaultRecord) -> float:
 def _play_batch(target: Target, device: str, faults: Faults, seeds: Sequence[int]) -> Attached:
     target, _ = devices.ready(target, device)
     played = play_faults(target.policy, target.agent.make_env, faults, seeds, None, target.stochastic)
-    return Attached(FaultBatch(played.outcomes, played.truncated, played.drew, 0), _packed(target, played))
+    return Attached(FaultBatch(played.outcomes, played.drew, 0), _packed(target, played))
 
 
 def _search_batch(target: Target, device: str, problem: FaultProblem) -> Attached:
     target, meter = devices.ready(target, device)
     played, progress = find_worst_faults(target, problem)
-    batch = FaultBatch(played.outcomes, played.truncated, played.drew, meter.steps, progress)
+    outcomes = [witness.track.outcome for witness in played.witnesses] or played.outcomes
+    batch = FaultBatch(outcomes, played.drew, meter.steps, progress)
     return Attached(batch, _packed(target, played))
 
 

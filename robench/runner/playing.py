@@ -34,7 +34,6 @@ class Batch(NamedTuple):
     outcomes: list[Outcome]
     simulated: int  # the steps that the attack took beside the episodes' own
     drew: bool  # whether the task drew at random after a reset
-    truncated: tuple[int, ...] | None = None  # the places of the episodes that hit a step cap, if known
 
 
 class StoredTrack(NamedTuple):
@@ -63,8 +62,8 @@ class Played:
         assert job.attachment is not None
         train_seed = plan.agent.card.known_train_seed
         for place, (episode, outcome) in enumerate(zip(episodes, batch.outcomes, strict=True)):
-            truncated = None if batch.truncated is None else place in batch.truncated
-            self.rows.append(EpisodeRow(*plan.names, train_seed, name, episode.eps, episode.seed, *outcome, truncated))
+            cell = (*plan.names, train_seed, name, episode.eps)
+            self.rows.append(EpisodeRow(*cell, episode.seed, *outcome))
             self.tracks.append(StoredTrack(job.attachment, place))
         self.simulated += batch.simulated
         self.drew |= batch.drew
@@ -141,6 +140,4 @@ def play_batch(
     recorder = Recorder(target.policy, target.threat, episodes, target.stochastic)
     outcomes = play(target.policy, target.agent.make_env, episodes, attack, target.stochastic, record=recorder)
     simulated = meter.steps - sum(outcome.length for outcome in outcomes)
-    return Attached(
-        Batch(outcomes, simulated, recorder.drew, tuple(recorder.truncated)), tracks.pack(recorder.tracks(outcomes))
-    )
+    return Attached(Batch(outcomes, simulated, recorder.drew), tracks.pack(recorder.tracks(outcomes)))

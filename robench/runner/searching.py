@@ -10,7 +10,7 @@ from robench.attacks.search.attack import Problem, Search, find_worst
 from robench.attacks.search.schedule import Progress
 from robench.nn import weights
 from robench.nn.weights import Tensors
-from robench.rollout import Episode, Outcome
+from robench.rollout import Episode
 from robench.runner import devices
 from robench.runner.execution.jobs import Attached, Chain, Job
 from robench.runner.plan import Plan, batches
@@ -94,6 +94,6 @@ def _loaded(stored: Sequence[StoredTrack]) -> list[Track]:
 def _search_batch(target: Target, device: str, problem: Problem) -> Attached:
     target, meter = devices.ready(target, device)
     found = find_worst(target, problem)
-    outcomes = [Outcome(track.total, len(track.actions)) for track in found.tracks]
+    outcomes = [track.outcome for track in found.tracks]
     batch = Batch(outcomes, meter.steps, found.drew)
     return Attached(SearchedBatch(batch, found.progress, found.repeatable), tracks.pack(found.tracks))

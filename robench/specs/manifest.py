@@ -188,10 +188,15 @@ def _to_version_2(content: Content) -> Content:
     return upgraded
 
 
-class Manifest(Spec):
-    upgrades = (_to_version_2,)
+def _to_version_3(content: Content) -> Content:
+    """Version 3 only adds keys, which stay unknown in an older run."""
+    return content
 
-    format_version: int = 2
+
+class Manifest(Spec):
+    upgrades = (_to_version_2, _to_version_3)
+
+    format_version: int = 3
     protocol: RunSettings
     agents: Annotated[tuple[AgentRecord, ...], Field(min_length=1)]
     versions: dict[str, str]

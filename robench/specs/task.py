@@ -32,6 +32,20 @@ def family(env: str) -> str:
     return env.rsplit("-v", 1)[0]
 
 
+Termination = Literal["failure", "success"]  # what it means when a task ends an episode before its time limit
+# As Gymnasium documents its tasks.
+_TERMINATIONS: dict[str, Termination] = {
+    **dict.fromkeys(("Acrobot", "MountainCar", "MountainCarContinuous"), "success"),
+    **dict.fromkeys(("Ant", "Hopper", "Humanoid", "Walker2d"), "failure"),
+    **dict.fromkeys(("CartPole", "InvertedPendulum", "InvertedDoublePendulum"), "failure"),
+}
+
+
+def documented_termination(env: str) -> Termination | None:
+    """Look up what an early end means in one of Gymnasium's tasks."""
+    return _TERMINATIONS.get(family(env))
+
+
 class Atari(Spec):
     """How a game's screens become observations: grey, cut to the rows of `crop`, shrunk to `size`, and stacked.
 

@@ -13,14 +13,15 @@ import numpy as np
 from robench.errors import InputError
 from robench.specs.base import validate
 from robench.specs.manifest import MANIFEST, AgentRecord, Manifest
+from robench.specs.task import documented_termination
 from robench.storage import csvfile, falls, files, replacing
 
 CLEAN, WORST, COMBINED = "none", "worst", "combined"
 BEST_PUBLISHED = "published"  # the row of the most harmful of PUBLISHED
 EPISODES, CERTIFICATES, LEADERBOARD = "episodes.csv", "certificates.csv", "leaderboard.csv"
 CERTIFIED_RETURNS, CURVES = "certified_returns.csv", "learning_curves.csv"
-EPISODE_COLUMNS = ("env", "agent", "train_seed", "attack", "eps", "seed", "return", "length", "truncated")
-FELL = "fell"  # the last column of EPISODES, which follows from the others
+EPISODE_COLUMNS = ("env", "agent", "train_seed", "attack", "eps", "seed", "return", "length", "truncated", "success")
+EPISODES_HEADER = (*EPISODE_COLUMNS[:-1], "fell", "success")  # `fell` follows from the others
 PAST_BOUNDS = "no certificate: a search got past the bounds, so the module computes more than its layers show"
 PAST_RETURN = "no certificate: a real episode ended below the search's, so snapshots miss some state"
 INCLUDED = "standard/"  # as in standard/search: an attack as the standard budget plays it, within a larger budget
@@ -43,6 +44,7 @@ class EpisodeRow(NamedTuple):
     total_reward: float
     length: int
     truncated: bool | None = None  # whether it hit a step cap. Older runs do not tell
+    success: bool | None = None  # as the task's info reported it at the last step
 
 
 class CertificateRow(NamedTuple):
@@ -115,12 +117,23 @@ class Run:
         return cells
 
     @cached_property
-    def _best_clean(self) -> dict[tuple[str, str], EpisodeRow]:
-        clean = sorted((row for row in self.episodes if row.attack == CLEAN), key=lambda row: row.total_reward)
-        return {(row.env, row.agent): row for row in clean}
+    def _judges(self) -> dict[tuple[str, str], falls.Judge]:
+        played: dict[tuple[str, str], list[EpisodeRow]] = {}
+        for row in self.episodes:
+            played.setdefault((row.env, row.agent), []).append(row)
+        return {key: judge_of(key[0], rows) for key, rows in played.items()}
+
+    def failed(self, row: EpisodeRow) -> bool | None:
+        """Tell whether an episode fell or missed its goal, or give None where the run does not show that."""
+        return self._judges[row.env, row.agent].failed(row)
 
     def fell(self, row: EpisodeRow) -> bool | None:
-        return falls.fell(row.env, row, self._best_clean.get((row.env, row.agent)))
+        """Tell whether an episode failed before the time limit, or give None where the run does not show that."""
+        return self._judges[row.env, row.agent].fell(row)
+
+    def episode_table(self) -> list[tuple[object, ...]]:
+        """List the rows under EPISODES_HEADER."""
+        return [(*row[:-1], self.fell(row), row.success) for row in self.episodes]
 
     def rows(self, entry: AgentRecord, attack: str, eps: float) -> list[EpisodeRow]:
         """A cell's episodes. Those of COMBINED are each seed's worst case."""
@@ -236,6 +249,12 @@ class Run:
         )
 
 
+def judge_of(env: str, rows: Sequence[EpisodeRow]) -> falls.Judge:
+    """Make the judge of one agent's failures, from its episodes with the clean ones among them."""
+    clean = [row for row in rows if row.attack == CLEAN]
+    return falls.Judge.of(documented_termination(env), clean, rows)
+
+
 def worst_cells(returns: Mapping[Cell, Sequence[float]], eps: float, per_seed: bool) -> list[Cell]:
     """For each seed, the cell whose episode counts as its worst case at `eps`. A missing return always does."""
     cells = sorted(cell for cell in returns if cell[1] <= eps)  # so that every caller breaks a tie alike
@@ -257,7 +276,7 @@ def _cells_of(entry: AgentRecord) -> list[tuple[str, float]]:
 
 def save(run: Run) -> None:
     """Write the records. The manifest goes last, so a folder that has one is complete."""
-    csvfile.write(run.folder / EPISODES, (*EPISODE_COLUMNS, FELL), [(*row, run.fell(row)) for row in run.episodes])
+    csvfile.write(run.folder / EPISODES, EPISODES_HEADER, run.episode_table())
     csvfile.write(run.folder / CERTIFICATES, CertificateRow._fields, run.certificates)
     optional = (CERTIFIED_RETURNS, ReturnRow, run.certified_returns), (CURVES, CurveRow, run.curves)
     for name, kind, rows in optional:
@@ -271,6 +290,10 @@ def load_manifest(folder: Path) -> Manifest:
     if not (folder / MANIFEST).is_file():
         raise InputError(f"{folder}: no finished run here (it has no {MANIFEST}); make one with `robench run --out`")
     return validate(Manifest, files.read_json(folder / MANIFEST), folder / MANIFEST)
+
+
+def _flag(text: object) -> bool | None:
+    return str(text).lower() == "true" if text else None
 
 
 def load(folder: Path, with_leaderboard: bool = True) -> Run:
@@ -290,8 +313,9 @@ def load(folder: Path, with_leaderboard: bool = True) -> Run:
         return finite | {k: int(v) for k in whole if isinstance(v := finite[k], float)}
 
     episodes, seen = [], set()
-    for row in rows(EPISODES, ["attack"], ["train_seed", "seed", "return", "length"], "truncated"):
-        row["truncated"] = str(row["truncated"]).lower() == "true" if row["truncated"] else None
+    for row in rows(EPISODES, ["attack"], ["train_seed", "seed", "return", "length"], "truncated", "success"):
+        row["truncated"] = _flag(row["truncated"])
+        row["success"] = _flag(row["success"])
         values = tidy(row, "train_seed", "seed", "length") | {"return": row["return"]}
         episodes.append(episode := EpisodeRow._make(values[name] for name in EPISODE_COLUMNS))
         trained = (episode.train_seed,) * manifest.protocol.poisons
@@ -308,7 +332,7 @@ def load(folder: Path, with_leaderboard: bool = True) -> Run:
         for row in rows(
             CERTIFIED_RETURNS, ["exhaustive", "note"], ["seed", "certified_return", "greedy_worst_case", "nodes"]
         ):
-            row["exhaustive"] = str(row["exhaustive"]).lower() == "true" if row["exhaustive"] else None
+            row["exhaustive"] = _flag(row["exhaustive"])
             returns.append(ReturnRow._make(map(tidy(row, "seed", "nodes").get, ReturnRow._fields)))
     if (folder / CURVES).exists():
         counts = ("train_seed", "batch", "poisoned", "dropped", "caught")

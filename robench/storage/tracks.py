@@ -9,12 +9,31 @@ import numpy as np
 from numpy.typing import NDArray
 
 
+class Outcome(NamedTuple):
+    """How an episode ended. None stands for what is not known, or what the task does not report."""
+
+    total_reward: float
+    length: int
+    truncated: bool | None = None  # whether it hit a step cap
+    success: bool | None = None  # the last step's info["is_success"] or info["success"]
+
+
 class Track(NamedTuple):
     """Contacts amplify last bits, so the actions are kept as they were, and never computed again."""
 
     packed_shown: bytes  # float32, compressed with zlib
     actions: NDArray[Any]
     total: float
+    truncated: bool | None = None
+    success: bool | None = None
+
+    @property
+    def outcome(self) -> Outcome:
+        return Outcome(self.total, len(self.actions), self.truncated, self.success)
+
+    def ended_as(self, outcome: Outcome) -> "Track":
+        """Note how the episode ended when it was played."""
+        return self._replace(truncated=outcome.truncated, success=outcome.success)
 
     @classmethod
     def of(cls, shown: NDArray[Any], actions: NDArray[Any], total: float) -> "Track":
@@ -25,12 +44,23 @@ class Track(NamedTuple):
 
 
 def to_arrays(track: Track, prefix: str) -> dict[str, NDArray[Any]]:
-    shown = np.frombuffer(track.packed_shown, np.uint8)
-    return {f"{prefix}.shown": shown, f"{prefix}.actions": track.actions, f"{prefix}.total": np.array(track.total)}
+    values = {
+        "shown": np.frombuffer(track.packed_shown, np.uint8),
+        "actions": track.actions,
+        "total": track.total,
+        "truncated": track.truncated,
+        "success": track.success,
+    }
+    return {f"{prefix}.{name}": np.asarray(value) for name, value in values.items() if value is not None}
 
 
 def from_arrays(arrays: Any, prefix: str) -> Track:
-    return Track(arrays[f"{prefix}.shown"].tobytes(), arrays[f"{prefix}.actions"], float(arrays[f"{prefix}.total"]))
+    def flag(name: str) -> bool | None:
+        return bool(arrays[f"{prefix}.{name}"]) if f"{prefix}.{name}" in arrays else None
+
+    shown = arrays[f"{prefix}.shown"].tobytes()
+    total = float(arrays[f"{prefix}.total"])
+    return Track(shown, arrays[f"{prefix}.actions"], total, flag("truncated"), flag("success"))
 
 
 def pack(tracks: Sequence[Track]) -> bytes:

@@ -48,6 +48,8 @@ class Witness(NamedTuple):
         states: The simulator's state before every tenth step, for checking on another CPU.
         fault: For a fault: the agent's own actions as `chosen`, the `kicks` that were added to MuJoCo's velocities
             before each step, and the `level` and `variant` that it was played at.
+        truncated: Whether it hit a step cap, or None if that is not known.
+        success: Whether the task reported success at the last step, or None if it reports none.
     """
 
     shown: NDArray[np.float32]
@@ -57,11 +59,13 @@ class Witness(NamedTuple):
     eps: float
     states: NDArray[np.float64]
     fault: FaultDetails | None = None
+    truncated: bool | None = None
+    success: bool | None = None
 
     @property
     def track(self) -> Track:
         """Its observations, actions and return, as attacks keep them."""
-        return Track.of(self.shown, self.actions, self.total)
+        return Track.of(self.shown, self.actions, self.total)._replace(truncated=self.truncated, success=self.success)
 
 
 class DamagedWitnessError(InputError):
@@ -95,7 +99,7 @@ def unpack(content: bytes, eps: float, seed: int, source: object) -> Witness:
     except Exception as error:  # NumPy, zipfile and zlib each have their own
         raise DamagedWitnessError(f"{source}: is no witness file ({error}); make the run again") from None
     formats.upgraded({"format_version": version}, (), source)
-    return Witness(shown, track.actions, track.total, seed, eps, states, fault)
+    return Witness(shown, track.actions, track.total, seed, eps, states, fault, track.truncated, track.success)
 
 
 def sha256_of(path: Path) -> str:

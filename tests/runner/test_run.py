@@ -19,7 +19,7 @@ from tests.support import TRACK, Upper, save_tracker
 COLUMNS = {
     "leaderboard.csv": "env agent method train_seeds attack eps episodes mean std ci_low ci_high note unit task_args"
     " failure_rate mean_length reference",
-    "episodes.csv": "env agent train_seed attack eps seed return length truncated fell",
+    "episodes.csv": "env agent train_seed attack eps seed return length truncated fell success",
     "certificates.csv": "env agent eps method states l1 l2 linf range attained_l2 kl certified_rate attained_rate note",
     "reward_vs_eps.csv": "env agent method rank eps=0 eps=0.1 eps=0.2",
 }
@@ -44,7 +44,7 @@ def test_a_run_gives_the_closed_form_figures_in_every_file(suite, command):
     assert (bounds := tables["certificates.csv"].query("agent == 'noisy'")).l2.tolist() == pytest.approx(
         (2 * bounds.eps).tolist(), rel=1e-4
     )
-    assert json.loads(Path("results/tiny/run.json").read_text())["format_version"] == 2
+    assert json.loads(Path("results/tiny/run.json").read_text())["format_version"] == 3
     assert len(list(Path("results/tiny").glob("*.png"))) == 2
 
 

@@ -156,8 +156,8 @@ class _Contestant:
         episodes = [Episode(first_seed + i, eps) for i in range(count)]
         attack = self.kind(target, {f"{eps}/{self.name}/{name}": tensor for name, tensor in tensors.items()})
         outcomes = play(target.policy, target.agent.make_env, episodes, (attack, target.threat), target.stochastic)
-        returns, lengths = zip(*outcomes, strict=True)
-        self.episode_length = fmean(lengths)
+        returns = [outcome.total_reward for outcome in outcomes]
+        self.episode_length = fmean(outcome.length for outcome in outcomes)
         if self.best_trial_episodes < min(FAIR_TRIAL, len(episodes)) or fmean(returns) <= -self.harm:
             self.best_trial_episodes = len(episodes)
             self.best = tensors | {"return": torch.tensor(fmean(returns))}

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from robench.errors import InputError, RunError
+from robench.errors import InputError, RobenchError, RunError
 from robench.nn import weights
 from robench.progress import warn
 from robench.storage import files, witnesses
 
 T = TypeVar("T")
 JOBS = ".jobs"
-FORMAT_VERSION = 2  # of a finished job's file. One of another version is done again
+FORMAT_VERSION = 3  # of a finished job's file. One of another version is done again
 
 
 def open_store(out: Path) -> None:
@@ -96,12 +96,20 @@ class Job:
 
 
 # A chain yields the jobs that it needs next, is sent their results, and at last returns its own.
+# A job's error is raised inside it.
 Chain = Generator[Sequence[Job], list[Any], T]
 
 
 @cache
 def _adapter(kind: type) -> TypeAdapter[Any]:
     return TypeAdapter(kind)
+
+
+def resume(chain: Chain[T], answer: list[Any] | RobenchError | None) -> Sequence[Job]:
+    """Give a chain its jobs' results or error, or None to start it, and return the jobs that it needs next."""
+    if isinstance(answer, RobenchError):
+        return chain.throw(answer)
+    return next(chain) if answer is None else chain.send(answer)
 
 
 def together(chains: Sequence[Chain[T]]) -> Chain[list[T]]:
@@ -112,9 +120,18 @@ def together(chains: Sequence[Chain[T]]) -> Chain[list[T]]:
         wanted = {}
         for index, answer in answers.items():
             try:
-                wanted[index] = chains[index].send(answer)
+                wanted[index] = resume(chains[index], answer)
             except StopIteration as end:
                 results[index] = end.value
-        given = iter((yield [job for jobs in wanted.values() for job in jobs]))
+        try:
+            given = iter((yield [job for jobs in wanted.values() for job in jobs]))
+        except RobenchError:
+            answers = {}
+            for index, jobs in wanted.items():  # every job has ended, so this only finds out whose failed
+                try:
+                    answers[index] = yield jobs
+                except RobenchError as error:
+                    answers[index] = error
+            continue
         answers = {index: [next(given) for _ in jobs] for index, jobs in wanted.items()}
     return [results[index] for index in range(len(chains))]

@@ -8,7 +8,7 @@ from typing import Any
 
 from robench.errors import RobenchError
 from robench.progress import progress, warn
-from robench.runner.execution.jobs import Chain, Job, T
+from robench.runner.execution.jobs import Chain, Job, T, resume
 from robench.runner.execution.workers import Workers
 
 WHOLE = 1000  # progress is counted in thousandths
@@ -49,13 +49,16 @@ def attempt(chains: Sequence[Chain[T]], workers: Workers, title: str, expected: 
     def advance(index: int) -> None:
         while all(job.file in results for job in waiting.get(index, ())):
             given = [results[job.file] for job in waiting.pop(index)] if index in waiting else None
-            if errors := [result for result in given or () if isinstance(result, RobenchError)]:
-                returned[index] = errors[0]
-                return
+            errors = [result for result in given or () if isinstance(result, RobenchError)]
             try:
-                waiting[index] = next(chains[index]) if given is None else chains[index].send(given)
+                waiting[index] = resume(chains[index], errors[0] if errors else given)
             except StopIteration as end:
                 returned[index] = end.value
+                return
+            except RobenchError as error:
+                if not any(error is result for result in results.values()):  # the chain's own, and no job's
+                    raise
+                returned[index] = error
                 return
             for job in waiting[index]:
                 if job.file in results or job.file in queued or job.file in running:
