@@ -10,7 +10,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from robench.specs.base import Positive, Seed, Spec
-from robench.specs.faults import FaultRecord
+from robench.specs.faced import COMBINED, Adversary, Threat
+from robench.specs.faults import OWN_SCALE, TASK_SCALE, FaultRecord
 from robench.specs.poison import PoisonBudget
 from robench.specs.suite import Budget, Norm, Published, RewardFloor, Span
 from robench.specs.task import NamedParts, Scale, Task, family
@@ -40,6 +41,13 @@ class RunSettings(Spec):
     @property
     def poisons(self) -> bool:
         return isinstance(self.budget, PoisonBudget)
+
+    @property
+    def unit(self) -> str:
+        """What eps multiplies, in words."""
+        if self.poisons:
+            return "share of rewards"
+        return OWN_SCALE if self.units == "agent" else TASK_SCALE
 
     @property
     def attack_budget(self) -> Budget:
@@ -158,6 +166,15 @@ class AgentRecord(ThreatSettings):
     def random_level(self) -> float | None:
         """A random policy's mean return, from which the share of the clean return that is kept is measured."""
         return self.span[0] if self.span else self.random_return
+
+    def threats(self, settings: RunSettings) -> list[Threat]:
+        """List what the agent faced: each of its faults, or else the one threat that all its attacks play."""
+        if self.faults:
+            return [Threat(name, fault) for name, fault in self.faults.items()]
+        meaning = "the worst poison" if settings.poisons else "the worst observation attack"
+        about = FaultRecord(parts=(), levels=self.eps, unit=settings.unit, meaning=meaning)
+        adversaries = tuple(Adversary.of_row(row) for row in self.attacks)
+        return [Threat(COMBINED, about, combined=True, adversaries=adversaries)]
 
     def threat_identity(self, settings: RunSettings) -> ThreatIdentity:
         return ThreatIdentity.of(settings.norm, self.scale.state, self.limits, self.task.wrappers)
