@@ -22,6 +22,11 @@ class Copying(Enum):
     REPLAY = auto()  # reset with the source's seed, and take its actions again
 
 
+def _copied(info: dict[str, Any]) -> dict[str, Any]:
+    """Copy an info and its arrays, since a task may write its next step into the same ones."""
+    return {key: copy.copy(value) if isinstance(value, np.ndarray | list) else value for key, value in info.items()}
+
+
 class GymStepper:
     """A row's environment is made when the row is first used."""
 
@@ -42,18 +47,18 @@ class GymStepper:
     def _reset(self, row: int, seed: int) -> tuple[Any, dict[str, Any]]:
         if row not in self.envs:
             self.envs[row] = self._make_env()
-        start = self.envs[row].reset(seed=seed)
+        observation, info = self.envs[row].reset(seed=seed)
         self._seeds[row], self._actions[row], self._kicks[row] = seed, [], {}
         self._generators_at_reset[row] = randomness.own_state(self.envs[row])
         self._watches[row] = Watch.over(self.envs[row])
-        return start
+        return np.array(observation), _copied(info)
 
     def step(self, rows: Rows, actions: Array) -> Transition:
         if self.copying is Copying.REPLAY:
             for row, action in zip(rows, actions, strict=True):
                 self._actions[row].append(action.copy())
         before = randomness.global_state()
-        steps = [self.envs[row].step(action) for row, action in zip(rows, actions.copy(), strict=True)]
+        steps = [self._step(row, action) for row, action in zip(rows, actions.copy(), strict=True)]
         self._drew_globally |= randomness.global_state() != before
         observations, rewards, terminated, truncated, infos = zip(*steps, strict=True)
         unstable = np.array([self._watches[row].diverged() for row in rows])
@@ -65,6 +70,10 @@ class GymStepper:
             list(infos),
             unstable,
         )
+
+    def _step(self, row: int, action: Array) -> tuple[Any, ...]:
+        observation, reward, terminated, truncated, info = self.envs[row].step(action)
+        return np.array(observation), reward, terminated, truncated, _copied(info)
 
     def kick(self, row: int, change: Array) -> None:
         core: Any = self.envs[row].unwrapped
