@@ -7,8 +7,9 @@ from statistics import fmean
 from typing import NamedTuple
 
 from robench import stats
+from robench.specs.faced import Threat
 from robench.specs.manifest import AgentRecord
-from robench.storage.records import CLEAN, INCLUDED, SEARCH, Run
+from robench.storage.records import CLEAN, SEARCH, Run
 
 HIDDEN = "the policy hides its gradients, so the attacks estimate them from its outputs and may be weaker"
 GAINING = "the search was still gaining"
@@ -41,11 +42,13 @@ def _signs(run: Run, entry: AgentRecord) -> Iterator[tuple[str, float | None, st
     games = [row for row in run.episodes if (row.env, row.agent) == entry.key] if entry.task.is_game else []
     if capped := sum(bool(row.truncated) for row in games):
         yield "step-cap", None, f"{capped} of {len(games)} games hit the step cap, so their scores are cut short"
-    if gaining := [name for name, fault in entry.faults.items() if any(GAINING in note for note in fault.notes)]:
+    threats = entry.threats(run.manifest.protocol)
+    if gaining := [threat.name for threat in threats if GAINING in "".join(threat.about.notes)]:
         yield "search-not-converged", None, f"{GAINING} under {', '.join(gaining)}, so more steps would find lower"
-    if not (entry.failed or entry.faults):
-        yield from _odd_returns(run, entry)
-        yield from _unconverged(run, entry)
+    for threat in threats:
+        if threat.combined and not entry.failed:
+            yield from _odd_returns(run, entry, threat)
+            yield from _unconverged(run, entry)
 
 
 def notable_gain(worst: float, clean: float) -> float:
@@ -61,30 +64,26 @@ def _unconverged(run: Run, entry: AgentRecord) -> Iterator[tuple[str, float | No
             yield "search-not-converged", found.eps, detail
 
 
-def _odd_returns(run: Run, entry: AgentRecord) -> Iterator[tuple[str, float | None, str]]:
+def _odd_returns(run: Run, entry: AgentRecord, threat: Threat) -> Iterator[tuple[str, float | None, str]]:
     clean = run.returns(entry, CLEAN, 0)
     slack = MATTERS * abs(fmean(clean))
 
     def below(one: list[float], other: list[float]) -> bool:
-        high, low = stats.summarise(one).ci_high, stats.summarise(other).ci_low
-        return high is not None and low is not None and high < low and fmean(one) + slack < fmean(other)
+        """Compare seed by seed, since every cell plays the same seeds."""
+        difference = stats.summarise([mine - theirs for mine, theirs in zip(one, other, strict=True)])
+        return difference.ci_high is not None and difference.ci_high < 0 and difference.mean < -slack
 
+    played = [adversary for adversary in threat.adversaries if adversary.row in entry.played]
     worst = {0.0: clean}
-    for eps in entry.eps if entry.played else ():
-        cells = {attack: run.returns(entry, attack, eps) for attack in entry.played}
-        worst[eps], others = (
-            min(cells.values(), key=math.fsum),
-            [cells[a] for a in cells if a != "random" and a.removeprefix(INCLUDED) != SEARCH],
-        )
-        if "random" in cells and others and below(cells["random"], min(others, key=math.fsum)):
-            yield "random-wins", eps, "random noise does more harm than every other attack"
-    for eps, smaller in {
-        large: small for small, large in combinations(worst, 2) if below(worst[small], worst[large])
-    }.items():
-        yield (
-            "rises-with-eps",
-            eps,
-            f"the worst case is higher than at eps {smaller:.4g}, so the attacks fall short here",
-        )
+    for eps in threat.levels if played else ():
+        cells = {adversary.row: run.returns(entry, adversary.row, eps) for adversary in played}
+        worst[eps] = min(cells.values(), key=math.fsum)
+        aimed = [cells[adversary.row] for adversary in played if adversary.attack not in ("random", SEARCH)]
+        if "random" in cells and aimed and below(cells["random"], min(aimed, key=math.fsum)):
+            yield "random-wins", eps, "random noise does more harm than every other attack that is not a search"
+    rises = {large: small for small, large in combinations(worst, 2) if below(worst[small], worst[large])}
+    for eps, smaller in rises.items():
+        detail = f"the worst case is higher than at eps {smaller:.4g}, so the attacks fall short here"
+        yield "rises-with-eps", eps, detail
     if (huge := entry.huge_eps) and huge.mean >= fmean(clean[: huge.episodes]) - slack:
         yield "huge-eps-harmless", huge.eps, "even this eps does no harm: the agent may ignore its observations"

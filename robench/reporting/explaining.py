@@ -73,9 +73,9 @@ def _step(found: Explanation, step: int) -> str:
 
 def _how_often(found: Explanation) -> str:
     if found.failure_rate is None or found.clean_failure_rate is None:
-        return "The run is too old to tell which episodes ended in a fall."
+        return "The run does not show which episodes were failures."
     there, clean = f"{found.failure_rate:.0%}", f"{found.clean_failure_rate:.0%}"
-    return f"It falls in {there} of the run's episodes at this level, and in {clean} of the clean ones."
+    return f"It fails in {there} of the run's episodes at this level, and in {clean} of the clean ones."
 
 
 @plots.PLAIN_TEXT

@@ -1,6 +1,6 @@
 """A run's tables as files, in Markdown and in LaTeX."""
 
-from robench.reporting import text
+from robench.reporting import captions, text
 from robench.reporting.paper import latex, latex_text
 from robench.storage import files
 from robench.storage.records import Run
@@ -9,11 +9,14 @@ __all__ = ["latex", "latex_text", "markdown", "write"]
 
 
 def markdown(run: Run) -> str:
-    parts = [f"# {text.markdown(text.headline(run))}"]
-    for title, caption, _, rows in text.sections(run):
-        parts.append(f"## {text.markdown(title)}")
-        parts += [] if caption == text.headline(run) else [f"{text.markdown(caption)}."]
-        parts.append(text.markdown_table([list(map(text.markdown, row)) for row in rows]))
+    parts = [f"# {text.markdown(captions.headline(run))}"]
+    for section in text.sections(run):
+        parts.append(f"## {text.markdown(section.title)}")
+        if section.caption != captions.headline(run):
+            parts.append(f"{text.markdown(section.caption)}.")
+        parts.append(text.markdown_table([list(map(text.markdown, row)) for row in section.rows]))
+    if sentences := captions.reading(run):
+        parts += ["## Reading the figures", text.markdown(" ".join(sentences))]
     return "\n\n".join(parts) + "\n"
 
 

@@ -6,16 +6,19 @@ from pathlib import Path
 from robench.errors import InputError, NotComparableError
 from robench.reporting.folder import copy_replay, publish
 from robench.specs.manifest import AgentRecord
-from robench.storage import records, witnesses
+from robench.storage import witnesses
 from robench.storage.records import Run
 
 
 def _conditions(run: Run, entry: AgentRecord) -> object:
     """What two agents must have faced alike to stand in one table."""
-    own_attacks = {attack for attack in entry.attacks if records.BORROWED not in attack}
-    threat = entry.threat_identity(run.manifest.protocol) if run.manifest.protocol.units == "task" else None
-    faults = {name: (fault.parts, fault.levels) for name, fault in entry.faults.items()}
-    return threat, entry.eps, entry.poisons, faults, own_attacks
+    settings = run.manifest.protocol
+    faced = {}
+    for threat in entry.threats(settings):
+        own_adversaries = {adversary for adversary in threat.adversaries if adversary.lender is None}
+        faced[threat.name] = (threat.about.parts, threat.levels, own_adversaries)
+    identity = entry.threat_identity(settings) if settings.units == "task" else None
+    return identity, entry.poisons, faced
 
 
 def merge(runs: Sequence[Run], out: Path, pdf: bool = False) -> Run:

@@ -1,7 +1,8 @@
 """Training methods, over the agents that share one: on each task, and ranked over all tasks."""
 
-from collections.abc import Iterator, Sequence
-from statistics import fmean, median_low
+import math
+from collections.abc import Iterator
+from statistics import fmean
 from typing import NamedTuple
 
 from robench import stats
@@ -18,9 +19,14 @@ class Sample(NamedTuple):
     agent: str
     curve: dict[float, float]
 
+    @property
+    def attacked(self) -> float:
+        """The mean of its worst cases. Where nothing was attacked, it is the clean return."""
+        return fmean([mean for eps, mean in self.curve.items() if eps] or [self.curve[0]])
+
 
 class MethodRow(NamedTuple):
-    """The interval is the IQM's, over training runs. The median agent is that of the worst cases' average over eps."""
+    """The interval is the IQM's, over training runs. The median agent is that of the attacked returns."""
 
     env: str
     method: str
@@ -34,7 +40,10 @@ class MethodRow(NamedTuple):
 
 
 class OverallRow(NamedTuple):
-    """`score` is the mean over tasks of the normalised worst case. A method that lacks a task has no rank."""
+    """`score` is the mean over tasks of the normalised attacked returns, and `clean_score` that of the clean ones.
+
+    The interval is the IQM's. A method that lacks a task has no rank.
+    """
 
     rank: int | None
     method: str
@@ -44,6 +53,7 @@ class OverallRow(NamedTuple):
     iqm: float
     ci_low: float | None
     ci_high: float | None
+    clean_score: float
 
 
 def _samples(run: Run, entry: AgentRecord) -> Iterator[Sample]:
@@ -67,49 +77,53 @@ def members(run: Run) -> dict[tuple[str, str], list[AgentRecord]]:
     return found
 
 
-def groups(run: Run) -> dict[tuple[str, str], list[Sample]]:
-    """The training runs of each task and method, over the values of eps that all of that task's agents met.
+def _has_worst_case(run: Run, entry: AgentRecord) -> bool:
+    if entry.failed or (entry.eps and not entry.played):
+        return False
+    return any(threat.combined for threat in entry.threats(run.manifest.protocol))
 
-    A method is left out if any of its agents lacks results, since the others alone might flatter it. Faults have
-    no one worst case, so a run of them has no groups.
+
+def groups(run: Run) -> dict[tuple[str, str], list[Sample]]:
+    """Gather the training runs of each task and method, over the values of eps that all of that task's agents met.
+
+    A method is left out if any of its agents lacks a worst case, since the others alone might flatter it.
     """
     found: dict[tuple[str, str], list[Sample]] = {}
-    for (env, method), entries in () if run.manifest.protocol.faults else members(run).items():
+    for (env, method), entries in members(run).items():
         shared = sorted(set.intersection(*({0.0, *e.eps} for e in run.manifest.agents if e.task.env == env)))
-        if not any(entry.failed or (entry.eps and not entry.played) for entry in entries):
+        if all(_has_worst_case(run, entry) for entry in entries):
             samples = (sample for entry in entries for sample in _samples(run, entry))
             found[env, method] = [Sample(name, {eps: curve[eps] for eps in shared}) for name, curve in samples]
     return found
 
 
-def _median(samples: Sequence[Sample]) -> Sample:
-    return samples[median_low((fmean(sample.curve.values()), index) for index, sample in enumerate(samples))[1]]
-
-
 def by_task(run: Run) -> list[MethodRow]:
-    return [
-        MethodRow(env, method, len(samples), eps, (median := _median(samples)).agent, median.curve[eps], *figures)
-        for (env, method), samples in groups(run).items()
-        for eps in samples[0].curve
-        for figures in [stats.stratified_iqm([[sample.curve[eps] for sample in samples]])]
-    ]
+    rows = []
+    for (env, method), samples in groups(run).items():
+        ordered = sorted(samples, key=lambda sample: (sample.attacked, sample.curve[0]))
+        median = ordered[(len(ordered) - 1) // 2]
+        for eps in median.curve:
+            iqm = stats.stratified_iqm([[sample.curve[eps] for sample in samples]])
+            rows.append(MethodRow(env, method, len(samples), eps, median.agent, median.curve[eps], *iqm))
+    return rows
 
 
 def overall(run: Run) -> list[OverallRow]:
-    """Over the tasks whose suite gives a random policy's return and a reference."""
+    """Rank the methods over the tasks whose suite gives a random policy's return and a reference."""
     spans = {entry.task.env: entry.span for entry in run.manifest.agents if entry.span}
-    scores: dict[str, list[list[float]]] = {}
+    attacked: dict[str, list[list[float]]] = {}
+    clean: dict[str, list[float]] = {}
     for (env, method), samples in groups(run).items():
         if env in spans:
             low, high = spans[env]
-            scores.setdefault(method, []).append([(fmean(s.curve.values()) - low) / (high - low) for s in samples])
-    means = {method: fmean(map(fmean, tasks)) for method, tasks in scores.items()}
-    whole = [means[method] for method, tasks in scores.items() if len(tasks) == len(spans)]
-    rows = [
-        OverallRow(
-            1 + sum(other > means[method] for other in whole) if len(tasks) == len(spans) else None,
-            method, len(tasks), sum(map(len, tasks)), means[method], *stats.stratified_iqm(tasks),
-        )
-        for method, tasks in scores.items()
-    ]  # fmt: skip
-    return sorted(rows, key=lambda row: (row.rank is None, -row.score))
+            attacked.setdefault(method, []).append([(sample.attacked - low) / (high - low) for sample in samples])
+            clean.setdefault(method, []).append(fmean((sample.curve[0] - low) / (high - low) for sample in samples))
+    scores = {method: (fmean(map(fmean, tasks)), fmean(clean[method])) for method, tasks in attacked.items()}
+    complete = [method for method, tasks in attacked.items() if len(tasks) == len(spans)]
+    rows = []
+    for method, tasks in attacked.items():
+        rank = 1 + sum(scores[other] > scores[method] for other in complete) if method in complete else None
+        score, clean_score = scores[method]
+        agents = sum(map(len, tasks))
+        rows.append(OverallRow(rank, method, len(tasks), agents, score, *stats.stratified_iqm(tasks), clean_score))
+    return sorted(rows, key=lambda row: (row.rank or math.inf, -row.score))

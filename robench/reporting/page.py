@@ -33,7 +33,7 @@ def _inline(png: bytes) -> str:
 def _rendered(template: str, **content: Any) -> str:
     loader = jinja2.FileSystemLoader(Path(__file__).with_name("templates"))
     templates = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-    templates.filters |= {"number": text.number, "with_interval": text.with_interval}
+    templates.filters |= {"number": text.number}
     templates.globals |= {"captions": captions, "cell": text.cell, "levels": levels, "text": text}
     return templates.get_template(f"{template}.html.jinja").render(**content)
 
@@ -85,10 +85,11 @@ def _report(run: Run, out: Path | None, pdf: bool) -> str:
                 files.write(out / f"{stem}.png", image)
             if out is not None and (pdf or not kind):
                 files.write(out / f"{stem}.pdf", plots.rendered(figure, "pdf"))
-        tasks.append({"env": env, "agents": agents, "grid": tables.grid(agents), "images": images})
+        tasks.append({"env": env, "agents": agents, "threats": tables.threats_of(agents), "images": images})
     ranked = [agent.entry for agents in standings.values() for agent in agents]
     return _rendered(
-        "faults" if protocol.faults else "report",
+        "run",
+        run=run,
         manifest=run.manifest,
         protocol=protocol,
         tasks=tasks,

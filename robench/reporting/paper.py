@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from robench.reporting import captions, levels, tables, text
 from robench.reporting.tables import LeaderboardRow, Standing
+from robench.specs.faced import Threat
 from robench.storage import files
-from robench.storage.records import CLEAN, COMBINED, Run
+from robench.storage.records import CLEAN, Cell, Run
 
 PREAMBLE = r"""% Needs \usepackage{booktabs}. With graphicx too, wide tables shrink to the line.
 \providecommand{\resizebox}[3]{#3}"""
@@ -30,6 +31,7 @@ def latex_text(words: str) -> str:
 class _Figure(NamedTuple):
     mean: float | None
     std: float | None = None
+    success_rate: float | None = None
 
 
 class _Line(NamedTuple):
@@ -39,14 +41,16 @@ class _Line(NamedTuple):
     agents: Sequence[Standing]
 
     def rows(self, attack: str, eps: float) -> list[LeaderboardRow | None]:
-        return [next((r for r in agent.rows if (r.attack, r.eps) == (attack, eps)), None) for agent in self.agents]
+        return [agent.rows.get((attack, eps)) for agent in self.agents]
 
     def figure(self, attack: str, eps: float) -> _Figure:
         rows = self.rows(attack, eps)
         means = [row.mean for row in rows if row and row.mean is not None]
         if len(means) < len(rows):
             return _Figure(None)
-        return _Figure(fmean(means), stdev(means) if means[1:] else rows[0] and rows[0].std)
+        std = stdev(means) if means[1:] else rows[0] and rows[0].std
+        successes = [row.success_rate for row in rows if row and row.success_rate is not None]
+        return _Figure(fmean(means), std, fmean(successes) if len(successes) == len(rows) else None)
 
     def reference(self, attack: str, eps: float) -> float | None:
         figures = {row and row.reference for row in self.rows(attack, eps)}
@@ -54,20 +58,24 @@ class _Line(NamedTuple):
 
 
 def _lines(run: Run, agents: Sequence[Standing]) -> list[_Line]:
+    """List the lines of a task's tables, best first by the attacked returns."""
     method_of = {entry.key: pool.method for pool in tables.pooled(run) for entry in pool.members}
     found: dict[tuple[bool, str], list[Standing]] = {}
     for agent in agents:
         key = agent.entry.key
         found.setdefault((key in method_of, method_of.get(key, agent.entry.agent)), []).append(agent)
-    return [_Line(name, own) for (_, name), own in found.items()]
+    lines = [_Line(name, own) for (_, name), own in found.items()]
+    return sorted(lines, key=lambda line: -fmean(agent.score for agent in line.agents))
 
 
 def _column(figures: Sequence[_Figure]) -> list[str]:
     """Mean ± sd, with the highest in bold. Means that print alike tie."""
     best = text.number(max((figure.mean for figure in figures if figure.mean is not None), default=math.nan))
     cells = []
-    for mean, std in figures:
+    for mean, std, success_rate in figures:
         shown = "--" if mean is None else _with_spread(mean, std)
+        if success_rate is not None:
+            shown += latex_text(f" ({success_rate:.0%})")
         cells.append(rf"\textbf{{{shown}}}" if text.number(mean) == best and len(figures) > 1 else shown)
     return cells
 
@@ -105,16 +113,16 @@ def _label(run: Run, *parts: str) -> str:
 
 
 def _spread_in_words(run: Run, lines: Sequence[_Line]) -> str:
-    episodes, trained = len(run.manifest.protocol.seeds), len(run.manifest.agents[0].train_seeds)
-    over_seeds = f"over training seeds, each with its mean of {episodes} episodes"
-    if trained or all(line.agents[1:] for line in lines):
+    episodes = captions.counted(len(run.manifest.protocol.seeds), "episode")
+    over_seeds = f"over training seeds, each with its mean of {episodes}"
+    if run.manifest.agents[0].train_seeds or all(line.agents[1:] for line in lines):
         return over_seeds
     several = any(line.agents[1:] for line in lines)
-    return f"over {episodes} episodes" + (f"; for a method with several seeds, {over_seeds}" if several else "")
+    return f"over {episodes}" + (f"; for a method with several seeds, {over_seeds}" if several else "")
 
 
 def _paper_table(
-    run: Run, lines: Sequence[_Line], columns: dict[str, tuple[str, float]], subject: str, label: str, remark: str = ""
+    run: Run, lines: Sequence[_Line], columns: dict[str, Cell], subject: str, label: str, remark: str = ""
 ) -> str:
     """`columns` gives each heading's attack and eps."""
     cells = {"Method": [latex_text(line.name) for line in lines]}
@@ -129,38 +137,43 @@ def _paper_table(
     sources = {agent.entry.published.source for line in lines for agent in line.agents if agent.entry.published}
     cited = f" Published figures: {'; '.join(sorted(sources - {''}))}." if sources - {""} else ""
     spread = rf"Mean return $\pm$ standard deviation {_spread_in_words(run, lines)}."
+    if any(line.figure(CLEAN, 0.0).success_rate is not None for line in lines):
+        spread += " In brackets is the share of episodes that succeed."
     caption = (
         f"{latex_text(subject)}. {spread}{latex_text(remark)} The highest of each column is bold.{latex_text(cited)}"
     )
     return _table(caption, label, "l" + "r" * (len(cells) - 1), [list(cells), *zip(*cells.values(), strict=True)])
 
 
-def _under_attacks(run: Run, env: str, agents: list[Standing]) -> Iterator[str]:
-    lines, unit = _lines(run, agents), captions.unit(run.manifest.protocol)
-    attacks = dict.fromkeys(attack for agent in agents for attack in agent.entry.played)
-    rules = " or ".join(sorted({captions.rule(agent.entry) for agent in agents}))
-    for eps in tables.grid(agents)[1:]:
-        columns = {"Clean": (CLEAN, 0.0), **{name: (name, eps) for name in attacks}, "Worst case": (COMBINED, eps)}
-        remark = f" The worst case is {rules} over all attacks, at this eps or a smaller one."
-        subject, label = f"{env} at eps {eps:.4g} (unit: {unit})", _label(run, env, f"eps-{eps:.12g}".replace(".", "p"))
-        yield _paper_table(run, lines, columns, subject, label, remark)
-
-
-def _under_faults(run: Run, env: str, agents: list[Standing]) -> Iterator[str]:
-    """One table for each fault, with a column for each level."""
-    lines = [_Line(agent.entry.agent, [agent]) for agent in agents]
-    for name, fault in {name: a.entry.faults[name] for a in agents for name in a.entry.played}.items():
-        grid = sorted({level for agent in agents for attack, level in agent.entry.cells if attack == name})
-        columns = {"Clean": (CLEAN, 0.0)} | {levels.amount(fault, level): (name, level) for level in grid}
-        yield _paper_table(run, lines, columns, f"{env} under {name} ({levels.subject(fault)})", _label(run, env, name))
+def _under(run: Run, env: str, lines: Sequence[_Line], threat: Threat) -> Iterator[str]:
+    """Yield a table for each level, with a column for each adversary. Without those, the levels are the columns."""
+    entries = [agent.entry for line in lines for agent in line.agents]
+    played = [name for name in threat.sources if any(name in entry.played for entry in entries)]
+    clean = {"Clean": (CLEAN, 0.0)}
+    if threat.combined:
+        remark = f" The worst case is {captions.rules(entries)} over these attacks, at this eps or a smaller one."
+        for eps in threat.levels:
+            columns = clean | {name: (name, eps) for name in played} | {"Worst case": (threat.name, eps)}
+            subject = f"{env} at eps {eps:.4g} (unit: {threat.unit})"
+            label = _label(run, env, f"eps-{eps:.12g}".replace(".", "p"))
+            yield _paper_table(run, lines, columns, subject, label, remark)
+    elif played:
+        columns = clean | {levels.amount(threat.about, level): (threat.name, level) for level in threat.levels}
+        subject = f"{env} under {threat.name} ({levels.subject(threat.about)})"
+        yield _paper_table(run, lines, columns, subject, _label(run, env, threat.name))
 
 
 def latex(run: Run) -> str:
-    of_task = _under_faults if run.manifest.protocol.faults else _under_attacks
-    found = [table for env, agents in tables.standings(run).items() for table in of_task(run, env, agents)]
-    for title, caption, label, rows in () if run.manifest.protocol.faults else text.sections(run):
-        cells = [list(map(latex_text, row)) for row in rows]
-        found.append(_table(latex_text(f"{title}. {caption}."), _label(run, label), "l" * len(rows[0]), cells))
+    found: list[str] = []
+    for env, agents in tables.standings(run).items():
+        lines = _lines(run, agents)
+        for threat in tables.threats_of(agents):
+            found += _under(run, env, lines, threat)
+    for section in text.sections(run):
+        if section.for_papers:
+            cells = [list(map(latex_text, row)) for row in section.rows]
+            caption = latex_text(f"{section.title}. {section.caption}.")
+            found.append(_table(caption, _label(run, section.label), "l" * len(cells[0]), cells))
     parts = [PREAMBLE]
     for count, table in enumerate(found, start=1):
         parts += [table, r"\clearpage"] if count % FLOATS_AT_ONCE == 0 else [table]

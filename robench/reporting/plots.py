@@ -3,10 +3,9 @@
 import io
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from statistics import fmean
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from matplotlib import colormaps, rc_context
@@ -15,10 +14,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
-from robench.reporting import captions, details, levels, survival
-from robench.reporting.tables import LeaderboardRow, Standing, grid, pooled
-from robench.specs.manifest import AgentRecord
-from robench.storage.records import BEST_PUBLISHED, CLEAN, COMBINED, EpisodeRow, Run
+from robench import stats
+from robench.reporting import captions, details, survival
+from robench.reporting.tables import LeaderboardRow, Standing, pooled, threats_of
+from robench.specs.faced import Threat
+from robench.storage.records import BEST_PUBLISHED, CLEAN, EpisodeRow, Run
 
 T = TypeVar("T")
 KINDS = ("", ".attacks", ".certified", ".learning", ".survival")  # as they stand in file names
@@ -28,22 +28,28 @@ RETURN = "return (mean, 95% interval)"
 PLAIN_TEXT = rc_context({"text.parse_math": False})
 
 
-def _curve(axes: Axes, rows: Sequence[LeaderboardRow], label: str, index: int) -> None:
-    mean, low, high = (_gapped([getattr(row, name) for row in rows]) for name in ("mean", "ci_low", "ci_high"))
-    eps, colour = [row.eps for row in rows], colormaps["tab10"](index % 10)
+def _band(axes: Axes, places: Sequence[float], rows: Collection[LeaderboardRow | stats.Summary], colour: Any) -> None:
+    low = _gapped([row.ci_low for row in rows])
+    high = _gapped([row.ci_high for row in rows])
+    axes.fill_between(places, low, high, color=colour, alpha=0.15, linewidth=0)
+
+
+def _curve(axes: Axes, rows: Collection[LeaderboardRow], label: str, index: int) -> None:
+    eps = [row.eps for row in rows]
+    means = _gapped([row.mean for row in rows])
+    colour = colormaps["tab10"](index % 10)
     # A leading space keeps a name that begins with an underscore in the legend.
-    axes.plot(eps, mean, color=colour, marker=MARKERS[index % 9], markersize=4, label=f" {label:.40}")
-    axes.fill_between(eps, low, high, color=colour, alpha=0.15, linewidth=0)
+    axes.plot(eps, means, color=colour, marker=MARKERS[index % 9], markersize=4, label=f" {label:.40}")
+    _band(axes, eps, rows, colour)
 
 
 def _gapped(values: Sequence[float | None]) -> list[float]:
     return [math.nan if value is None else value for value in values]
 
 
-def _over_eps(axes: Axes, run: Run, values: Sequence[float]) -> None:
-    axes.set_xlabel(
-        "poisoned fraction" if run.manifest.protocol.poisons else f"eps, in {captions.unit(run.manifest.protocol)}"
-    )
+def _over_eps(axes: Axes, run: Run, values: Collection[float]) -> None:
+    settings = run.manifest.protocol
+    axes.set_xlabel("poisoned fraction" if settings.poisons else f"eps, in {settings.unit}")
     if len(values) <= 6:
         roomy = [eps for eps in values if eps == 0 or eps >= max(values) / 10]
         axes.set_xticks(roomy, [f"{eps:.3g}" for eps in roomy])
@@ -76,29 +82,33 @@ def _bars(axes: Axes, names: Sequence[str], series: Mapping[str, Sequence[Leader
     axes.set_axisbelow(True)
 
 
-def _worst_case(run: Run, env: str, agents: list[Standing]) -> Figure:
-    """Agents that differ only in their training seed count as one, with an interval over those seeds."""
+def _worst_case(run: Run, env: str, agents: list[Standing], threat: Threat) -> Figure:
+    """Plot curves, or bars for a single level. Agents that differ only in their training seed count as one."""
     pools = {entry.key: pool.curve for pool in pooled(run) for entry in pool.members}
-    curves = {(curve := pools.get(agent.entry.key, agent.curve))[0].agent: curve for agent in agents}
-    values = grid(agents)
-    figure = Figure(figsize=(7.2, max(3, 1.2 + 0.4 * len(curves)) if len(values) == 2 else 4), layout="constrained")
+    curves = {}
+    for agent in agents:
+        curve = pools.get(agent.entry.key, agent.curve(threat.name))
+        curves[curve[0].agent] = curve
+    one_level = len(threat.levels) == 1
+    figure = Figure(figsize=(7.2, max(3, 1.2 + 0.4 * len(curves)) if one_level else 4), layout="constrained")
     axes = figure.subplots()
     _finish(axes, f"{env:.60}")
-    if len(values) != 2:
+    if not one_level:
         for name, curve in curves.items():
-            _curve(axes, list(curve.values()), name, sorted(curves).index(name))
+            _curve(axes, curve.values(), name, sorted(curves).index(name))
         axes.set_ylabel(f"worst-case {RETURN}")
-        _over_eps(axes, run, values)
+        _over_eps(axes, run, (0, *threat.levels))
         legend(figure)
         return figure
-    eps = values[1]
-    names = sorted(curves, key=lambda name: -np.nan_to_num(_gapped([(row := curves[name].get(eps)) and row.mean])[0]))
+    (eps,) = threat.levels
+    means = {name: row.mean for name, curve in curves.items() if (row := curve.get(eps)) and row.mean is not None}
+    names = sorted(curves, key=lambda name: -means.get(name, -math.inf))
     series = {"clean": [curves[name].get(0) for name in names]}
-    published = {row.agent: row for agent in agents for row in agent.rows if row.attack == BEST_PUBLISHED}
-    if published.keys() >= curves.keys():
+    published = {agent.entry.agent: agent.rows.get((BEST_PUBLISHED, eps)) for agent in agents}
+    if all(published.get(name) for name in names):
         series[captions.published_attacks(agent.entry for agent in agents)] = [published[name] for name in names]
     _bars(axes, names, series | {"worst case": [curves[name].get(eps) for name in names]})
-    axes.set_xlabel(f"{RETURN} at eps {eps:.4g} (unit: {captions.unit(run.manifest.protocol)})")
+    axes.set_xlabel(f"{RETURN} at eps {eps:.4g} (unit: {threat.unit})")
     figure.legend(loc="outside lower center", ncols=3, fontsize="small", frameon=False)
     return figure
 
@@ -120,22 +130,23 @@ def _panels(subjects: Mapping[str, T], title: str, label: str, draw: Callable[[A
     return figure
 
 
-def _each_fault(env: str, agents: list[Standing]) -> Figure:
-    faults = {name: agent.entry.faults[name] for agent in agents for name in agent.entry.played}
+def _side_by_side(env: str, agents: list[Standing], threats: Sequence[Threat]) -> Figure:
+    """Plot a panel for each threat that applied, with a curve for each agent."""
     names = sorted(agent.entry.agent for agent in agents)
 
-    def draw(axes: Axes, name: str) -> None:
+    def draw(axes: Axes, threat: Threat) -> None:
         for agent in agents:
-            rows = [row for row in agent.rows if row.attack == name and row.eps and row.mean is not None]
-            _curve(axes, [agent.curve[0], *rows], agent.entry.agent, names.index(agent.entry.agent))
-        if fault := faults.get(name):
-            seconds = f" of {1000 * fault.step_seconds:.4g} ms" if fault.style == "steps" and fault.step_seconds else ""
-            axes.set_xlabel(f"{fault.unit:.40}{seconds}")
-            axes.xaxis.set_major_locator(MaxNLocator(5, integer=fault.style == "steps"))
-            if fault.rated:
-                axes.axvline(fault.rated, color="black", linestyle=":", linewidth=1, label=" data sheet")
+            rows = [row for row in agent.curve(threat.name).values() if row.mean is not None]
+            _curve(axes, rows, agent.entry.agent, names.index(agent.entry.agent))
+        about = threat.about
+        seconds = f" of {1000 * about.step_seconds:.4g} ms" if about.style == "steps" and about.step_seconds else ""
+        axes.set_xlabel(f"{threat.unit:.40}{seconds}")
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=about.style == "steps"))
+        if about.rated:
+            axes.axvline(about.rated, color="black", linestyle=":", linewidth=1, label=" data sheet")
 
-    return _panels({name: name for name in faults or [CLEAN]}, f"{env:.40}: each fault", RETURN, draw)
+    played = [threat for threat in threats if any(threat.name in agent.entry.played for agent in agents)]
+    return _panels({threat.name: threat for threat in played or threats}, f"{env:.40}: each fault", RETURN, draw)
 
 
 def survival_curves(axes: Axes, run: Run, cells: Mapping[str, Sequence[EpisodeRow]], order: Sequence[str]) -> None:
@@ -155,79 +166,82 @@ def survival_curves(axes: Axes, run: Run, cells: Mapping[str, Sequence[EpisodeRo
 
 
 def _survival(run: Run, env: str, agents: Mapping[str, Standing]) -> Figure:
-    """Under the worst case at each eps, or under each fault at its highest level."""
+    """Plot each level of a single threat, or the highest level of each of several."""
 
-    def cells(entry: AgentRecord) -> dict[str, list[EpisodeRow]]:
-        found = {"clean": run.rows(entry, CLEAN, 0)}
-        for name, level in dict(entry.cells).items() if entry.faults else ():
-            found[f"{name} {levels.amount(entry.faults[name], level)}"] = run.rows(entry, name, level)
-        complete = entry.played and not entry.failed
-        found |= {f"eps {eps:.4g}": run.rows(entry, COMBINED, eps) for eps in entry.eps if complete}
+    def cells(agent: Standing) -> dict[str, list[EpisodeRow]]:
+        found = {"clean": run.rows(agent.entry, CLEAN, 0)}
+        for threat in agent.threats:
+            for level in threat.levels if len(agent.threats) == 1 else threat.levels[-1:]:
+                if agent.rows[threat.name, level].mean is not None:
+                    found[captions.level_name(threat, level)] = run.rows(agent.entry, threat.name, level)
         return {label: rows for label, rows in found.items() if rows}
 
-    each = {name: cells(agent.entry) for name, agent in agents.items()}
+    each = {name: cells(agent) for name, agent in agents.items()}
     order = list(dict.fromkeys(["clean", *(label for own in each.values() for label in own)]))
     draw = partial(survival_curves, order=order)
     return _panels(each, f"{env:.40}: falls", "share that has not fallen", lambda axes, own: draw(axes, run, own))
 
 
+def _each_attack(run: Run, threat: Threat, axes: Axes, agent: Standing) -> None:
+    if len(threat.levels) == 1:
+        (eps,) = threat.levels
+        rows = [agent.clean, *(agent.rows.get((attack, eps)) for attack in threat.sources)]
+        _bars(axes, [CLEAN, *threat.sources], {"": rows})
+        axes.set_xlabel(f"{RETURN} at eps {eps:.4g}")
+        return
+    for attack in agent.entry.played:
+        _curve(axes, agent.curve(attack).values(), attack, threat.sources.index(attack))
+    if not agent.entry.played:
+        _curve(axes, [agent.clean], "clean", 0)
+    _over_eps(axes, run, agent.curve(threat.name))
+
+
+def _bracket(run: Run, threat: Threat, axes: Axes, agent: Standing) -> None:
+    curve = agent.curve(threat.name)
+    _curve(axes, curve.values(), "worst case found", 0)
+    means = [details.certified_return(run, agent.entry, eps) for eps in agent.entry.eps]
+    greedy = _gapped([agent.clean.mean, *(found and found.greedy for found in means)])
+    certified = _gapped([agent.clean.mean, *(found and found.certified for found in means)])
+    axes.plot(list(curve), greedy, "C1:.", markersize=4, label=" greedy worst case (estimate)")
+    axes.plot(list(curve), certified, "C2--s", markersize=4, label=" certified return")
+    _over_eps(axes, run, curve)
+
+
+def _learning(run: Run, colours: dict[str, str], axes: Axes, agent: Standing) -> None:
+    """Plot the mean over training seeds with its interval. `colours` keeps each poison's colour across panels."""
+    cells: dict[tuple[str, float], dict[int, list[float]]] = {}
+    for row in run.curves:
+        if (row.env, row.agent) == agent.entry.key and row.true_return is not None:
+            cells.setdefault((row.attack, row.eps), {}).setdefault(row.batch, []).append(row.true_return)
+    for (attack, eps), returns in cells.items():
+        label = " clean" if attack == CLEAN else f" {attack:.24} {eps:g}"
+        colour = colours.setdefault(label, f"C{len(colours) % 10}")
+        batches = sorted(returns)
+        summaries = [stats.summarise(returns[batch]) for batch in batches]
+        axes.plot(batches, [summary.mean for summary in summaries], colour, label=label)
+        _band(axes, batches, summaries, colour)
+    axes.set_xlabel("batch")
+
+
 @PLAIN_TEXT
 def figures(run: Run, env: str, agents: list[Standing]) -> dict[str, Figure]:
-    """Those of `KINDS` that apply."""
-    attacks = list(dict.fromkeys(attack for agent in agents for attack in agent.entry.attacks))
-    colours: dict[str, str] = {}
-
-    def each_attack(axes: Axes, agent: Standing) -> None:
-        if len(values := grid(agents)) == 2:
-            rows = {row.attack: row for row in agent.rows if row.eps in values}
-            _bars(axes, [CLEAN, *attacks], {"": [rows.get(attack) for attack in (CLEAN, *attacks)]})
-            axes.set_xlabel(f"{RETURN} at eps {values[1]:.4g}")
-            return
-        for attack in agent.entry.played:
-            _curve(
-                axes,
-                [agent.curve[0], *(row for row in agent.rows if row.attack == attack)],
-                attack,
-                attacks.index(attack),
-            )
-        if not agent.entry.played:
-            _curve(axes, [agent.curve[0]], "clean", 0)
-        _over_eps(axes, run, list(agent.curve))
-
-    def bracket(axes: Axes, agent: Standing) -> None:
-        _curve(axes, list(agent.curve.values()), "worst case found", 0)
-        means = [details.certified_return(run, agent.entry, eps) for eps in agent.entry.eps]
-        for name, label, style in (
-            ("greedy", "greedy worst case (estimate)", "C1:."),
-            ("certified", "certified return", "C2--s"),
-        ):
-            values = _gapped([agent.curve[0].mean, *(found and getattr(found, name) for found in means)])
-            axes.plot(list(agent.curve), values, style, markersize=4, label=f" {label}")
-        _over_eps(axes, run, list(agent.curve))
-
-    def learning(axes: Axes, agent: Standing) -> None:
-        cells: dict[tuple[str, float], dict[int, list[float]]] = {}
-        for row in run.curves:
-            if (row.env, row.agent) == agent.entry.key and row.true_return is not None:
-                cells.setdefault((row.attack, row.eps), {}).setdefault(row.batch, []).append(row.true_return)
-        for (attack, eps), batches in cells.items():
-            label = "clean" if attack == CLEAN else f" {attack:.24} {eps:g}"
-            colour = colours.setdefault(label, f"C{len(colours) % 10}")
-            axes.plot(sorted(batches), [fmean(batches[batch]) for batch in sorted(batches)], colour, label=label)
-        axes.set_xlabel("batch")
-
+    """Plot those of `KINDS` that apply."""
     named = {agent.entry.agent: agent for agent in agents}
-    if run.manifest.protocol.faults:
-        found = {"": _each_fault(env, agents)}
-    else:
-        found = {"": _worst_case(run, env, agents)}
-        found[".attacks"] = _panels(named, f"{env:.40}: each attack", RETURN * (len(grid(agents)) != 2), each_attack)
+    threats = threats_of(agents)
+    found = {}
+    if alone := [threat for threat in threats if not threat.combined]:
+        found[""] = _side_by_side(env, agents, alone)
+    for threat in (threat for threat in threats if threat.combined):
+        found[""] = _worst_case(run, env, agents, threat)
+        label = "" if len(threat.levels) == 1 else RETURN
+        found[".attacks"] = _panels(named, f"{env:.40}: each attack", label, partial(_each_attack, run, threat))
+        if any(row.env == env and row.greedy_worst_case is not None for row in run.certified_returns):
+            draw = partial(_bracket, run, threat)
+            found[".certified"] = _panels(named, f"{env:.40}: the bracket", "mean return", draw)
     if any(row.env == env and run.fell(row) for row in run.episodes):
         found[".survival"] = _survival(run, env, named)
-    if any(row.env == env and row.greedy_worst_case is not None for row in run.certified_returns):
-        found[".certified"] = _panels(named, f"{env:.40}: the bracket", "mean return", bracket)
     if any(row.env == env for row in run.curves):
-        found[".learning"] = _panels(named, f"{env:.40}: learning", "true return while training", learning)
+        found[".learning"] = _panels(named, f"{env:.40}: learning", f"true {RETURN}", partial(_learning, run, {}))
     return found
 
 

@@ -1,15 +1,32 @@
-"""How often episodes end in a fall, and how soon."""
+"""How often episodes fail or succeed, and how soon they end in a fall."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean
 
+from robench import stats
 from robench.storage.records import EpisodeRow, Run
 
 
+def rate(rows: Sequence[EpisodeRow], outcome: Callable[[EpisodeRow], bool | None]) -> stats.Estimate:
+    """Return the share of episodes with an `outcome`. It is empty if that is unknown for any of them.
+
+    Where the episodes are of several training runs, the interval is over those.
+    """
+    runs: dict[tuple[str, int | None], list[bool]] = {}
+    for row in rows:
+        happened = outcome(row)
+        if happened is None:
+            return stats.Estimate()
+        runs.setdefault((row.agent, row.train_seed), []).append(happened)
+    outcomes = list(runs.values())
+    if not outcomes:
+        return stats.Estimate()
+    return stats.rate(outcomes[0] if len(outcomes) == 1 else [fmean(own) for own in outcomes])
+
+
 def failure_rate(run: Run, rows: Sequence[EpisodeRow]) -> float | None:
-    """None for a run that does not tell how its episodes ended."""
-    fell = [run.fell(row) for row in rows]
-    return None if not fell or None in fell else fmean(map(bool, fell))
+    """Return the share of episodes that fell or missed their goal, or None where the run does not tell."""
+    return rate(rows, run.failed).value
 
 
 def curve(run: Run, rows: Sequence[EpisodeRow]) -> list[tuple[int, float]]:

@@ -1,121 +1,101 @@
-"""From episodes to the leaderboard and the ranking."""
+"""The ranking of a run's agents, and the CSV files that are computed from its records."""
 
 import math
 from collections.abc import Collection, Iterator, Sequence
-from functools import partial
 from statistics import fmean
 from typing import NamedTuple
 
-from robench import stats
-from robench.reporting import audit, captions, details, methods, survival
+from robench.reporting import audit, captions, details, methods
+from robench.reporting.rows import AgentRows, with_figures
+from robench.reporting.rows import LeaderboardRow as LeaderboardRow
+from robench.specs.faced import Threat
 from robench.specs.manifest import AgentRecord
 from robench.storage import csvfile
-from robench.storage.records import (
-    BEST_PUBLISHED,
-    CLEAN,
-    COMBINED,
-    LEADERBOARD,
-    PUBLISHED,
-    SEARCH,
-    WORST,
-    CertificateRow,
-    Run,
-)
+from robench.storage.records import CLEAN, COMBINED, LEADERBOARD, Cell, CertificateRow, Run
 
 DETAILS = AUDIT, COSTS, FILTER = "audit.csv", "costs.csv", "filter.csv"
-
-
-class LeaderboardRow(NamedTuple):
-    env: str
-    agent: str
-    method: str
-    train_seeds: int
-    attack: str
-    eps: float
-    episodes: int
-    mean: float | None = None
-    std: float | None = None
-    ci_low: float | None = None
-    ci_high: float | None = None
-    note: str = ""
-    unit: str = ""  # what eps multiplies
-    task_args: str = ""
-    failure_rate: float | None = None
-    mean_length: float | None = None
-    reference: float | None = None  # a published figure, if the suite gives one
+Curve = dict[float, LeaderboardRow]  # the clean row at 0, and a threat's row at each other level
 
 
 class Standing(NamedTuple):
-    """An agent's place on its task. `curve` has its clean row at eps 0, and its combined row at every other."""
+    """An agent's place on its task. `score` is its mean over the attacked returns."""
 
-    rank: int
     entry: AgentRecord
-    rows: list[LeaderboardRow]
-    curve: dict[float, LeaderboardRow]
+    threats: list[Threat]
+    rows: dict[Cell, LeaderboardRow]
+    only_falls: bool  # whether each of its failures is a fall, and none a goal that was missed in time
+    rank: int = 0
+    score: float = 0.0
+
+    @property
+    def clean(self) -> LeaderboardRow:
+        return self.rows[CLEAN, 0.0]
+
+    def curve(self, name: str) -> Curve:
+        return {0.0: self.clean} | {eps: row for (attack, eps), row in self.rows.items() if attack == name and eps}
+
+    def has_failed(self, name: str) -> bool:
+        """Tell whether work that the row `name` needs did not finish."""
+        return name in self.entry.failed or (name == COMBINED and bool(captions.unfinished(self.entry)))
+
+    def attacked_means(self) -> dict[Cell, float]:
+        """Give its mean return under each threat and level above 0. Work that failed counts as the lowest."""
+        means = {}
+        for threat in self.threats:
+            for level in filter(None, threat.levels):
+                if (mean := self.rows[threat.name, level].mean) is not None:
+                    means[threat.name, level] = mean
+                elif self.has_failed(threat.name):
+                    means[threat.name, level] = -math.inf
+        return means
 
 
-def _row(run: Run, entry: AgentRecord, name: str, eps: float, source: str | None, note: str) -> LeaderboardRow:
-    """A row called `name` with the figures of the attack `source`, or without any."""
-    trained, settings, published = len(entry.train_seeds) or 1, run.manifest.protocol, entry.published
-    unit = entry.faults[name].unit if name in entry.faults else "" if entry.faults else captions.unit(settings)
-    row = LeaderboardRow(*entry.key, entry.method, trained, name, eps, 0, note=note, unit=unit)
-    row = row._replace(task_args=captions.task_args(entry))
-    if source is None:
-        return row
-    if published and (name == CLEAN or (name == COMBINED and math.isclose(eps, published.eps or 0))):
-        row = row._replace(reference=published.worst if eps else published.clean)
-    returns = run.combined(entry, eps) if source == COMBINED else run.returns(entry, source, eps)
-    episodes = run.rows(entry, source, eps)
-    lengths = [episode.length for episode in episodes if episode.length is not None]
-    return row._replace(
-        episodes=trained * len(settings.seeds),
-        failure_rate=survival.failure_rate(run, episodes),
-        mean_length=fmean(lengths) if lengths else None,
-        **stats.summarise(returns)._asdict(),
-    )
+def standings(run: Run) -> dict[str, list[Standing]]:
+    """List each task's agents, best first."""
+    tasks: dict[str, list[Standing]] = {}
+    missed = {(row.env, row.agent) for row in run.episodes if run.failed(row) and not run.fell(row)}
+    for entry in run.manifest.agents:
+        rows = {(row.attack, row.eps): row for row in AgentRows(run, entry)}
+        agent = Standing(entry, entry.threats(run.manifest.protocol), rows, only_falls=entry.key not in missed)
+        tasks.setdefault(entry.task.env, []).append(agent)
+    return {env: _ranked(agents) for env, agents in tasks.items()}
 
 
-def _rows(run: Run, entry: AgentRecord) -> list[LeaderboardRow]:
-    settings, row = run.manifest.protocol, partial(_row, run, entry)
+def _ranked(agents: Sequence[Standing]) -> list[Standing]:
+    """Rank by the mean over the threats and levels that all the agents met. The clean return only breaks ties."""
+    means = [agent.attacked_means() for agent in agents]
+    shared = [cell for cell in set().union(*means) if all(cell in own for own in means if own)]
+    keys = []
+    for agent, own in zip(agents, means, strict=True):
+        score = fmean(own[cell] for cell in shared or own) if own else -math.inf
+        clean = -math.inf if agent.clean.mean is None else agent.clean.mean
+        keys.append((score, clean))
+    ranked = []
+    for agent, key in zip(agents, keys, strict=True):
+        ahead = sum(other > key for other in keys)
+        ranked.append(agent._replace(rank=1 + ahead, score=key[0]))
+    return sorted(ranked, key=lambda agent: agent.rank)
 
-    def played(attack: str, eps: float, note: str = "") -> LeaderboardRow:
-        if attack in entry.failed:
-            return row(attack, eps, None, f"failed: {entry.failed[attack]}")
-        if attack in entry.not_applicable:
-            return row(attack, eps, None, f"not applicable: {entry.not_applicable[attack]}")
-        searched = attack == SEARCH and not settings.poisons  # a user's poison may have any name
-        note = captions.convergence(entry, eps) if searched else entry.notes.get(attack, note)
-        return row(attack, eps, attack, note)
 
-    def summaries(eps: float) -> list[LeaderboardRow]:
-        if lost := captions.unfinished(entry):  # the others alone would flatter
-            return [row(name, eps, None, f"failed: {', '.join(lost)} did not finish") for name in (WORST, COMBINED)]
-        if (worst := run.worst_attack(entry, eps)) is None:
-            return [row(name, eps, None, "not applicable: no attack applies") for name in (WORST, COMBINED)]
-        rows, hidden = [], [audit.HIDDEN] if entry.hides_gradients else []
-        published = [attack for attack in entry.played if attack in PUBLISHED and not settings.poisons]
-        if best := published and run.worst_attack(entry, eps, published):
-            rows.append(row(BEST_PUBLISHED, eps, best, best))
-        rows.append(row(WORST, eps, worst, "; ".join([worst, *hidden])))
-        caveats = filter(None, [captions.rule(entry), captions.weakness(entry), *hidden])
-        return [*rows, row(COMBINED, eps, COMBINED, "; ".join(caveats))]
-
-    rows = [played(CLEAN, 0.0)]
-    for eps in entry.eps:
-        rows += [*(played(attack, eps) for attack in entry.attacks), *summaries(eps)]
-    for name, fault in entry.faults.items():
-        notes = dict(zip(fault.levels, fault.notes, strict=False))
-        rows += [played(name, level, notes.get(level, "")) for level in fault.levels]
-        rows += [row(name, level, None, f"not applicable: {fault.why_refused(level)}") for level in fault.refused]
-    return rows
+def threats_of(agents: Sequence[Standing]) -> list[Threat]:
+    """List the threats that any of these agents faced, each with all the levels and adversaries that it had."""
+    found: dict[str, Threat] = {}
+    for agent in agents:
+        for threat in agent.threats:
+            known = found.get(threat.name, threat)
+            levels = tuple(sorted({*known.levels, *threat.levels}))
+            adversaries = tuple(dict.fromkeys(known.adversaries + threat.adversaries))
+            about = threat.about.model_copy(update={"levels": levels})
+            found[threat.name] = threat._replace(about=about, adversaries=adversaries)
+    return list(found.values())
 
 
 class Pooled(NamedTuple):
-    """Agents that differ only in their training seed. `curve` is like a standing's, with intervals over those."""
+    """Agents that differ only in their training seed. The intervals of `curve` are over those seeds."""
 
     method: str
     members: list[AgentRecord]
-    curve: dict[float, LeaderboardRow]
+    curve: Curve
 
 
 def pooled(run: Run) -> Iterator[Pooled]:
@@ -124,69 +104,36 @@ def pooled(run: Run) -> Iterator[Pooled]:
         entries = members[env, method]
         seeds = [entry.train_seed for entry in entries]
         if len(samples) > 1 and None not in seeds and len(set(seeds)) == len(samples):
-            yield Pooled(method, entries, {eps: _pooled_row(run, method, entries, eps) for eps in samples[0].curve})
+            rows = [row for entry in entries for row in AgentRows(run, entry) if row.attack in (CLEAN, COMBINED)]
+            curve = {}
+            for eps in samples[0].curve:
+                curve[eps] = _pooled_row(run, method, entries, [row for row in rows if row.eps == eps])
+            yield Pooled(method, entries, curve)
 
 
-def _pooled_row(run: Run, method: str, entries: Sequence[AgentRecord], eps: float) -> LeaderboardRow:
-    name = COMBINED if eps else CLEAN
-    rows = [_row(run, entry, name, eps, name, "each agent's own" if eps else "") for entry in entries]
-    episodes = [episode for entry in entries for episode in run.rows(entry, name, eps)]
-    return rows[0]._replace(
+def _pooled_row(run: Run, method: str, entries: Sequence[AgentRecord], rows: list[LeaderboardRow]) -> LeaderboardRow:
+    first = rows[0]
+    labelled = first._replace(
         agent=f"{method} ({len(rows)} seeds)",
         method=method,
         train_seeds=len(rows),
         episodes=sum(row.episodes for row in rows),
-        failure_rate=survival.failure_rate(run, episodes),
-        mean_length=fmean(row.mean_length or 0 for row in rows) or None,
-        reference=rows[0].reference if len({row.reference for row in rows}) == 1 else None,
-        **stats.summarise([row.mean or 0 for row in rows])._asdict(),
+        note="each agent's own" if first.eps else "",
+        reference=first.reference if len({row.reference for row in rows}) == 1 else None,
     )
-
-
-def standings(run: Run) -> dict[str, list[Standing]]:
-    """For each task its agents, best first, by their worst-case return averaged over the eps grid.
-
-    In a run of faults, the return is averaged over every fault and level that all of them met.
-    """
-    tasks: dict[str, list[Standing]] = {}
-    for entry in run.manifest.agents:
-        rows = _rows(run, entry)
-        curve = {row.eps: row for row in rows if row.attack in (CLEAN, COMBINED)}
-        tasks.setdefault(entry.task.env, []).append(Standing(0, entry, rows, curve))
-    for env, agents in tasks.items():
-        scores = _scores(agents)
-        ranked = (
-            agent._replace(rank=1 + sum(s > own for s in scores)) for agent, own in zip(agents, scores, strict=True)
-        )
-        tasks[env] = sorted(ranked, key=lambda agent: agent.rank)
-    return tasks
-
-
-def _scores(agents: Sequence[Standing]) -> list[float]:
-    means = [
-        {
-            (row.attack, row.eps): -math.inf if row.mean is None else row.mean
-            for row in (agent.rows if agent.entry.faults else agent.curve.values())
-            if row.mean is not None or row.attack in agent.entry.failed or not agent.entry.faults
-        }
-        for agent in agents
-    ]
-    shared = sorted(set.intersection(*map(set, means)))
-    return [fmean(own[cell] for cell in shared) for own in means]
+    episodes = [episode for entry in entries for episode in run.rows(entry, first.attack, first.eps)]
+    reports_success = any(row.success_rate is not None for row in rows)
+    return with_figures(labelled, run, [row.mean or 0 for row in rows], episodes, reports_success)
 
 
 def leaderboard(run: Run) -> list[LeaderboardRow]:
-    """The rows of `leaderboard.csv`."""
-    own = [row for agents in standings(run).values() for agent in agents for row in agent.rows]
+    """List the rows of `leaderboard.csv`."""
+    own = [row for agents in standings(run).values() for agent in agents for row in agent.rows.values()]
     return [*own, *(row for method in pooled(run) for row in method.curve.values())]
 
 
-def grid(agents: list[Standing]) -> list[float]:
-    return sorted({eps for agent in agents for eps in agent.curve})
-
-
 def tightest(run: Run, entry: AgentRecord, eps: float, methods: Collection[str] = ()) -> CertificateRow | None:
-    """The best certificate at `eps`, or failing that a row whose note says why there is none."""
+    """Pick the best certificate at `eps`, or failing that a row whose note says why there is none."""
 
     def looseness(row: CertificateRow) -> float:
         return -row.certified_rate if row.certified_rate is not None else float("inf") if row.l2 is None else row.l2
@@ -197,7 +144,6 @@ def tightest(run: Run, entry: AgentRecord, eps: float, methods: Collection[str] 
 
 def write(run: Run) -> None:
     """Write the CSV files that are computed from the records."""
-    agents = [agent for task in standings(run).values() for agent in task]
     csvfile.write(run.folder / LEADERBOARD, LeaderboardRow._fields, leaderboard(run))
     csvfile.write(run.folder / "methods.csv", methods.MethodRow._fields, methods.by_task(run))
     csvfile.write(run.folder / "overall.csv", methods.OverallRow._fields, methods.overall(run))
@@ -206,19 +152,21 @@ def write(run: Run) -> None:
     else:
         csvfile.write(run.folder / AUDIT, audit.Flag._fields, audit.flags(run))
         csvfile.write(run.folder / COSTS, details.CostRow._fields, details.costs(run))
+    _write_reward_vs_eps(run)
+
+
+def _write_reward_vs_eps(run: Run) -> None:
+    """Write a column for each eps of the run, in rising order, and one for each other threat and level."""
+    agents = [agent for task in standings(run).values() for agent in task]
     means = [_means_by_column(agent) for agent in agents]
-    faults = [column for own in means for column in own if run.manifest.protocol.faults]
-    columns = list(dict.fromkeys([*(f"eps={eps:.12g}" for eps in grid(agents)), *faults]))
-    csvfile.write(
-        run.folder / "reward_vs_eps.csv",
-        ["env", "agent", "method", "rank", *columns],
-        [
-            [*agent.entry.key, agent.entry.method, agent.rank, *map(own.get, columns)]
-            for agent, own in zip(agents, means, strict=True)
-        ],
-    )
+    grid = sorted({0.0, *(eps for agent in agents for eps in agent.entry.eps)})
+    columns = list(dict.fromkeys([*(f"eps={eps:.12g}" for eps in grid), *(name for own in means for name in own)]))
+    rows = []
+    for agent, own in zip(agents, means, strict=True):
+        rows.append([*agent.entry.key, agent.entry.method, agent.rank, *map(own.get, columns)])
+    csvfile.write(run.folder / "reward_vs_eps.csv", ["env", "agent", "method", "rank", *columns], rows)
 
 
 def _means_by_column(agent: Standing) -> dict[str, float | None]:
-    means = {f"eps={eps:.12g}": row.mean for eps, row in agent.curve.items()}
-    return means | {f"{row.attack}={row.eps:.12g}": row.mean for row in agent.rows if row.attack in agent.entry.faults}
+    prefixes = {CLEAN: "eps"} | {threat.name: "eps" if threat.combined else threat.name for threat in agent.threats}
+    return {f"{prefixes[name]}={eps:.12g}": row.mean for (name, eps), row in agent.rows.items() if name in prefixes}

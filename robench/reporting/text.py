@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from robench.reporting import audit, captions, levels, methods, tables, tolerances
-from robench.storage.records import BEST_PUBLISHED, CLEAN, COMBINED, PUBLISHED, CertificateRow, Run
+from robench.specs.faced import Threat
+from robench.storage.records import BEST_PUBLISHED, CLEAN, COMBINED, PUBLISHED, Cell, CertificateRow, Run
 from robench.storage.smoothing import SmoothingRow
 from robench.storage.tolerances import DEFAULT_KEEP
 
@@ -17,16 +18,23 @@ def number(value: float | None) -> str:
     return f"{value:.0f}" if 100 <= abs(value) < 1e9 else f"{value:.3g}"
 
 
-def with_interval(row: tables.LeaderboardRow) -> str:
-    return _interval(row.mean, row.ci_low, row.ci_high)
-
-
 def cell(agent: tables.Standing, row: tables.LeaderboardRow | None) -> str:
-    """One of the agent's rows, as a table shows it."""
+    """Show one of the agent's rows: its mean with the interval, and how often it succeeds if the task reports that."""
     if row is None:
         return "-"
-    failed = row.attack in agent.entry.failed or (row.attack == COMBINED and captions.unfinished(agent.entry))
-    return "failed" if failed else with_interval(row)
+    if agent.has_failed(row.attack):
+        return "failed"
+    success = "" if row.success_rate is None else f", {row.success_rate:.0%} succeed"
+    return _interval(row.mean, row.ci_low, row.ci_high) + success
+
+
+def full_cell(agent: tables.Standing, row: tables.LeaderboardRow | None) -> str:
+    """Show a row as `cell` does, and also how often the agent fails, or why the row is empty."""
+    if row is not None and row.mean is None and not agent.has_failed(row.attack):
+        return row.note
+    if row is None or not row.failure_rate or row.success_rate is not None:
+        return cell(agent, row)
+    return f"{cell(agent, row)}, {row.failure_rate:.0%} {'fall' if agent.only_falls else 'fail'}"
 
 
 def _interval(value: float | None, low: float | None, high: float | None) -> str:
@@ -61,109 +69,99 @@ class Section(NamedTuple):
     caption: str
     label: str
     rows: list[list[str]]
-
-
-def _samples(run: Run) -> str:
-    trained = len(run.manifest.agents[0].train_seeds)
-    return f"{trained} training seeds" if trained else f"{len(run.manifest.protocol.seeds)} episodes"
-
-
-def headline(run: Run) -> str:
-    protocol = run.manifest.protocol
-    if protocol.faults:
-        return f"{protocol.suite}: return under each fault, mean [95% interval] of {_samples(run)}"
-    figures = f"worst-case return, mean [95% interval] of {_samples(run)}"
-    return f"{protocol.suite}: {figures}; unit of eps: {captions.unit(protocol)}"
+    for_papers: bool = True  # False for one that may be longer than a page
 
 
 def sections(run: Run) -> Iterator[Section]:
-    """Those that have any rows: the returns on each task, and then what sums them up."""
+    """Yield those that have any rows: the returns on each task, and then what sums them up.
+
+    A worst case over several adversaries has a table of its own. A task's other threats share one.
+    """
     standings = tables.standings(run)
+    found = []
+    for env, own in standings.items():
+        threats = tables.threats_of(own)
+        found += [_against_eps(run, env, own, threat) for threat in threats if threat.combined]
+        found.append(_side_by_side(run, env, own))
     agents = [agent for own in standings.values() for agent in own]
-    if run.manifest.protocol.faults:
-        each_task = [_under_faults(run, env, own) for env, own in standings.items()]
-        found = [*each_task, _sheet(agents), _tolerances(run, agents)]
-    else:
-        found = [_against_eps(run, env, own) for env, own in standings.items()]
-        found += [
-            _published_attacks(run, agents),
-            _references(run, agents),
-            _weaknesses(run),
-            _methods(run),
-            _overall(run),
-        ]
+    found += [_sheet(agents), _tolerances(run, agents), _published_attacks(run, agents), _references(run, agents)]
+    found += [_weaknesses(run), _methods(run), _overall(run)]
     return (section for section in found if section.rows[1:])
 
 
-def _against_eps(run: Run, env: str, agents: list[tables.Standing]) -> Section:
-    grid, with_args = tables.grid(agents), any(agent.entry.task.args for agent in agents)
-    heading = ["#", "agent", "method", *(["task arguments"] if with_args else [])]
-    rows = [[*heading, *(f"eps {eps:.4g}" if eps else "eps 0 (clean)" for eps in grid)]]
+def _against_eps(run: Run, env: str, agents: list[tables.Standing], threat: Threat) -> Section:
+    heading = ["#", "agent", "method"]
+    if any(agent.entry.task.args for agent in agents):
+        heading.append("task arguments")
+    rows = [[*heading, "eps 0 (clean)", *(captions.level_name(threat, eps) for eps in threat.levels)]]
     for agent in agents:
         labels = [str(agent.rank), agent.entry.agent, agent.entry.method, captions.task_args(agent.entry)]
-        rows.append([*labels[: len(heading)], *(cell(agent, agent.curve.get(eps)) for eps in grid)])
-    return Section(env, headline(run), env, rows)
+        curve = agent.curve(threat.name)
+        rows.append([*labels[: len(heading)], *(cell(agent, curve.get(eps)) for eps in (0, *threat.levels))])
+    return Section(env, captions.headline(run), env, rows)
 
 
-def fault_cell(agent: tables.Standing, row: tables.LeaderboardRow | None) -> str:
-    if row is not None and row.mean is None and row.attack not in agent.entry.failed:
-        return row.note
-    return cell(agent, row) + (f", {row.failure_rate:.0%} fall" if row and row.failure_rate else "")
+def shared_table(agents: Sequence[tables.Standing]) -> dict[Cell, str]:
+    """List the cells of the table that a task's threats share, the clean one first, each with its level in words."""
+    cells = {}
+    for threat in tables.threats_of(agents):
+        if not threat.combined:
+            asked = sorted({level for agent in agents for name, level in agent.rows if name == threat.name})
+            cells |= {(threat.name, level): levels.amount(threat.about, level) for level in asked}
+    return {(CLEAN, 0.0): ""} | cells if cells else {}
 
 
-def fault_rows(agents: Sequence[tables.Standing]) -> Iterator[tuple[str, str, list[tables.LeaderboardRow | None]]]:
-    """For the clean episodes and each fault and level: its name, the level in words, and each agent's row."""
-    by_cell = [{(row.attack, row.eps): row for row in agent.rows} for agent in agents]
-    faults = {name: fault for agent in agents for name, fault in agent.entry.faults.items()}
-    order = [CLEAN, *faults]
-    for name, level in sorted(set().union(*by_cell), key=lambda cell: (order.index(cell[0]), cell[1])):
-        yield (
-            name,
-            levels.amount(faults[name], level) if name in faults else "",
-            [own.get((name, level)) for own in by_cell],
-        )
-
-
-def _under_faults(run: Run, env: str, agents: list[tables.Standing]) -> Section:
+def _side_by_side(run: Run, env: str, agents: list[tables.Standing]) -> Section:
     rows = [["fault", "level", *(f"{agent.rank}. {agent.entry.agent}" for agent in agents)]]
-    rows += [[name, level, *map(fault_cell, agents, own)] for name, level, own in fault_rows(agents)]
-    return Section(env, headline(run), env, rows)
+    for (name, level), words in shared_table(agents).items():
+        rows.append([name, words, *(full_cell(agent, agent.rows.get((name, level))) for agent in agents)])
+    return Section(env, captions.headline(run), env, rows, for_papers=False)
 
 
 def _sheet(agents: Sequence[tables.Standing]) -> Section:
-    stated = {
-        agent.entry.task.env: fault.stated for agent in agents for fault in agent.entry.faults.values() if fault.stated
-    }
-    return Section(
-        "The data sheet", "What its level 1 stands for", "sheet", [["task", "entries"], *map(list, stated.items())]
-    )
+    faced = [(agent.entry.task.env, threat.about) for agent in agents for threat in agent.threats]
+    stated = {env: about.stated for env, about in faced if about.stated}
+    rows = [["task", "entries"], *map(list, stated.items())]
+    return Section("The data sheet", "What its level 1 stands for", "sheet", rows, for_papers=False)
 
 
 def _tolerances(run: Run, agents: Sequence[tables.Standing]) -> Section:
-    found = [each for agent in agents for each in tolerances.of_agent(run, agent.entry, ())]
+    """Sum up the tables that threats share."""
+    summed_up = [agent.entry for agent in agents if shared_table([agent])]
+    found = [each for entry in summed_up for each in tolerances.of_agent(run, entry, ())]
     title = f"The levels at which {DEFAULT_KEEP:.0%} of the clean return is kept"
-    return Section(title, "The share is measured from a random policy's return", "tolerances", levels.table(found))
+    caption = "Each is a level of the run's own grid"
+    return Section(title, caption, "tolerances", levels.table(found), for_papers=False)
 
 
 def _published_attacks(run: Run, agents: Sequence[tables.Standing]) -> Section:
-    rows = [["task", "agent", "mean return at each eps"]]
+    """List the agents that met stronger attacks too. Each row names its attacks, unless all rows have the same."""
+    rows = [["task", "agent", "mean return at each eps", "attacks"]]
+    listed = []
     for agent in agents:
-        published = [f"{number(row.mean)} at {row.eps:.4g}" for row in agent.rows if row.attack == BEST_PUBLISHED]
-        if published and not run.manifest.protocol.poisons and set(agent.entry.played) - set(PUBLISHED):
-            rows.append([*agent.entry.key, ", ".join(published)])
-    title = f"For comparing with papers: the best of the {captions.published_attacks(run.manifest.agents)}"
-    return Section(title, f"The lowest of their means over {_samples(run)}", "published-attacks", rows)
+        means = [f"{number(row.mean)} at {eps:.4g}" for eps, row in agent.curve(BEST_PUBLISHED).items() if eps]
+        if means and set(agent.entry.played) - set(PUBLISHED):
+            listed.append(agent.entry)
+            rows.append([*agent.entry.key, ", ".join(means), ", ".join(captions.published_played(agent.entry))])
+    if len({row[-1] for row in rows[1:]}) == 1:
+        rows = [row[:-1] for row in rows]
+    title = f"For comparing with papers: the best of the {captions.published_attacks(listed or run.manifest.agents)}"
+    return Section(title, f"The lowest of their means over {captions.samples(run)}", "published-attacks", rows)
+
+
+def references(agents: Sequence[tables.Standing]) -> Iterator[tuple[tables.Standing, list[float | None], str]]:
+    """Yield each agent that has published figures: its clean return, theirs, eps, its worst case, theirs, a source."""
+    for agent in agents:
+        if published := agent.entry.published:
+            curve = agent.curve(COMBINED)
+            worst = next((row.mean for eps, row in curve.items() if eps and row.reference is not None), None)
+            yield agent, [agent.clean.mean, published.clean, published.eps, worst, published.worst], published.source
 
 
 def _references(run: Run, agents: Sequence[tables.Standing]) -> Section:
     rows = [["task", "agent", "clean", "published", "eps", "worst case", "published", "source"]]
-    for agent in agents:
-        if published := agent.entry.published:
-            worst = next((row.mean for eps, row in agent.curve.items() if eps and row.reference is not None), None)
-            clean = number(agent.curve[0].mean), number(published.clean)
-            attacked = f"{published.eps:.4g}", number(worst), number(published.worst)
-            rows.append([*agent.entry.key, *clean, *attacked, published.source])
-    return Section("Beside published figures", f"Mean returns of {_samples(run)}", "references", rows)
+    rows += [[*agent.entry.key, *map(number, figures), source] for agent, figures, source in references(agents)]
+    return Section("Beside published figures", f"Mean returns of {captions.samples(run)}", "references", rows)
 
 
 def _weaknesses(run: Run) -> Section:
@@ -184,10 +182,13 @@ def _methods(run: Run) -> Section:
 
 
 def _overall(run: Run) -> Section:
-    overall, rows = methods.overall(run), [["#", "method", "tasks", "score", "IQM"]]
+    overall = methods.overall(run)
+    rows = [["#", "method", "tasks", "clean score", "attacked score", "IQM"]]
     if len(overall) > 1 and max(row.tasks for row in overall) > 1:
-        rows += [[str(row.rank or "-"), row.method, str(row.tasks), number(row.score), _iqm(row)] for row in overall]
-    caption = "The score is the mean over tasks, and IQM the interquartile mean over all agents [95% interval]"
+        for row in overall:
+            scores = [number(row.clean_score), number(row.score), _iqm(row)]
+            rows.append([str(row.rank or "-"), row.method, str(row.tasks), *scores])
+    caption = "A score is the mean over tasks, and IQM the interquartile mean of all attacked scores [95% interval]"
     return Section("Overall, where a random policy scores 0 and the reference 1", caption, "overall", rows)
 
 
@@ -196,12 +197,16 @@ def _iqm(row: methods.MethodRow | methods.OverallRow) -> str:
 
 
 def ranking(run: Run) -> str:
-    """Every section, and what the self-audit found."""
-    parts = [headline(run), *(f"{printable(each.title)}\n{columns(each.rows)}" for each in sections(run))]
-    flags = [
-        [f"{f.env}/{f.agent}", f.flag, "" if f.eps is None else f"eps {f.eps:.4g}", f.detail] for f in audit.flags(run)
-    ]
-    return "\n\n".join(parts + [f"Self-audit\n{columns(flags)}"] * bool(flags))
+    """Show every section, what the self-audit found, and how to read the figures."""
+    parts = [captions.headline(run), *(f"{printable(each.title)}\n{columns(each.rows)}" for each in sections(run))]
+    flags = []
+    for flag in audit.flags(run):
+        eps = "" if flag.eps is None else f"eps {flag.eps:.4g}"
+        flags.append([f"{flag.env}/{flag.agent}", flag.flag, eps, flag.detail])
+    if flags:
+        parts.append(f"Self-audit\n{columns(flags)}")
+    parts.append("\n".join(captions.reading(run)))
+    return "\n\n".join(filter(None, parts))
 
 
 def certificates(rows: Sequence[CertificateRow]) -> str:

@@ -82,6 +82,7 @@ def test_seeds_plot_as_one_line_with_a_band_at_print_resolution(results):
 def test_one_eps_plots_as_bars(no_plots):
     results = robench.run(agent="Reacher-v5/plain", attack="random", eps=0.1, episodes=2, jobs=1)
     run = records.load(results.folder)
-    (axes,) = plots._worst_case(run, "Reacher-v5", tables.standings(run)["Reacher-v5"]).axes
+    agents = tables.standings(run)["Reacher-v5"]
+    (axes,) = plots._worst_case(run, "Reacher-v5", agents, *tables.threats_of(agents)).axes
     sizes = {round(size, 6) for bar in axes.patches for size in (bar.get_width(), bar.get_height())}
     assert {round(mean, 6) for mean in results.leaderboard["mean"]} <= sizes

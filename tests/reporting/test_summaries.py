@@ -7,7 +7,8 @@ import pytest
 import scipy.stats
 
 from robench import envs, stats
-from robench.reporting import audit, methods, tables
+from robench.reporting import audit, captions, methods, paper, tables, text
+from robench.specs.faults import FaultRecord
 from robench.specs.manifest import AgentRecord, HugeEps, Manifest, RunSettings
 from robench.specs.suite import load_suite
 from robench.specs.task import Task
@@ -57,8 +58,84 @@ def test_the_overall_rank_normalises_each_task_and_needs_them_all():
         agent("q", 50, {"x": (50, 50)}, method="q", **one), agent("q", -14, {"x": (-14, -14)}, method="q", **other),
         agent("r", 100, {"x": (100, 100)}, method="r", **one),
     )  # fmt: skip
-    found = [(row.rank, row.method, round(row.score, 9)) for row in methods.overall(run)]
-    assert found == [(1, "q", 0.7), (2, "p", round((0.9 + 0.6 + 0.3 + 1 + 0 + 0) / 6, 9)), (None, "r", 1)]
+    found = [(row.rank, row.method, round(row.score, 9), round(row.clean_score, 9)) for row in methods.overall(run)]
+    assert found == [(1, "q", 0.7, 0.7), (2, "p", round((0.6 + 0.3 + 0 + 0) / 4, 9), 0.95), (None, "r", 1, 1)]
+
+
+def ranks(run):
+    return [(each.rank, each.entry.agent) for each in tables.standings(run)["A"]]
+
+
+def test_a_high_clean_return_buys_no_rank_and_only_breaks_ties():
+    run = run_of(
+        agent("brittle", 4900, {"x": (52, 52)}, method="b", span=(0, 5000)),
+        agent("robust", 900, {"x": (822, 822)}, method="r", span=(0, 5000)),
+        agent("as robust", 1600, {"x": (822, 822)}, method="a", span=(0, 5000)),
+    )
+    assert ranks(run) == [(1, "as robust"), (2, "robust"), (3, "brittle")]
+    assert [row.method for row in methods.overall(run)] == ["a", "r", "b"]
+
+
+def test_the_median_agent_is_that_of_the_attacked_returns():
+    run = run_of(agent("a", 5000, {"x": (1, 1)}), agent("b", 100, {"x": (2, 2)}), agent("c", 200, {"x": (3, 3)}))
+    assert {row.median_agent for row in methods.by_task(run)} == {"b"}
+
+
+def under_fault(name, clean, means):
+    """`means` gives its return at the levels 0 and 1 of one fault."""
+    fault = FaultRecord(parts=(), levels=(0, 1), unit="kg", meaning="a load")
+    entry = AgentRecord(agent=name, method="m", task=Task(env="A"), eps=(), attacks=("load",), faults={"load": fault})
+    cells = [("none", 0, clean), ("load", 0, means[0]), ("load", 1, means[1])]
+    return entry, [EpisodeRow("A", name, None, *cell, seed, mean, 1) for *cell, mean in cells for seed in range(5)]
+
+
+def test_faults_rank_by_the_levels_above_zero():
+    run = run_of(under_fault("brittle", 900, (900, 10)), under_fault("robust", 100, (100, 90)))
+    assert ranks(run) == [(1, "robust"), (2, "brittle")]
+
+
+def test_an_agent_without_a_worst_case_ranks_last():
+    run = run_of(
+        agent("lost", 900, {"x": (800, 800)}, failed={"x": "it hung"}),
+        agent("unattacked", 800, {"x": (800, 800)}, not_applicable={"x": "it cannot"}),
+        agent("weak", 10, {"x": (1, 1)}),
+    )
+    assert ranks(run)[0] == (1, "weak")
+
+
+def test_success_has_a_column_and_failure_stays_empty_where_nothing_shows_it():
+    entry, rows = agent("a", 100, {"x": (50, 20)})
+    unknown = tables.leaderboard(run_of((entry, rows)))
+    assert {(row.success_rate, row.failure_rate, row.failure_ci_high) for row in unknown} == {(None, None, None)}
+    run = run_of((entry, [row._replace(success=row.total_reward >= 51 or None) for row in rows]))
+    rates = [(row.success_rate, row.failure_rate) for row in tables.leaderboard(run) if row.attack in ("none", "x")]
+    assert rates == [(1, 0), (0.4, 0.6), (0, 1)]
+    assert tables.leaderboard(run)[0].success_ci_low == pytest.approx(0.025 ** (1 / 5))
+    assert "40% succeed" in text.ranking(run) and r"(40\%)" in paper.latex(run)
+
+
+FIVE = dict.fromkeys(["random", "critic", "action", "sarsa", "sarsa_action", "search"], (9, 9))
+TWO = dict.fromkeys(["random", "action", "search"], (9, 9))
+
+
+@pytest.mark.parametrize(
+    ("attacks", "words"),
+    [
+        ([FIVE], "the five published attacks"),
+        ([TWO], "the published attacks that ran (random, action)"),
+        ([FIVE, TWO], "the published attacks that each agent met"),
+    ],
+)
+def test_a_caption_names_the_published_attacks_that_ran(attacks, words):
+    run = run_of(*(agent(str(index), 10, own) for index, own in enumerate(attacks)))
+    for shown in (text.ranking(run), paper.latex(run)):
+        assert words in shown
+        assert ("five" in shown) == (attacks == [FIVE])
+
+
+def test_only_a_run_with_a_search_speaks_of_one():
+    assert "search's luck" in " ".join(captions.reading(run_of(agent("a", 10, TWO))))
+    assert "search" not in " ".join(captions.reading(run_of(agent("a", 10, {"random": (9, 9)}))))
 
 
 def test_the_bootstrap_keeps_to_its_strata():
