@@ -6,7 +6,7 @@ from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 RESAMPLES, SIGN_FLIPS = 2000, 2048
 CONFIDENCE = 0.95
@@ -77,6 +77,12 @@ def rate(shares: Sequence[float]) -> Estimate:
     return Estimate(hits / count, low, high)
 
 
+def _middle_half_mean(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Average along the last axis, without a quarter of the values, rounded down, at each end."""
+    count = values.shape[-1]
+    return np.asarray(np.sort(values)[..., count // 4 : count - count // 4].mean(axis=-1))
+
+
 def stratified_iqm(strata: Sequence[Sequence[float]]) -> tuple[float, float | None, float | None]:
     """Return the mean of the middle half of all values, and the ends of its 95% interval.
 
@@ -84,19 +90,17 @@ def stratified_iqm(strata: Sequence[Sequence[float]]) -> tuple[float, float | No
     percentile interval is too narrow for few values, so this is a t interval. It has the degrees of freedom of the
     smallest stratum, since one stratum may decide the middle half alone. A stratum of one value gives no interval.
     """
-    from scipy.stats import trim_mean
-
-    values = np.concatenate(strata)
-    iqm = float(trim_mean(values, 0.25))
+    values = np.concatenate(strata, dtype=float)
+    iqm = float(_middle_half_mean(values))
     fewest = min(len(stratum) for stratum in strata)
     if fewest < 2:
         return iqm, None, None
     rng = np.random.default_rng(0)
     resampled = np.hstack([rng.choice(stratum, (RESAMPLES, len(stratum))) for stratum in strata])
-    standard_error = float(trim_mean(resampled, 0.25, axis=1).std()) * math.sqrt(fewest / (fewest - 1))
+    standard_error = float(_middle_half_mean(resampled).std()) * math.sqrt(fewest / (fewest - 1))
     reach = _t_quantile(fewest) * standard_error
     # Only whole values are trimmed, which moves the figure unless their number divides by four.
-    exactly_trimmed = float(trim_mean(np.repeat(values, 4), 0.25))
+    exactly_trimmed = float(_middle_half_mean(np.repeat(values, 4)))
     return iqm, min(iqm, exactly_trimmed) - reach, max(iqm, exactly_trimmed) + reach
 
 

@@ -17,7 +17,7 @@ from scipy.stats import trim_mean
 from robench import stats
 from robench.reporting.text import markdown_table
 
-COUNTS = (2, 3, 5, 10, 20, 50)
+COUNTS = (2, 3, 5, 10, 30)
 POPULATION = 200_000  # the values of each task from which the true interquartile mean is taken
 EPISODES_OF_A_RUN = 10
 ONE_TASK = ((1000, 50),)  # each task's mean and standard deviation

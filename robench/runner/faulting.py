@@ -47,6 +47,7 @@ class Level:
     jobs: Sequence[Job]
     batches: Sequence[FaultBatch]
     note: str
+    unconverged: bool = False  # whether its search was still gaining when its steps ran out
 
     @property
     def returns(self) -> list[float]:
@@ -129,9 +130,9 @@ def _with_convergence(found: Level, clean: float) -> Level:
     gains = [each.progress.late_gain for each in found.batches if each.progress and not each.progress.settled]
     if sum(gains) / len(found.batches) <= audit.notable_gain(fmean(found.returns), clean):
         return found
-    if audit.GAINING in found.note:  # it is a lower level's
+    if found.unconverged:  # it is a lower level's
         return found
-    return replace(found, note="; ".join(filter(None, [found.note, audit.GAINING])))
+    return replace(found, note="; ".join(filter(None, [found.note, audit.GAINING])), unconverged=True)
 
 
 def _ways(faults: Faults, level: float) -> list[Faults]:

@@ -134,6 +134,7 @@ class FaultRecord(Spec):
     why_not_applicable: str | None = None
     refused: tuple[Weight, ...] = ()  # levels that were asked for, and that it cannot take
     notes: tuple[str, ...] = ()  # on each level, once it is played
+    unconverged: tuple[Weight, ...] | None = None  # the levels at which its search was still gaining, if any
 
     def why_refused(self, level: float) -> str | None:
         if self.style == "steps" and level != round(level):
@@ -141,4 +142,4 @@ class FaultRecord(Spec):
         return f"its level is at most {self.highest:g}" if level > (self.highest or math.inf) else None
 
     def at(self, levels: tuple[float, ...]) -> "FaultRecord":
-        return self.model_copy(update={"levels": levels, "refused": (), "notes": ()})
+        return self.model_copy(update={"levels": levels, "refused": (), "notes": (), "unconverged": None})
