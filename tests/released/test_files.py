@@ -17,7 +17,7 @@ CELL = ["env", "agent", "attack", "eps"]
 
 @pytest.fixture(autouse=True)
 def _copied(tmp_path, no_plots):
-    shutil.copytree(HERE, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.py", "__pycache__"))
+    shutil.copytree(HERE, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.py", "__pycache__", "c6bc08c"))
 
 
 def contents(folder):
