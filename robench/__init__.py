@@ -1,64 +1,99 @@
 """How robust is a reinforcement-learning agent? Attacks from one side, certificates from the other.
 
-Names are imported on first use, so that importing robench (as every pytest run does) costs nothing.
+Names are imported on first use, so that importing robench (as every pytest run does) costs nothing. A new public name
+gets an entry in `_NAMES`, and an import below it for type checkers. A test holds the two together.
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from robench.moved import keep_old_paths
 
 __version__ = "0.2.0"
 keep_old_paths()
 
-if TYPE_CHECKING:
-    from robench.api.agents import import_agent, load_agent, train
-    from robench.api.checking import check
-    from robench.api.explaining import explain
-    from robench.api.film import replay
-    from robench.api.listing import list_agents, list_attacks, list_faults, list_recipes, list_sensors, list_suites
-    from robench.api.measure import certify, run
-    from robench.api.results import Results, report
-    from robench.api.tolerating import tolerance
-    from robench.api.witnesses import verify, witness
-    from robench.bounds import output_bounds
-    from robench.errors import InputError, NotComparableError, RobenchError, RunError, UnsupportedNetworkError
-    from robench.gate import Verdict
-    from robench.importers import Named
-    from robench.policies import ContinuousPolicy, Critic, DiscretePolicy, Policy
-    from robench.threats.faults import Fault
-
-_HOMES = {
+# The public names, by the module that defines them.
+_NAMES = {
     "api.agents": ["import_agent", "load_agent", "train"],
     "api.checking": ["check"],
+    "api.explaining": ["Explanations", "explain"],
     "api.film": ["replay"],
     "api.listing": ["list_agents", "list_attacks", "list_faults", "list_recipes", "list_sensors", "list_suites"],
-    "api.explaining": ["explain"],
-    "api.tolerating": ["tolerance"],
-    "threats.faults": ["Fault"],
     "api.measure": ["certify", "run"],
     "api.results": ["Results", "report"],
-    "api.witnesses": ["verify", "witness"],
+    "api.tolerating": ["Tolerances", "tolerance"],
+    "api.witnesses": ["Checked", "Verification", "verify", "witness"],
+    "attacks": ["Attack", "GradientAttack", "Stage", "Target"],
     "bounds": ["output_bounds"],
     "errors": ["InputError", "NotComparableError", "RobenchError", "RunError", "UnsupportedNetworkError"],
-    "gate": ["Verdict"],
+    "gate.verdict": ["Finding", "Verdict"],
     "importers": ["Named"],
+    "nn.networks": ["Normalise"],
     "policies": ["ContinuousPolicy", "Critic", "DiscretePolicy", "Policy"],
+    "storage.explanations": ["Explanation"],
+    "storage.tolerances": ["Tolerance"],
+    "storage.witnesses": ["Witness"],
+    "threats": ["Box", "Turn"],
+    "threats.faults": ["Fault", "Robot"],
 }
-__all__ = [
-    "ContinuousPolicy", "Critic", "DiscretePolicy", "Fault", "InputError", "Named", "NotComparableError", "Policy",
-    "Results", "RobenchError", "RunError", "UnsupportedNetworkError", "Verdict", "certify", "check", "explain",
-    "import_agent", "list_agents", "list_attacks", "list_faults", "list_recipes", "list_sensors", "list_suites",
-    "load_agent", "output_bounds", "replay", "report", "run", "tolerance", "train", "verify", "witness",
-]  # fmt: skip
 
+if TYPE_CHECKING:
+    from robench.api.agents import import_agent as import_agent
+    from robench.api.agents import load_agent as load_agent
+    from robench.api.agents import train as train
+    from robench.api.checking import check as check
+    from robench.api.explaining import Explanations as Explanations
+    from robench.api.explaining import explain as explain
+    from robench.api.film import replay as replay
+    from robench.api.listing import list_agents as list_agents
+    from robench.api.listing import list_attacks as list_attacks
+    from robench.api.listing import list_faults as list_faults
+    from robench.api.listing import list_recipes as list_recipes
+    from robench.api.listing import list_sensors as list_sensors
+    from robench.api.listing import list_suites as list_suites
+    from robench.api.measure import certify as certify
+    from robench.api.measure import run as run
+    from robench.api.results import Results as Results
+    from robench.api.results import report as report
+    from robench.api.tolerating import Tolerances as Tolerances
+    from robench.api.tolerating import tolerance as tolerance
+    from robench.api.witnesses import Checked as Checked
+    from robench.api.witnesses import Verification as Verification
+    from robench.api.witnesses import verify as verify
+    from robench.api.witnesses import witness as witness
+    from robench.attacks import Attack as Attack
+    from robench.attacks import GradientAttack as GradientAttack
+    from robench.attacks import Stage as Stage
+    from robench.attacks import Target as Target
+    from robench.bounds import output_bounds as output_bounds
+    from robench.errors import InputError as InputError
+    from robench.errors import NotComparableError as NotComparableError
+    from robench.errors import RobenchError as RobenchError
+    from robench.errors import RunError as RunError
+    from robench.errors import UnsupportedNetworkError as UnsupportedNetworkError
+    from robench.gate.verdict import Finding as Finding
+    from robench.gate.verdict import Verdict as Verdict
+    from robench.importers import Named as Named
+    from robench.nn.networks import Normalise as Normalise
+    from robench.policies import ContinuousPolicy as ContinuousPolicy
+    from robench.policies import Critic as Critic
+    from robench.policies import DiscretePolicy as DiscretePolicy
+    from robench.policies import Policy as Policy
+    from robench.storage.explanations import Explanation as Explanation
+    from robench.storage.tolerances import Tolerance as Tolerance
+    from robench.storage.witnesses import Witness as Witness
+    from robench.threats import Box as Box
+    from robench.threats import Turn as Turn
+    from robench.threats.faults import Fault as Fault
+    from robench.threats.faults import Robot as Robot
+else:
+    __all__ = sorted(name for names in _NAMES.values() for name in names)
 
-def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(import_module(f"robench.{home}"), name)
-    raise AttributeError(f"module 'robench' has no attribute {name!r}")
+    def __getattr__(name):
+        for module, names in _NAMES.items():
+            if name in names:
+                return getattr(import_module(f"robench.{module}"), name)
+        raise AttributeError(f"module 'robench' has no attribute {name!r}")
 
-
-def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    def __dir__():
+        return [*__all__, "__version__"]

@@ -30,23 +30,16 @@ This page explains robench's public functions and classes, and every flag of its
 [tutorial](tutorial.md) shows the main ones at work, and the [glossary](glossary.md) explains the words. Each command
 calls the Python function of its name, whose entry says more about the options. A path may be a string or a `Path`.
 The pytest fixture is described under [gating CI](gate.md#in-pytest)."""
-# A name of `robench.__all__` that is not listed here goes at the end of the first section.
+# Paths below `robench`. A public name that is not listed here goes at the end of the first section.
 SECTIONS = {
-    "Functions": """robench.run robench.certify robench.check robench.tolerance robench.explain robench.report
-        robench.verify robench.witness robench.replay robench.load_agent robench.import_agent robench.train
-        robench.output_bounds robench.list_agents robench.list_attacks robench.list_faults robench.list_recipes
-        robench.list_sensors robench.list_suites""",
-    "What they return": """robench.Results robench.Verdict robench.gate.verdict.Finding
-        robench.api.witnesses.Verification robench.api.witnesses.Checked robench.storage.witnesses.Witness
-        robench.api.tolerating.Tolerances robench.storage.tolerances.Tolerance robench.api.explaining.Explanations
-        robench.storage.explanations.Explanation""",
-    "Agents": """robench.Policy robench.ContinuousPolicy robench.DiscretePolicy robench.Critic robench.Named
-        robench.nn.networks.Normalise""",
-    "Your own attack": """robench.attacks.Attack robench.attacks.GradientAttack robench.attacks.Turn
-        robench.threats.Box robench.attacks.Target robench.attacks.Stage robench.attacks.find""",
-    "Your own fault": "robench.Fault robench.threats.faults.Robot",
-    "Errors": """robench.RobenchError robench.InputError robench.NotComparableError robench.UnsupportedNetworkError
-        robench.RunError""",
+    "Functions": """run certify check tolerance explain report verify witness replay load_agent import_agent
+        train output_bounds list_agents list_attacks list_faults list_recipes list_sensors list_suites""",
+    "What they return": """Results Verdict Finding Verification Checked Witness Tolerances Tolerance Explanations
+        Explanation""",
+    "Agents": "Policy ContinuousPolicy DiscretePolicy Critic Named Normalise",
+    "Your own attack": "Attack GradientAttack Turn Box Target Stage attacks.find",
+    "Your own fault": "Fault Robot",
+    "Errors": "RobenchError InputError NotComparableError UnsupportedNetworkError RunError",
 }
 
 
@@ -86,23 +79,31 @@ class Reference:
 
     def __init__(self) -> None:
         self.gaps: list[str] = []
+        self._anchors: list[str] = []
 
     def page(self) -> str:
         sections = {title: names.split() for title, names in SECTIONS.items()}
-        listed = {name for names in sections.values() for name in names}
-        sections["Functions"] += [f"robench.{name}" for name in robench.__all__ if f"robench.{name}" not in listed]
+        listed = " ".join(SECTIONS.values()).split()
+        sections["Functions"] += [name for name in vars(robench)["__all__"] if name not in listed]
         commands = typer.main.get_command(app).commands  # type: ignore[attr-defined]
-        contents, parts = [], []
+        contents = []
+        parts = []
         for title, names in sections.items():
-            contents.append(self._contents(title, {name.rpartition(".")[2]: name for name in names}))
-            parts += [f"## {title}", *(part for name in names for part in self.entry(name, pkgutil.resolve_name(name)))]
+            contents.append(self._contents(title, {name.rpartition(".")[2]: f"robench.{name}" for name in names}))
+            parts.append(f"## {title}")
+            for name in names:
+                parts += self.entry(f"robench.{name}", pkgutil.resolve_name(f"robench.{name}"))
         contents.append(self._contents("Commands", {name: f"robench {name}" for name in commands}))
         parts += ["## Commands", *(part for name in commands for part in self.command(name, commands[name]))]
         return "\n\n".join([INTRODUCTION, "\n".join(contents), *parts]) + "\n"
 
-    @staticmethod
-    def _contents(title: str, headings: dict[str, str]) -> str:
-        links = [f"[{name}](#{_anchor(heading)})" for name, heading in headings.items()]
+    def _contents(self, title: str, headings: dict[str, str]) -> str:
+        links = []
+        for name, heading in headings.items():
+            anchor = _anchor(heading)
+            repeats = self._anchors.count(anchor)  # as of `witness` and `Witness`, which Markdown then numbers
+            self._anchors.append(anchor)
+            links.append(f"[{name}](#{anchor}-{repeats})" if repeats else f"[{name}](#{anchor})")
         return _bullet(f"**{title}:** {', '.join(links)}")
 
     def entry(self, name: str, thing: Any) -> Iterator[str]:

@@ -39,7 +39,7 @@ def test_a_layer_imports_only_from_those_above_it():
 
 
 def test_every_exported_name_exists():
-    assert sorted(name for names in robench._HOMES.values() for name in names) == sorted(robench.__all__)
+    assert sorted(name for names in robench._NAMES.values() for name in names) == sorted(robench.__all__)
     assert all(callable(getattr(robench, name)) for name in robench.__all__)
 
 

@@ -3,21 +3,15 @@
 Never run it with a later robench: these files stand for what users have on their disks.
 """
 
-import inspect
-import json
 import os
-import pkgutil
 import shutil
 import tempfile
 from contextlib import suppress
 from pathlib import Path
 from unittest.mock import patch
 
-import typer
-
 import robench
-from robench import attacks, cli, networks, threats
-from robench.training.loop import Session, Trainer
+from robench.training.loop import Session
 
 
 def train_until_the_first_checkpoint(trainer):
@@ -31,37 +25,6 @@ def train_until_the_first_checkpoint(trainer):
         robench.train(f"{trainer}.toml", out=f"interrupted/{trainer}")
 
 
-def surface():
-    """The public modules, functions with their arguments, classes with their members, and commands with their flags."""
-    exported = {
-        f"{module.__name__}:{name}": getattr(module, name) for module in (robench, attacks) for name in module.__all__
-    }
-    exported |= {"robench.networks:Normalise": networks.Normalise, "robench.threats:Box": threats.Box}
-    exported |= {"robench.training.loop:Trainer": Trainer}
-    return {
-        "modules": [module.name for module in pkgutil.walk_packages(robench.__path__, "robench.")],
-        "names": {name: {"arguments": arguments(thing), "members": members(thing)} for name, thing in exported.items()},
-        "commands": {
-            name: [flag for option in command.params for flag in option.opts if flag.startswith("-")]
-            for name, command in typer.main.get_command(cli.app).commands.items()
-        },
-    }
-
-
-def arguments(thing):
-    try:
-        return {name: given.kind.name for name, given in inspect.signature(thing).parameters.items()}
-    except (TypeError, ValueError):
-        return {}
-
-
-def members(thing):
-    own = [base for base in getattr(thing, "__mro__", ()) if base.__module__.startswith("robench")]
-    names = {name for base in own for name in (*vars(base), *vars(base).get("__annotations__", ()))}
-    return {name: list(arguments(getattr(thing, name, None))) for name in sorted(names) if not name.startswith("_")}
-
-
-Path("surface.json").write_text(json.dumps(surface(), indent=1) + "\n")
 with tempfile.TemporaryDirectory() as cache:
     os.environ["ROBENCH_CACHE"] = cache
     for trainer in ("ddpg", "dqn", "trpo"):

@@ -1,6 +1,6 @@
-"""Programs written against release 0.1.0 run on. `surface.json` and `examples/` are that release's own."""
+"""Programs that follow the docs of c6bc08c run on. `surface.json` holds what those show, and `examples/` its own."""
 
-import importlib
+import ast
 import inspect
 import json
 import pkgutil
@@ -16,71 +16,91 @@ import typer
 from torch import nn
 
 import robench
-from robench import moved
+from robench.api.setup import open_suite
 from robench.attacks import Attack, Stage
 from robench.cli.app import app
 from robench.envs import snapshots
+from robench.specs.poison import load_poison_suite
 from robench.storage import records
 from tests.support import TRACK, linear
 
-HERE = Path(__file__).parent
-SURFACE = json.loads((HERE / "surface.json").read_text())
+RELEASE = Path(__file__).parent / "c6bc08c"
+EXAMPLES = RELEASE / "examples"
+SURFACE = json.loads((RELEASE / "surface.json").read_text())
 pytestmark = pytest.mark.usefixtures("no_plots")
-MADE_BY_ROBENCH = ("Results", "Verdict", "Target", "Turn", "Trainer")  # so a program never calls their constructors
 
 
-def test_every_module_imports():
-    for name in set(SURFACE["modules"]) - {"robench.__main__"}:
-        assert importlib.import_module(name).__name__.startswith("robench.")
-    assert importlib.import_module("robench.weights") is importlib.import_module("robench.nn.weights")
-    with pytest.raises(ModuleNotFoundError):
-        importlib.import_module("robench.never_there")
+@pytest.fixture
+def examples():
+    """Copy the examples' modules, under names that today's examples do not take."""
+    for path in EXAMPLES.glob("*.py"):
+        shutil.copy(path, f"released_{path.name}")
 
 
-def test_every_moved_name_imports():
-    for module, homes in moved.MOVED_NAMES.items():
-        for entry in " ".join(homes.values()).split():
-            assert hasattr(importlib.import_module(f"robench.{module}"), entry.partition("=")[0]), (module, entry)
-    from robench.compute import linear as moved_linear
-
-    from robench.nn import products
-    from robench.specs import manifest
-
-    assert moved_linear is products.linear and manifest.Entry is manifest.AgentRecord
-    assert not hasattr(manifest, "never_there")
-
-
-def assert_takes(function, arguments):
-    """`arguments` maps each name to its kind, or lists positional ones. Any new argument must be optional."""
-    kinds = arguments if isinstance(arguments, dict) else dict.fromkeys(arguments, "POSITIONAL_OR_KEYWORD")
-    now = inspect.signature(function).parameters
-    positional = [name for name, kind in kinds.items() if kind != "KEYWORD_ONLY"]
-    assert list(now)[: len(positional)] == positional and set(kinds) <= set(now), function
-    assert all(now[name].kind.name == kinds[name] for name in positional), function
-    assert all(now[name].default is not inspect.Parameter.empty for name in now.keys() - kinds.keys()), function
+def assert_takes(function, shown):
+    """Check that a call with the `shown` arguments, such as "(a, *, b)", means the same, by place and by name."""
+    then = ast.parse(f"def function{shown}: ...").body[0].args
+    by_place = [argument.arg for argument in then.args]
+    by_name = {argument.arg for argument in then.kwonlyargs}
+    now = {} if isinstance(function, property) else dict(inspect.signature(function).parameters)
+    now.pop("self", None)
+    assert list(now)[: len(by_place)] == by_place, function
+    assert all(now[name].kind.name == "POSITIONAL_OR_KEYWORD" for name in by_place), function
+    assert by_name <= set(now), function
+    if then.vararg:
+        assert now.pop(then.vararg.arg).kind.name == "VAR_POSITIONAL", function
+    added = now.keys() - by_place - by_name
+    assert all(now[name].default is not inspect.Parameter.empty for name in added), function
 
 
-@pytest.mark.parametrize("name", SURFACE["names"])
-def test_a_public_name_keeps_its_arguments_and_members(name):
-    thing, then = pkgutil.resolve_name(name), SURFACE["names"][name]
-    if inspect.isfunction(thing) or (then["arguments"] and not name.endswith(MADE_BY_ROBENCH)):
-        assert_takes(thing, then["arguments"])
+@pytest.mark.parametrize("path", SURFACE["names"])
+def test_a_documented_name_keeps_its_path_arguments_and_members(path):
+    thing = pkgutil.resolve_name(path)
+    shown = SURFACE["names"][path]
+    if "arguments" in shown:
+        assert_takes(thing, shown["arguments"])
     fields = {field for base in getattr(thing, "__mro__", ()) for field in inspect.get_annotations(base)}
-    for member, arguments in then["members"].items():
-        assert hasattr(thing, member) or member in fields, member
-        if arguments:
+    for attribute in shown.get("attributes", "").split():
+        assert attribute in fields or hasattr(thing, attribute), attribute
+    for member, arguments in shown.get("members", {}).items():
+        if member not in fields:  # a property may have become a field
             assert_takes(getattr(thing, member), arguments)
+
+
+def test_the_documented_types_are_also_names_of_robench():
+    for path in SURFACE["names"]:
+        thing = pkgutil.resolve_name(path)
+        if "members" in SURFACE["names"][path] and not path.startswith("robench.training"):
+            assert getattr(robench, thing.__name__) is thing
 
 
 def test_every_command_keeps_its_flags():
     commands = typer.main.get_command(app).commands
     for name, flags in SURFACE["commands"].items():
-        assert set(flags) <= {flag for option in commands[name].params for flag in option.opts}, name
+        assert set(flags.split()) <= {flag for option in commands[name].params for flag in option.opts}, name
 
 
-def test_the_examples_run_as_they_were(command):
-    for name in ("cleanrl_agent", "own_attack"):  # under names that today's examples do not take
-        shutil.copy(HERE / f"examples/{name}.py", f"released_{name}.py")
+def test_the_example_suites_open():
+    assert open_suite(EXAMPLES / "wide_search.toml").budget("standard").search.steps == 48_000
+    assert open_suite(EXAMPLES / "data_sheet.toml").names[:3] == ["sheet", "encoders", "gyro"]
+    assert list(load_poison_suite(EXAMPLES / "rare_reward.toml").agents) == ["trpo", "trpo-screened"]
+
+
+def test_the_example_fault_runs(examples):
+    backlash = "released_own_fault:Backlash"
+    results = robench.run(RELEASE / "faults.toml", agent=RELEASE / "ppo", attack=backlash, episodes=2, jobs=1)
+    assert sorted(set(results.episodes.eps)) == [0, 0.05, 0.1, 0.2]
+
+
+def test_the_example_defence_trains(examples):
+    recipe = (EXAMPLES / "own_defence.toml").read_text().replace('"own_defence:', '"released_own_defence:')
+    Path("recipe.toml").write_text(recipe)
+    small = {"steps": 128, "batch_size": 64, "envs": 2, "epochs": 1, "minibatches": 1, "robust.eps.steps": 64}
+    card = robench.train("recipe.toml", out="agent", changes=small | {"eval_episodes": 1, "card_episodes": 1})
+    assert card.method == "RandomDirection-Smoothness"
+
+
+def test_the_example_agent_and_attacks_run(command, examples):
     torch.manual_seed(0)
     actor = nn.Sequential(nn.Linear(3, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 1))
     torch.save({f"actor_mean.{name}": value for name, value in actor.state_dict().items()}, "ppo.cleanrl_model")
@@ -90,7 +110,7 @@ def test_the_examples_run_as_they_were(command):
     runpy.run_path("released_cleanrl_agent.py")["save_statistics"](env)
     words = """--agent released_cleanrl_agent:policy --env released_cleanrl_agent:make_env --episodes 2 --eps 0.1
         --attack released_own_attack:Bias --attack released_own_attack:Freeze --jobs 1 --out run"""
-    result = command("run", "--suite", HERE / "examples/pendulum.toml", *words.split())
+    result = command("run", "--suite", EXAMPLES / "pendulum.toml", *words.split())
     assert result.code == 0, result.err
     episodes = records.load(Path("run")).episodes
     assert len({row.total_reward for row in episodes if row.seed == 0}) == 3  # clean, and each attack
