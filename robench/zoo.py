@@ -29,7 +29,8 @@ class Agent:
 
     `origin` is what the user called it, for messages. `folder` is where it is stored, if anywhere, and
     `env_factory` makes its task when that was given as a function. For a user's own module, `structure`
-    fingerprints its classes and settings, and `code` also their files and some outputs.
+    fingerprints its classes and settings, and `code` also the code that they use and some outputs. `sources` has a key
+    for each file of that code.
     """
 
     card: Card
@@ -41,6 +42,7 @@ class Agent:
     structure: str = ""
     code: str = ""
     meter: Meter | None = None  # counts the steps of every environment that `make_env` gives
+    sources: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.policy.eval().requires_grad_(False)
@@ -61,7 +63,7 @@ class Agent:
     def probe(self) -> torch.Tensor:
         """A small, repeatable batch of the task's observations."""
         with self.make_env() as env:
-            observations = np.array([env.reset(seed=seed)[0] for seed in range(4)], np.float32)
+            observations = np.stack([np.array(env.reset(seed=seed)[0], np.float32) for seed in range(4)])
         return torch.from_numpy(observations)
 
     def sample(self) -> tuple[torch.Tensor, torch.Tensor]:

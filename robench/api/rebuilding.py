@@ -1,17 +1,51 @@
-"""A finished run's agent, made playable again."""
+"""A finished run's agent, made playable again. The names that a run stores are checked before they are followed."""
+
+from pathlib import Path
+
+from torch import nn
 
 from robench import importers, zoo
+from robench.attacks import Attack
+from robench.envs import stored_tasks
 from robench.errors import InputError
 from robench.importers import AgentLike, EnvLike
 from robench.nn import weights
 from robench.runner import stored_agents
 from robench.specs.card import CARD
 from robench.specs.manifest import AgentRecord
-from robench.storage.records import Run
+from robench.storage import stored_names
+from robench.storage.records import BORROWED, INCLUDED, Run
+from robench.storage.stored_names import Kind
+from robench.threats.faults import Fault
+
+ATTACK = Kind("a subclass of robench.attacks.Attack", Attack)
+FAULT = Kind("a subclass of robench.Fault", Fault)
+POLICY = Kind("a function that returns a policy", nn.Module, ("torch", "robench", "stable_baselines3", "sb3_contrib"))
+
+
+def check_stored_task(folder: Path, record: AgentRecord, env: EnvLike | None = None) -> None:
+    """Refuse the task of the run in `folder`, unless it is safe to make or is the `env` that the user gave."""
+    stored_tasks.check(record.task, folder, env is not None and importers.env_name(env) == record.task.env)
+
+
+def check_stored_threat(folder: Path, record: AgentRecord) -> None:
+    """Refuse the attacks and faults of the run in `folder`, unless they are built in or the user's own."""
+    for name in record.attacks:
+        if name not in record.faults:
+            stored_names.check(name.removeprefix(INCLUDED).partition(BORROWED)[0], ATTACK, folder)
+    _check_stored_faults(folder, record)
+
+
+def _check_stored_faults(folder: Path, record: AgentRecord) -> None:
+    for fault in record.faults.values():
+        for part in fault.parts:
+            stored_names.check(part.fault, FAULT, folder)
 
 
 def rebuilt_agent(run: Run, record: AgentRecord, given: AgentLike | None, env: EnvLike | None) -> zoo.Agent:
     """A run stores no code, so a user's module must be `given`, and so must an `env` that cannot be imported."""
+    check_stored_task(run.folder, record, env)
+    _check_stored_faults(run.folder, record)
     folder = stored_agents.locate(run.folder, record)
     factory = env if callable(env) and importers.env_name(env) == record.task.env else None
     if folder is not None and (folder / CARD).is_file():
@@ -19,13 +53,20 @@ def rebuilt_agent(run: Run, record: AgentRecord, given: AgentLike | None, env: E
         return zoo.Agent(
             stored.card.model_copy(update={"task": record.task}), stored.policy, record.label, None, factory
         )
-    if (source := record.factory if given is None else given) is None:
-        raise InputError(
-            f"{run.folder}: cannot rebuild {record.label}, since a run stores no code; give the module as --agent"
-        )
+    source = _stored_factory(run, record) if given is None else given
     rebuilt = importers.open_agent(source, importers.Context(factory or record.task.env, record.task.args))
     if weights.fingerprint(rebuilt.policy.state_dict()) == record.weights_sha256:
         return rebuilt
     if (restored := stored_agents.restore(run.folder, record, rebuilt)) is None:
         raise InputError(f"{rebuilt.origin}: is not the module that {run.folder} measured as {record.label}; give that")
     return restored
+
+
+def _stored_factory(run: Run, record: AgentRecord) -> str:
+    """Only a function counts. A path could lead to a program that came with the run."""
+    if record.factory is None or not importers.is_factory(record.factory):
+        raise InputError(
+            f"{run.folder}: cannot rebuild {record.label}, since a run stores no code; give the module as --agent"
+        )
+    stored_names.check(record.factory, POLICY, run.folder, f"the module as --agent {record.factory:.200}")
+    return record.factory

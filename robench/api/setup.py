@@ -117,7 +117,10 @@ def open_agents(
         if env_args or config or vecnormalize:
             raise InputError("--env-arg, --config and --vecnormalize describe an agent; give --agent too")
         return _zoo_agents(names, suite)
-    agents, contexts = [], importers.contexts(sources, Context(None, env_args or {}), many(config), many(vecnormalize))
+    own_tasks = [listed.env for listed in suite.tasks if ":" in listed.env]
+    common = Context(None, env_args or {}, chosen_tasks=(*names, *own_tasks))
+    contexts = importers.contexts(sources, common, many(config), many(vecnormalize))
+    agents = []
     for index, (source, context) in enumerate(zip(sources, contexts, strict=True)):
         own = importers.open_agent(source, context) if importers.names_its_task(source) and len(tasks) != 1 else None
         if own and (not tasks or own.card.task.env in names):

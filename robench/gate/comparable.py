@@ -9,6 +9,7 @@ from robench.specs.task import Task, family
 from robench.storage.records import INCLUDED, SEARCH, Run
 
 SIMULATORS = ("gymnasium", "mujoco", "ale-py")
+NEW_BASELINE = "undo that change, or make a new baseline by giving the accepted agent to `robench run` again"
 
 
 def simulator_changes(old: Mapping[str, str], new: Mapping[str, str]) -> str:
@@ -35,7 +36,13 @@ def require_same_behaviour(baseline: Run, old: AgentRecord, sample: Sequence[flo
     """Refuse a task that has kept its name and changed."""
     if not old.behaves_as(sample):
         cause = f"{old.task.env} gives other observations or rewards than it did for the baseline"
-        raise _refusal(baseline, other, cause, "make a new baseline for this version of the task")
+        raise _refusal(baseline, other, cause, NEW_BASELINE)
+
+
+def require_same_code(baseline: Run, old: AgentRecord, code: Mapping[str, Mapping[str, str]], other: object) -> None:
+    """Refuse a task, an attack or a fault whose code or model has changed since the baseline."""
+    if cause := old.code_change(code):
+        raise _refusal(baseline, other, cause, NEW_BASELINE)
 
 
 def pair_agents(baseline: Run, run: Run) -> list[tuple[AgentRecord, AgentRecord | None]]:
@@ -50,6 +57,7 @@ def pair_agents(baseline: Run, run: Run) -> list[tuple[AgentRecord, AgentRecord 
         if peers:
             require_same_task(baseline, [old], (new or peers[0]).task, run.folder)
         if new:
+            require_same_code(baseline, old, new.code or {}, run.folder)
             require_same_behaviour(baseline, old, new.task_sample, run.folder)
             _require_same_threat(baseline, old, run, new)
         pairs.append((old, new))

@@ -26,6 +26,7 @@ class Context:
     config: StrPath | None = None
     vecnormalize: StatisticsLike | None = None
     without_code: bool = False  # whether a user's module must become robench's own layers, to be stored
+    chosen_tasks: tuple[str, ...] = ()  # those that the user has named elsewhere in this call, as in their suite
 
     @property
     def factory(self) -> envs.EnvFactory | None:

@@ -81,13 +81,21 @@ def other_game_settings(trained_on: str | None, spec: EnvSpec | None) -> dict[st
     return {key: value for key, value in wanted.items() if value != spec.kwargs.get(key, GAME_SETTINGS[key])}
 
 
-def check_frame_skip(env: envs.Env, task: Task, trained: Trained, origin: str) -> None:
-    """For an agent whose preprocessing skips frames: warn if the game does too, and no file says that it did."""
+def refuse_unless_own(own_env: bool, message: str) -> None:
+    """Refuse a plain id that seems not to be the task of training. A factory is the user's word on that."""
+    if not own_env:
+        raise InputError(message)
+    warn(message)
+
+
+def check_frame_skip(env: envs.Env, task: Task, trained: Trained, own_env: bool, origin: str) -> None:
+    """For an agent whose preprocessing skips frames: whether the game does too, though no file says that it did."""
     game: Any = env.unwrapped
     if trained.env is None and "frameskip" not in task.args and (skip := getattr(game, "_frameskip", 1)) != 1:
-        warn(
+        refuse_unless_own(
+            own_env,
             f"{origin}: its preprocessing skips 4 frames, each of which is {skip} on {task.env}; if it was trained "
-            "on a NoFrameskip id, give that as --env, and otherwise give --env-arg frameskip as in training"
+            "on a NoFrameskip id, give that as --env, and otherwise give --env-arg frameskip as in training",
         )
 
 
@@ -102,7 +110,7 @@ def check_wrappers(env: envs.Env, trained: Trained, own_env: bool, origin: str) 
         warn(f"{origin}: was trained under {wrapper:.120}, which the task lacks; add it, unless another does its work")
 
 
-def check_observation_bounds(env: envs.Env, task: Task, trained: Trained, origin: str) -> None:
+def check_observation_bounds(env: envs.Env, task: Task, trained: Trained, own_env: bool, origin: str) -> None:
     """Other bounds than in training mean that a wrapper normalised, rescaled or clipped the observations."""
     space = env.observation_space
     if trained.observation_bounds is None or not isinstance(space, gym.spaces.Box):
@@ -120,9 +128,10 @@ def check_observation_bounds(env: envs.Env, task: Task, trained: Trained, origin
     before, now = (
         " to ".join(f"{bound:g}" for bound in side[:, first]).replace("1e+30", "inf") for side in (theirs, ours)
     )
-    warn(
+    refuse_unless_own(
+        own_env,
         f"{origin}: input {first} ranged from {before} in training, and ranges from {now} on {task.env}; "
-        f"if a wrapper changed the observations, {FACTORY}"
+        f"a wrapper or another version of the task changed the observations, so {FACTORY}",
     )
 
 
@@ -132,11 +141,11 @@ def newly_varying(env: envs.Env, constants: Constants) -> NDArray[np.intp]:
         return constants.inputs
     env.action_space.seed(0)
     observation, info = env.reset(seed=0)
-    seen = [observation]
+    seen = [np.array(observation)]  # a task may reuse its array
     for step in range(1, PROBED_STEPS):
         observation, _, terminated, truncated, info = env.step(envs.random_action(env, info))
         if terminated or truncated:
             observation, info = env.reset(seed=step)
-        seen.append(observation)
+        seen.append(np.array(observation))
     distances = np.abs(np.reshape(seen, (len(seen), -1))[:, constants.inputs] - constants.values)
     return np.compress(distances.max(axis=0) > constants.tolerances, constants.inputs)

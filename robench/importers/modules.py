@@ -45,8 +45,10 @@ def read(module: object, task: Task, name: str, origin: str, factory: envs.EnvFa
     parts = list(policy.modules())
     settings = [{key: value for key, value in vars(part).items() if key not in _TORCHS_OWN} for part in parts]
     structure = code_fingerprint.of_values(*map(type, parts), *settings)
-    code = files.digest(structure, code_fingerprint.of_files(*map(type, parts)), agent.sample()[1].tolist())
-    return replace(agent, structure=structure, code=code)
+    hooks = [[*part._forward_pre_hooks.values(), *part._forward_hooks.values()] for part in parts]
+    used = code_fingerprint.used_by([type(frozen)], [*map(type, parts), *settings, *hooks])
+    code = files.digest(structure, code_fingerprint.of_files(*map(type, parts)), used.key, agent.sample()[1].tolist())
+    return replace(agent, structure=structure, code=code, sources=used.files)
 
 
 def check_action_space(space: gym.Space[Any], task: Task, origin: str) -> None:

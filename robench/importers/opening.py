@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Union
 from torch import nn
 
 from robench import plugins, zoo
+from robench.envs import stored_tasks
 from robench.errors import InputError, describe
 from robench.importers import modules, pairing, pickles, ppo_checkpoints, rl_zoo, sa_ddpg, sb3, sb3_loaded, vecnormalize
 from robench.importers.context import Context, StatisticsLike, env_name
@@ -82,7 +83,8 @@ def names_its_task(source: AgentLike) -> bool:
     return isinstance(source, zoo.Agent) or (_is_path(source) and zoo.locate(_text(source)) is not None)
 
 
-def _is_factory(source: object) -> bool:
+def is_factory(source: object) -> bool:
+    """Whether `source` is a `package.module:name`, and no file of that name."""
     return _is_path(source) and plugins.is_reference(text := _text(source)) and not Path(text).exists()
 
 
@@ -91,7 +93,7 @@ def _is_checkpoint(source: AgentLike) -> bool:
     if not _is_path(source):
         return sb3_loaded.is_model(source)
     is_exported = (path := Path(_text(source))).is_file() and exported.format_of(path)
-    return not (names_its_task(source) or _is_factory(source) or is_exported)
+    return not (names_its_task(source) or is_factory(source) or is_exported)
 
 
 def contexts(
@@ -133,7 +135,7 @@ def _open(source: AgentLike, context: Context) -> zoo.Agent:
     text = _text(source)
     if folder := zoo.locate(text):
         return _on_task(zoo.load(folder), context)
-    if _is_factory(text):
+    if is_factory(text):
         return _from_object(_built(text), context, text, text.partition(":")[2])
     path = _checkpoint(text)
     if imported := _read_checkpoint(path, context):
@@ -176,6 +178,9 @@ def _on_task(agent: zoo.Agent, context: Context) -> zoo.Agent:
     name = own.env if context.env is None else env_name(context.env)
     args = {**(own.args if name == own.env else {}), **context.env_args}
     task = validate(Task, own.model_dump() | {"env": name, "args": args}, "--env")
+    if agent.folder is not None:
+        is_chosen = context.env is not None or agent.env_factory is not None or name in context.chosen_tasks
+        stored_tasks.check(task, agent.folder, is_chosen, context.env_args)
     factory = agent.env_factory if context.env is None else context.factory
     moved = replace(agent, card=agent.card.model_copy(update={"task": task}), env_factory=factory)
     if name != own.env and factory is None:
@@ -211,7 +216,7 @@ def _checkpoint(text: str) -> Path:
 def open_policy(source: AgentLike, vecnormalize: StatisticsLike | None) -> Policy:
     """The policy alone, which needs no task."""
     source = _unnamed(source)
-    if _is_factory(source):
+    if is_factory(source):
         source = _unnamed(_built(_text(source)))
     if sb3_loaded.is_model(source):
         return sb3_loaded.read(source, type(source).__name__, vecnormalize).policy

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from robench import envs, zoo
+from robench.envs import stored_tasks
 from robench.envs.snapshots import layers
 from robench.envs.wrappers import has_channels_last
 from robench.errors import InputError
@@ -33,7 +34,8 @@ ATARI_SCREEN = (84, 84)
 def paired(imported: Imported, context: Context, origin: str, name: str) -> zoo.Agent:
     """The agent on the task of `context`, or else on the one that its files name. It is checked against that task."""
     policy, trained = imported.policy, imported.trained
-    if context.env is None and (named := _playable(trained.env)):
+    is_chosen = context.env is not None
+    if not is_chosen and (named := _playable(trained.env)):
         say(
             f"note: {origin}: "
             + (
@@ -45,7 +47,7 @@ def paired(imported: Imported, context: Context, origin: str, name: str) -> zoo.
         context = replace(context, env=named)
     task = context.task(origin)
     if not context.has_own_env:
-        task = _with_training_arguments(task, trained, policy, origin)
+        task = _with_training_arguments(task, trained, policy, origin, is_chosen)
     with envs.make(task, context.factory) as env:
         mismatches.check_identity(env, task, trained, context.has_own_env, origin)
         mismatches.check_wrappers(env, trained, context.has_own_env, origin)
@@ -53,8 +55,8 @@ def paired(imported: Imported, context: Context, origin: str, name: str) -> zoo.
     with envs.make(task, context.factory) as env:
         if env.observation_space.shape == policy.observation_shape:  # or else check_fits_task refuses it
             policy.observation_keys = policy.observation_keys or envs.observation_keys(env)
-            mismatches.check_observation_bounds(env, task, trained, origin)
-            policy = _on_action_range(policy, env.action_space, task, origin)
+            mismatches.check_observation_bounds(env, task, trained, context.has_own_env, origin)
+            policy = _on_action_range(policy, env.action_space, task, context.has_own_env, origin)
             if trained.masked is not False:
                 task = _with_masks(task, env, origin) if trained.masked else with_offered_masks(task, env, origin)
             task = _with_constant_inputs(task, env, trained, origin)
@@ -77,15 +79,18 @@ def _playable(env_id: str | None) -> str | None:
     return next((name for name in (env_id, *closest) if mismatches.can_be_made(name)), None)
 
 
-def _with_training_arguments(task: Task, trained: Trained, policy: Policy, origin: str) -> Task:
-    """The user's arguments, laid over those of training."""
+def _with_training_arguments(task: Task, trained: Trained, policy: Policy, origin: str, is_chosen: bool) -> Task:
+    """The user's arguments, laid over those of training. `is_chosen` says whether the user named the task."""
     args: dict[str, Any] = mismatches.other_game_settings(trained.env, envs.find_spec(task.env)) | trained.env_args
     sizes = {(111 + timed) * trained.frames for timed in (0, 1)}  # without and with a time feature
     if task.env == "Ant-v4" and np.prod(policy.observation_shape) in sizes:
         args.setdefault("use_contact_forces", True)
     if added := [f"{key}={value}" for key, value in args.items() if key not in task.args]:
         say(f"note: {origin}: {task.env} is made with {', '.join(added)}, as in training")
-    return validate(Task, {"env": task.env, "args": args | task.args}, trained.source or origin)
+    merged = validate(Task, {"env": task.env, "args": args | task.args}, trained.source or origin)
+    if isinstance(trained.source, Path):
+        stored_tasks.check(merged, trained.source.parent, is_chosen, task.args)
+    return merged
 
 
 def _missing_wrappers(
@@ -106,7 +111,7 @@ def _missing_wrappers(
         if fits:
             break
     if any(wrapper.kind == "sb3_atari" for wrapper in chosen):
-        mismatches.check_frame_skip(env, task, trained, origin)
+        mismatches.check_frame_skip(env, task, trained, context.has_own_env, origin)
     return chosen
 
 
@@ -139,7 +144,7 @@ def _same_shapes(policy: Policy, env: envs.Env) -> bool:
     return policy.observation_shape == env.observation_space.shape
 
 
-def _on_action_range(policy: Policy, space: gym.Space[Any], task: Task, origin: str) -> Policy:
+def _on_action_range(policy: Policy, space: gym.Space[Any], task: Task, own_env: bool, origin: str) -> Policy:
     """An agent that was trained on actions in ±1, where its task takes others, had them stretched by a wrapper."""
     if not (isinstance(policy, ContinuousPolicy) and isinstance(space, gym.spaces.Box)):
         return policy
@@ -153,7 +158,7 @@ def _on_action_range(policy: Policy, space: gym.Space[Any], task: Task, origin: 
     fix = "give --env package.module:factory, a function that makes the task as in training"
     if not (bool((policy.low == -1).all() and (policy.high == 1).all()) and space.is_bounded() and (low < high).all()):
         if (low <= policy.low).all() and (policy.high <= high).all():  # or else check_fits_task refuses it
-            warn(f"{ranges}; they are sent as they are, so if a wrapper changed them, {fix}")
+            mismatches.refuse_unless_own(own_env, f"{ranges}; a wrapper may have changed them, so {fix}")
         return policy
     warn(f"{ranges}; they are stretched to that range, as by RescaleAction. If training did otherwise, {fix}")
     stretched, half = copy.deepcopy(policy), (high - low) / 2

@@ -125,6 +125,7 @@ def checkpoint(content: bytes, source: object) -> Any:
     try:
         if content.startswith(b"PK"):
             check_unpacked_size(zipfile.ZipFile(io.BytesIO(content)), source)
+            _refuse_torchscript(content, source)
         with warnings.catch_warnings(action="ignore"):
             return torch.load(io.BytesIO(content), map_location="cpu", pickle_module=inert, weights_only=False)
     except InputError:
@@ -133,6 +134,13 @@ def checkpoint(content: bytes, source: object) -> Any:
         if _is_intact(content):
             raise InputError(f"{source}: is intact, but of no kind that robench reads ({KINDS}); {OWN_CODE}") from None
         raise InputError(f"{source}: truncated or damaged ({describe(error):.80}); save or download it again") from None
+
+
+def _refuse_torchscript(content: bytes, source: object) -> None:
+    """`torch.load` hands such an archive to the loader that runs it. Torch's own reader decides what it holds."""
+    reader: Any = torch._C.PyTorchFileReader(io.BytesIO(content))
+    if "constants.pkl" in reader.get_all_records():
+        raise InputError(f"{source}: holds a TorchScript program in place of weights; save or download it again")
 
 
 def _is_intact(content: bytes) -> bool:

@@ -78,6 +78,8 @@ def _was_wrapped(model: Zip, layout: sb3_network.Layout) -> bool | None:
         if model.data.get("_last_original_obs") is not None:
             return True
         return False if model.steps and "_last_original_obs" in model.data else None
+    if layout.pixels and not model.from_gym:  # VecNormalize would have changed an image's space
+        return False
     # An off-policy zip keeps raw observations either way, so what the policy saw last has to give it away.
     seen, raw = (model.last_observations(key, layout) for key in ("_last_obs", "_last_original_obs"))
     if seen is None or raw is None:
@@ -111,10 +113,10 @@ def _own_statistics(
                 f"{model.origin}: trained under VecNormalize, and its statistics are missing; {WHICH_STATISTICS}, "
                 "or --vecnormalize none if only rewards were normalised (norm_obs=False)"
             )
-        if settings.normalised is None and model.off_policy and was_wrapped is None:
-            warn(
-                f"{model.origin}: this kind of zip does not tell if VecNormalize was used; "
-                "give --vecnormalize FILE if so, and --vecnormalize none if not"
+        if settings.normalised is None and was_wrapped is None and (model.off_policy or model.steps):
+            raise InputError(
+                f"{model.origin}: this zip does not tell whether it was trained under VecNormalize; "
+                f"if it was, {WHICH_STATISTICS}, and otherwise --vecnormalize none"
             )
         return None
     if (statistics := vecnormalize.load(source, layout)) is None:
@@ -123,35 +125,38 @@ def _own_statistics(
         if given is not None or settings.normalised:
             warn(f"{model.origin}: was trained without VecNormalize, so {statistics.origin} is left out")
         return None
-    _warn_of_other_statistics(model, layout, statistics)
+    if doubt := _why_other_statistics(model, layout, statistics):
+        fix = "give as --vecnormalize the file that was saved with it"
+        if given is None:
+            raise InputError(f"{model.origin}: {doubt}; {fix}, or that one to use it anyway")
+        warn(f"{model.origin}: {doubt}; {fix}")
     return statistics
 
 
-def _warn_of_other_statistics(model: Zip, layout: sb3_network.Layout, statistics: Statistics) -> None:
+def _why_other_statistics(model: Zip, layout: sb3_network.Layout, statistics: Statistics) -> str | None:
     """Statistics count the steps that they have seen, and both files keep the latest observations."""
     if not model.steps:
-        return
-    fix = "give as --vecnormalize the file that was saved with it"
+        return None
     resets = int(model.data.get("n_envs") or 1)  # each environment's first observation is counted too
     raw = model.last_observations("_last_original_obs", layout) if model.off_policy else statistics.last_raw
     seen, gap = model.last_observations("_last_obs", layout), None
     if raw is not None and seen is not None and raw.shape == seen.shape == (len(raw), statistics.mean.size):
         gap = np.nanmax(np.abs(statistics.apply(raw) - seen))
     if gap is not None and gap < 1e-5:  # the counts may still differ, since each call of learn starts the zip's anew
-        return
+        return None
     if not model.steps / STEPS_APART <= statistics.count <= STEPS_APART * (model.steps + resets):
-        warn(
-            f"{model.origin}: was saved after {model.steps} steps, and {statistics.origin} after "
-            f"{statistics.count:.0f}, so they may not belong together; {fix}"
+        return (
+            f"was saved after {model.steps} steps, and {statistics.origin} after "
+            f"{statistics.count:.0f}, so they may not belong together"
         )
-        return
     # A callback saves an on-policy zip before it notes the step's observations.
     by_callback = re.search(r"\d+_steps|best_model", str(model.origin)) or model.steps < model.data.get(
         "_total_timesteps", 0
     )
     comparable = model.off_policy or not (by_callback or model.algorithm == "ars")
     if comparable and abs(statistics.count - model.steps) < resets + 1 and gap is not None and gap > 0.05:
-        warn(f"{model.origin}: {statistics.origin} does not give the observations that it saw last; {fix}")
+        return f"{statistics.origin} does not give the observations that it saw last"
+    return None
 
 
 def _for_frame_stack(

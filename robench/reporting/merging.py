@@ -38,6 +38,8 @@ def merge(runs: Sequence[Run], out: Path, pdf: bool = False) -> Run:
                 raise InputError(f"{pair} both hold an agent {entry.label}; leave a run out")
             if run is other_run or (entry.task.env, entry.task.args) != (other.task.env, other.task.args):
                 continue
+            if change := entry.code_change(other.code or {}):
+                raise NotComparableError(f"{pair} are not comparable: {change}; repeat the earlier of them")
             if not entry.behaves_as(other.task_sample):
                 raise NotComparableError(
                     f"{pair} are not comparable: {entry.task.env} gave them other observations or rewards; "

@@ -162,6 +162,8 @@ def _record(plan: Plan, results: _Results) -> AgentRecord:
         train_settings=card.training.settings if card.training else None,
         weights_sha256=weights.fingerprint(agent.policy.state_dict()),
         structure=agent.structure,
+        code=plan.code or None,
+        policy_code=agent.sources or None,
         task_sample=plan.task_behaviour.sample,
         deterministic=plan.deterministic and not (played.drew or unrepeatable) and results.witnesses is not None,
         recurrent=agent.policy.initial_state(1) is not None,

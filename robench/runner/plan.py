@@ -19,9 +19,9 @@ from robench.runner.provenance import software
 from robench.runner.workspace import Workspace
 from robench.specs.faults import FaultRecord
 from robench.specs.manifest import ThreatSettings
-from robench.storage import files
+from robench.storage import code_fingerprint, files
 from robench.storage.records import INCLUDED
-from robench.threats.faults import Fault
+from robench.threats.faults import Fault, find_fault
 from robench.zoo import Agent
 
 T = TypeVar("T")
@@ -136,6 +136,16 @@ class Plan:
     @cached_property
     def task_behaviour(self) -> task_identity.Behaviour:
         return task_identity.behaviour(self.agent.card.task, self.agent.env_factory)
+
+    @cached_property
+    def code(self) -> dict[str, dict[str, str]]:
+        """A key for each file that the task and the user's attacks and faults use, by their names."""
+        kinds: dict[str, type] = dict(self.attacks)
+        for fault in self.threat.faults.values():
+            kinds |= {part.fault: self.own_faults.get(part.fault) or find_fault(part.fault) for part in fault.parts}
+        code = {name: code_fingerprint.used_by([kind]).files for name, kind in kinds.items()}
+        code[self.agent.card.task.env] = self.task_behaviour.files
+        return {name: found for name, found in code.items() if found}
 
     @cached_property
     def identity(self) -> str:

@@ -33,16 +33,17 @@ def prepare(plan: Plan, kind: type[Attack]) -> Chain[Preparation]:
     done, stages = Preparation({}, ()), kind.stages(plan.target)
     groups = [stages] if all(stage.independent for stage in stages) else [[stage] for stage in stages]
     for group in groups:
-        jobs, tensors = [_job(plan, stage, done) for stage in group], done.tensors
+        jobs, tensors = [_job(plan, kind, stage, done) for stage in group], done.tensors
         for added in (yield jobs):
             tensors = tensors | added
         done = Preparation(tensors, (*done.files, *(job.file.name for job in jobs)))
     return done
 
 
-def _job(plan: Plan, stage: Stage, earlier: Preparation) -> Job:
+def _job(plan: Plan, kind: type[Attack], stage: Stage, earlier: Preparation) -> Job:
     """Its key holds no package version, so that the zoo's preparations stay valid. Another device's are kept apart."""
-    device, code = plan.workspace.resources.device, code_fingerprint.of_code(getattr(stage.run, "func", stage.run))
+    device = plan.workspace.resources.device
+    code = code_fingerprint.of_code(getattr(stage.run, "func", stage.run), kind)
     inputs = [weights.fingerprint(earlier.tensors), stage.settings, code, *([] if devices.is_cpu(device) else [device])]
     name = f"{files.safe_name(stage.name)}-{files.digest(plan.identity, earlier.files, inputs)}.safetensors"
     return Job(

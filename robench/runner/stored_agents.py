@@ -15,7 +15,7 @@ from robench.errors import InputError
 from robench.nn import weights
 from robench.runner.threat_settings import SHIPPED
 from robench.specs.card import CARD, zoo_folders
-from robench.specs.manifest import MANIFEST, REPLAY, AgentRecord
+from robench.specs.manifest import MANIFEST, REPLAY, AgentRecord, changed_files
 
 SAMPLE = ("sample_inputs", "sample_outputs")  # stored beside the weights of a user's own module
 _RESTORE = "restore it, or make the run again"
@@ -69,7 +69,7 @@ def restore(run: Path, entry: AgentRecord, successor: zoo.Agent) -> zoo.Agent | 
         stored = zoo.load(folder)
         card = stored.card.model_copy(update={"name": entry.agent, "task": entry.task})
         return replace(stored, card=card, env_factory=successor.env_factory)
-    if entry.structure != successor.structure:
+    if entry.structure != successor.structure or changed_files(entry.policy_code or {}, successor.sources):
         return None
     tensors, policy = weights.load(folder / zoo.WEIGHTS), copy.deepcopy(successor.policy)
     try:

@@ -1,24 +1,27 @@
 """Telling apart two tasks of one name, such as a user's factory before and after an edit."""
 
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import numpy as np
 
 from robench import envs, plugins
-from robench.envs import snapshots
+from robench.envs import model_files, snapshots
 from robench.envs.builtin import is_builtin
 from robench.progress import warn
 from robench.specs.task import Task
 from robench.storage import code_fingerprint, files
+from robench.storage.code_fingerprint import Code
 
 SAMPLE_STEPS = 20
 
 
 class Behaviour(NamedTuple):
-    """Both are empty for a task of Gymnasium's own, which a package version pins."""
+    """All are empty for a task of Gymnasium's own, which a package version pins."""
 
     key: str  # for the task's code and behaviour
     sample: tuple[float, ...]  # what a few seeded steps of it give
+    files: dict[str, str]  # a key for each module and model file that it uses
 
 
 def _sample(env: envs.Env) -> tuple[float, ...]:
@@ -35,20 +38,50 @@ def _sample(env: envs.Env) -> tuple[float, ...]:
 
 
 def behaviour(task: Task, factory: envs.EnvFactory | None = None) -> Behaviour:
+    """What identifies the task as it is today, beyond its name and arguments."""
     task = task.model_copy(update={"wrappers": tuple(w for w in task.wrappers if w.kind == "action_masks")})
     factory = factory or (plugins.resolve(task.env) if plugins.is_reference(task.env) else None)
-    if factory is None and not task.args and (is_builtin(task.env) or envs.is_atari(task.env)):
-        return Behaviour("", ())
-    with envs.make(task, factory) as env, envs.make(task, factory) as twin:
-        kind, spec = type(env.unwrapped), env.unwrapped.spec
-        wrappers = list(map(type, snapshots.layers(env)))
-        sample, again = _sample(env), _sample(twin)
-    code = code_fingerprint.of_code(kind, getattr(factory, "func", factory), *wrappers)
-    if factory:
-        code += code_fingerprint.of_bound(factory)
-    elif spec and not is_builtin(task.env):
-        code += code_fingerprint.of_values(spec.kwargs)
-    key = files.digest(sample, code)
+    is_stock = factory is None and (is_builtin(task.env) or envs.is_atari(task.env))
+    if is_stock and not task.args:
+        return Behaviour("", (), {})
+    with ExitStack() as stack:
+        twin = stack.enter_context(envs.make(task, factory))
+        again = _sample(twin)
+        with model_files.watched() as models:
+            env = stack.enter_context(envs.make(task, factory))
+            sample = _sample(env)
+        compiled = model_files.of_compiled(env)
+        if (models or not is_stock) and compiled == model_files.of_compiled(twin):
+            models |= compiled
+        code = _code(task, factory, env)
     if sample != again:
         warn(f"{task.env} does not repeat under reset(seed=...), so runs on it can neither be repeated nor resumed")
-    return Behaviour(key, sample if sample == again else ())
+    key = files.digest(sample, code.key + "".join(sorted(models.values())))
+    return Behaviour(key, sample if sample == again else (), code.files | models)
+
+
+def _code(task: Task, factory: envs.EnvFactory | None, env: envs.Env) -> Code:
+    """The code that makes and steps `env`, and the values that its factory or registration hands to that."""
+    kind = type(env.unwrapped)
+    spec = env.unwrapped.spec
+    function = getattr(factory, "func", factory)
+    wrappers = list(map(type, snapshots.layers(env)))
+    given: list[object] = []
+    key = code_fingerprint.of_definitions(kind, function, *wrappers)
+    if factory:
+        given = code_fingerprint.bound_values(factory)
+        key += code_fingerprint.of_values(*given)
+    elif spec and not is_builtin(task.env):
+        given = [spec.kwargs]
+        key += code_fingerprint.of_values(spec.kwargs)
+    entry_point = spec.entry_point if spec and callable(spec.entry_point) else None
+    imported = [task.env.partition(":")[0]] if factory is None and ":" in task.env else []
+    used = code_fingerprint.used_by([kind, function, entry_point], [*wrappers, *given, task.args], imported)
+    numbers = {"the numbers that are bound to its factory or registration": _numbers(given)} if given else {}
+    return Code(used.files | {name: files.digest(found) for name, found in numbers.items()}, key + used.key)
+
+
+def _numbers(values: list[object]) -> list[object]:
+    """Only numbers, since a text may be a path that differs between machines."""
+    named = [sorted(value.items(), key=str) if isinstance(value, dict) else [("", value)] for value in values]
+    return [[str(name), value] for pairs in named for name, value in pairs if isinstance(value, int | float)]

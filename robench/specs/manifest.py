@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any, Literal
@@ -141,6 +141,9 @@ class AgentRecord(ThreatSettings):
     witnesses: tuple[WitnessFile, ...] = ()
     random_return: float | None = None  # a random policy's mean, where `span` does not give it
     factory: str | None = None  # the package.module:name that made a user's own module
+    # A key for each file that the user's task, attacks and faults use, by their names, and for the module's files.
+    code: dict[str, dict[str, str]] | None = None
+    policy_code: dict[str, str] | None = None
 
     @property
     def key(self) -> tuple[str, str]:
@@ -183,6 +186,19 @@ class AgentRecord(ThreatSettings):
         """Whether `sample` is of this agent's task. Other CPUs differ in the last digits only."""
         close = partial(math.isclose, rel_tol=1e-3, abs_tol=1e-4)
         return len(sample) == len(self.task_sample) and all(map(close, self.task_sample, sample))
+
+    def code_change(self, code: Mapping[str, Mapping[str, str]]) -> str | None:
+        """In words, how another run's `code` differs from this one's. None if it does not, or if that is unknown."""
+        for name, ours in (self.code or {}).items():
+            if changed := changed_files(ours, code.get(name, {})):
+                effect = "give other observations or rewards" if name == self.task.env else "act in another way"
+                return f"{name} may {effect} after a change to {' and to '.join(changed)}"
+        return None
+
+
+def changed_files(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    """Those of both sides whose keys differ. A file comes or goes only with a change to one that names it."""
+    return [name for name in old if name in new and old[name] != new[name]]
 
 
 # Tasks that draw nothing at random after their reset, when made without arguments.

@@ -14,6 +14,7 @@ from robench.specs.base import overlay, read_toml, validate
 from robench.specs.card import zoo_folders
 from robench.specs.recipe import RECIPE, Recipe, builtin_recipes
 from robench.storage import files
+from robench.training import stored_recipes
 from robench.training.ddpg import DDPG
 from robench.training.dqn import DQN
 from robench.training.loop import Session
@@ -61,6 +62,7 @@ def load_recipe(name: files.StrPath, changes: Mapping[str, Any]) -> tuple[Recipe
     """A recipe and its file, from a path or a zoo name, with `changes` by dotted key laid over it."""
     path = _find_recipe(name)
     content = read_toml(path)
+    stored_recipes.check(path, content, changes)
     for key, value in changes.items():
         content = overlay(content, _nested(key, value))
     source = f"{path} with --set" if changes else path

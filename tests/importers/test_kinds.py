@@ -70,7 +70,9 @@ def shaken(model):
 def test_predict_equals_stable_baselines_over_100_steps(algorithm, policy, observations, actions, options):
     small = {SAC: {"buffer_size": 1}, DQN: {"buffer_size": 1}, ARS: {}}.get(algorithm, {"n_steps": 2})
     model = shaken(algorithm(policy, Spaces(observations, actions), seed=0, policy_kwargs=dict(options), **small))
-    agent = importers.open_agent("model.zip", importers.Context(lambda: Spaces(observations, actions)))
+    agent = importers.open_agent(
+        "model.zip", importers.Context(lambda: Spaces(observations, actions), vecnormalize="none")
+    )
     robench.zoo.save(agent, Path("agent"))
     ours, memory, theirs = robench.load_agent("agent"), None, None
     observations.seed(0)

@@ -154,3 +154,18 @@ def test_a_training_seed_that_is_no_whole_number_in_range_is_refused(seed):
     with pytest.raises(robench.InputError, match="the training seed is"):
         robench.import_agent(tracker(), env=TRACK, out="agent", train_seed=seed)
     assert not Path("agent").exists()
+
+
+@pytest.mark.parametrize("as_dict", [False, True])
+def test_observations_beyond_the_limit_are_refused_before_any_is_made(as_dict, monkeypatch):
+    monkeypatch.setattr("robench.envs.factory.MAX_INPUTS", 5)
+
+    def wide():
+        env = gym.Env()
+        half = gym.spaces.Box(-1, 1, (3,))
+        env.observation_space = gym.spaces.Dict(a=half, b=half) if as_dict else gym.spaces.Box(-1, 1, (6,))
+        env.action_space = gym.spaces.Box(-1, 1, (1,))
+        return env
+
+    with pytest.raises(robench.InputError, match="6 values, and the limit is 5"):
+        robench.run(agent=torch.nn.Linear(6, 1), env=wide, jobs=1)

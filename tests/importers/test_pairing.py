@@ -110,7 +110,8 @@ def test_rescaled_actions_are_stretched_and_rescaled_observations_reported(opene
     assert "RescaleAction" in said
     narrow = gym.wrappers.RescaleObservation(gym.make(PENDULUM), np.float32(-1), np.float32(1))
     PPO("MlpPolicy", narrow, **LINEAR).save("model.zip")
-    assert "input 2 ranged from -1 to 1" in opened("model.zip", PENDULUM)[1]
+    with pytest.raises(robench.InputError, match="input 2 ranged from -1 to 1"):
+        opened("model.zip", PENDULUM)
 
 
 def test_statistics_must_be_the_checkpoints_own(opened):

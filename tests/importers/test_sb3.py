@@ -67,10 +67,12 @@ def test_actions_equal_predict_before_and_after_storing(algorithm, observations,
     batch = np.array([observations.sample() for _ in range(64)])
     batch = batch if observations is IMAGE else batch * np.float32(0.1)
     expected, _ = model.predict(batch, deterministic=True)
-    agent = importers.open_agent("model.zip", importers.Context(lambda: Spaces(observations, actions)))
+    agent = importers.open_agent(
+        "model.zip", importers.Context(lambda: Spaces(observations, actions), vecnormalize="none")
+    )
     assert agent.card.method == algorithm.__name__.lower()
     zoo.save(agent, Path("agent"))
-    for policy in (robench.load_agent("model.zip"), robench.load_agent("agent")):
+    for policy in (robench.load_agent("model.zip", vecnormalize="none"), robench.load_agent("agent")):
         np.testing.assert_allclose(policy.act(batch), expected, atol=1e-5)
     if hasattr(model.policy, "critic"):
         states, unit = torch.tensor(batch), torch.rand(64, 2)
@@ -162,10 +164,10 @@ def test_no_code_from_the_files_is_run(normalised_ppo, refused):
     assert not Path("ran").exists()
 
 
-def test_an_off_policy_zip_without_statistics_warns(capsys):
-    fresh(TD3, "Pendulum-v1")
-    robench.load_agent("model.zip")
-    assert "--vecnormalize" in capsys.readouterr().err
+def test_an_off_policy_zip_that_may_lack_its_statistics_is_refused():
+    fresh(TD3, VecNormalize(make_vec_env("MountainCarContinuous-v0")))
+    with pytest.raises(robench.InputError, match=r"--vecnormalize FILE.*--vecnormalize none"):
+        robench.load_agent("model.zip")
 
 
 class Doubling(BaseFeaturesExtractor):

@@ -37,6 +37,10 @@ class Format(Enum):
     EXPORT = "torch.export"
 
 
+# Programs are opened only under the suffixes that tell a user so.
+SUFFIXES = {Format.TORCHSCRIPT: (".pt", ".jit", ".ts", ".torchscript"), Format.EXPORT: (".pt2",)}
+
+
 def format_of(path: Path) -> Format | None:
     """By the file's content, where that tells."""
     with suppress(zipfile.BadZipFile, OSError), zipfile.ZipFile(path) as archive:
@@ -129,6 +133,12 @@ def _program(source: Any, seen: Observations | None, origin: str) -> Program:
             from robench.importers.exported import onnx_models  # onnxruntime is slow to import
 
             return onnx_models.read(source, seen)
+        assert kind is not None
+        if source.suffix.lower() not in SUFFIXES[kind]:
+            raise InputError(
+                f"{source}: holds a {kind.value} program, which its suffix does not say, and opening it runs its code; "
+                f"if you trust it, rename it to end in {SUFFIXES[kind][0]}"
+            )
         with zipfile.ZipFile(source) as archive:
             pickles.check_unpacked_size(archive, source)
         with source.open("rb") as stream:

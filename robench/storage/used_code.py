@@ -1,0 +1,243 @@
+"""The statements of a user's modules that a task, a policy or an attack uses.
+
+They are read from the source, so it does not matter whether a module has been imported yet. A definition counts if
+its name is used, and so a task and a policy can share a file. What a module does on import always counts.
+"""
+
+import ast
+import pkgutil
+import sys
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+
+from robench.storage import files, sources
+from robench.storage.sources import SCRIPT, Definition, Import, Module, library_of
+
+_DYNAMIC_IMPORTS = ("import_module", "__import__")
+_REFLECTION = ("globals", "eval", "exec")
+
+
+class UsedCode:
+    """Grows with each `add`. It covers the user's own modules, and those of the installed `packages`."""
+
+    def __init__(self, packages: Iterable[str] = ()) -> None:
+        self.modules: dict[str, Module] = {}
+        self.names: set[tuple[str, str]] = set()  # each module with a dotted name that is used in it
+        self.libraries: set[str] = set()  # the dotted names that are used of all other packages
+        self._packages = set(packages) - set(sources.PINNED) - sys.stdlib_module_names
+        self._nodes: dict[str, set[ast.AST]] = {}
+        self._texts: set[str] = set()
+        self._imports_by_text = False
+
+    def digests(self) -> dict[str, str]:
+        """A key for each file that is used. Comments, layout, line ends and Python's version do not change it."""
+        found = {}
+        for name, module in sorted(self.modules.items()):
+            nodes = sorted(self._nodes[name], key=lambda node: (vars(node)["lineno"], vars(node)["col_offset"]))
+            used = {library_of(dotted) for owner, dotted in self.names if owner == name}
+            imports = {local: sorted(set(module.imports[local])) for local in used & module.imports.keys()}
+            if nodes or imports:
+                found[module.label] = files.digest(_plain(nodes), imports)
+        return found
+
+    def add(self, thing: object) -> bool:
+        """Add a function or a class, and return whether its source was found."""
+        module = sources.find(str(getattr(thing, "__module__", "")))
+        if module is None or not self._covers(module):
+            return False
+        self.add_import(module.name)
+        name = getattr(thing, "__qualname__", "")
+        nodes = list(_definitions_of(thing, module))
+        for node in nodes:
+            self._take(module, node)
+        if name.isidentifier():  # later statements may change it, or it was made by a call
+            self._use(module, name)
+        return bool(nodes)
+
+    def add_import(self, dotted: str) -> None:
+        """Add what importing `dotted` does."""
+        for module, _ in self._covered_along(dotted):
+            if module.name in self.modules:
+                continue
+            self.modules[module.name] = module
+            self._nodes[module.name] = set()
+            if module.name == SCRIPT:  # most of a script is the work that calls robench
+                continue
+            for statement in _statements(module):
+                if _acts(statement, module):
+                    self._take(module, statement)
+                elif module.is_own:
+                    self._take_imports(module, sources.in_scope(statement))
+
+    def add_name(self, dotted: str) -> None:
+        """Add a whole module, or one name in it."""
+        self.add_import(dotted)
+        along = self._covered_along(dotted)
+        if not along:
+            self.libraries.add(dotted)
+        for module, rest in along:
+            self._use(self.modules[module.name], rest)
+
+    def add_texts(self, texts: Iterable[str]) -> None:
+        """Add texts that the code is given. Where it imports by a computed name, they may name modules."""
+        self._texts.update(texts)
+        followed: set[str] = set()
+        while self._imports_by_text and (waiting := sorted(self._texts - followed)):
+            followed.update(waiting)
+            for text in waiting:
+                self._import_by_text(text.partition(":")[0].rstrip("."))
+
+    def _import_by_text(self, name: str) -> None:
+        if (module := sources.find(name)) is not None and self._covers(module) and name != SCRIPT:
+            self.add_name(name)
+            for submodule in pkgutil.iter_modules(map(str, module.folders)):
+                self.add_name(f"{name}.{submodule.name}")
+
+    def _covers(self, module: Module) -> bool:
+        return library_of(module.name) in self._packages or module.is_own
+
+    def _covered_along(self, dotted: str) -> list[tuple[Module, str]]:
+        top = self.modules.get(library_of(dotted)) or sources.find(library_of(dotted))
+        return list(sources.modules_along(dotted)) if top and self._covers(top) else []
+
+    def _use(self, module: Module, dotted: str) -> None:
+        """An empty name stands for all of the module."""
+        if (module.name, dotted) in self.names:
+            return
+        self.names.add((module.name, dotted))
+        name, dot, rest = dotted.partition(".")
+        if name in _REFLECTION:
+            self._use(module, "")
+        for statement in _statements(module):
+            if not name or name in _changed_by(statement) - module.imports.keys() or name in _bound_by(statement):
+                self._take(module, statement)
+        for local in [name] if name else module.imports:
+            for target in module.imports.get(local, ()):
+                if target + dot + rest != f"{module.name}.{dotted}":  # as when a package imports its submodule
+                    self._follow(target, rest)
+        for target in module.imports.get("*", ()) if name else ():
+            self.add_name(f"{target}.{dotted}")
+
+    def _follow(self, target: str, rest: str) -> None:
+        """Only a module's attributes are told apart, so that names cannot grow without end."""
+        is_module = sources.find(target) is not None
+        self.add_name(f"{target}.{rest}" if rest and is_module else target)
+
+    def _take(self, module: Module, node: ast.AST) -> None:
+        if node in self._nodes[module.name]:
+            return
+        self._nodes[module.name].add(node)
+        inside = list(ast.walk(node))
+        self._take_imports(module, inside)
+        for dotted in sorted(sources.names_used(node)):
+            self._use(module, dotted)
+        for each in inside:
+            if isinstance(each, ast.Constant) and isinstance(each.value, str):
+                self._texts.add(module.package + each.value if each.value.startswith(".") else each.value)
+            if isinstance(each, ast.Call) and (sources.dotted_name(each.func) or "").endswith(_DYNAMIC_IMPORTS):
+                self._take_dynamic_import(module, each)
+
+    def _take_imports(self, module: Module, nodes: Iterable[ast.AST]) -> None:
+        for node in nodes:
+            for dotted in module.imported_by(node) if isinstance(node, Import) else ():
+                self.add_import(dotted)
+
+    def _take_dynamic_import(self, module: Module, call: ast.Call) -> None:
+        name = call.args[0].value if call.args and isinstance(call.args[0], ast.Constant) else None
+        if isinstance(name, str):
+            self.add_name(module.package + name if name.startswith(".") else name)
+        else:
+            self._imports_by_text = True
+
+
+def _definitions_of(thing: object, module: Module) -> Iterator[ast.AST]:
+    name = getattr(thing, "__name__", None)
+    line = getattr(getattr(thing, "__code__", None), "co_firstlineno", None)
+    scopes: list[ast.AST] = [module.tree]
+    for outer in str(getattr(thing, "__qualname__", "")).replace(".<locals>", "").split(".")[:-1]:
+        scopes = [node for scope in scopes for node in _members(scope) if getattr(node, "name", None) == outer]
+    for node in (node for scope in scopes for node in _members(scope)):
+        if isinstance(node, Definition) and node.name == name:
+            yield node
+        if isinstance(node, ast.Lambda) and name == "<lambda>" and node.lineno == line:
+            yield node
+
+
+def _members(scope: ast.AST) -> list[ast.AST]:
+    return [node for child in ast.iter_child_nodes(scope) for node in sources.in_scope(child)]
+
+
+def _statements(module: Module) -> list[ast.stmt]:
+    """A script's simple statements, wherever they stand. An imported module's, without what only a script runs."""
+    if module.name == SCRIPT:
+        return _simple_statements(module.tree)
+    return [node for node in module.tree.body if not _is_main_guard(node)]
+
+
+@lru_cache(maxsize=8)
+def _simple_statements(tree: ast.Module) -> list[ast.stmt]:
+    statements = [node for node in sources.in_scope(tree) if isinstance(node, ast.stmt)]
+    return [node for node in statements if isinstance(node, Definition) or not hasattr(node, "body")]
+
+
+def _is_main_guard(node: ast.stmt) -> bool:
+    return isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'" and not node.orelse
+
+
+@lru_cache(maxsize=8192)
+def _bound_by(statement: ast.stmt) -> set[str]:
+    """The names that it defines or assigns. A function may assign those that it declares global."""
+    nodes = list(sources.in_scope(statement))
+    names = {node.name for node in nodes if isinstance(node, Definition)}
+    names |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    return names | {name for node in ast.walk(statement) if isinstance(node, ast.Global) for name in node.names}
+
+
+@lru_cache(maxsize=8192)
+def _changed_by(statement: ast.stmt) -> set[str]:
+    """The names of the objects that it changes, as in `Task.limit = 2` and `SETTINGS.update(limit=2)`."""
+    names = set()
+    for node in sources.in_scope(statement):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+            node = node.value.func
+        elif not isinstance(getattr(node, "ctx", None), ast.Store):
+            continue
+        if isinstance(node, ast.Attribute | ast.Subscript):
+            while isinstance(node, ast.Attribute | ast.Subscript):
+                node = node.value
+            names.add(sources.dotted_name(node) or "")
+    return names
+
+
+def _acts(statement: ast.stmt, module: Module) -> bool:
+    """Whether it may have an effect beyond its own names: a call, a change elsewhere, or a decorator of the user's."""
+    for node in sources.in_scope(statement):
+        if isinstance(node, ast.Expr) and not isinstance(node.value, ast.Constant):
+            return True
+        if isinstance(node, Definition) and any(_is_users(each, module) for each in node.decorator_list):
+            return True
+    return bool(_changed_by(statement) & module.imports.keys())
+
+
+def _is_users(decorator: ast.expr, module: Module) -> bool:
+    name = library_of(sources.dotted_name(decorator.func if isinstance(decorator, ast.Call) else decorator) or "")
+    if name not in module.imports:
+        return any(name in _bound_by(statement) for statement in module.tree.body)
+    homes = [sources.find(library_of(target)) for target in module.imports[name]]
+    return any(home and home.is_own for home in homes)
+
+
+def _plain(node: object) -> object:
+    """Syntax as JSON, without docstrings, and without the empty fields that differ between Python's versions."""
+    if isinstance(node, list):
+        return [_plain(each) for each in node if not _is_docstring(each)]
+    if isinstance(node, ast.Constant):
+        return ascii(node.value)
+    if isinstance(node, ast.AST):
+        fields = {name: _plain(value) for name, value in ast.iter_fields(node)}
+        return [type(node).__name__, {name: value for name, value in fields.items() if value not in (None, [])}]
+    return node
+
+
+def _is_docstring(node: object) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
