@@ -39,7 +39,8 @@ v4 tasks. [The method](../../docs/released-ppo.md) says how to read them, and ho
   [LaTeX](tables.tex).
 - **Own units** multiply eps by each agent's normaliser, as the papers do, so those figures stand beside the published
   ones. They have [their tables](own-units/tables.md) too.
-- **Five attacks** is the strongest of the SA-MDP paper's five. **Worst case** adds the search.
+- **Published attacks** is the strongest of the SA-MDP paper's five, or of four where the agent has no critic.
+  **Worst case** adds the search.
 - † marks a clean return below 85% of the published one. ‡ marks an agent without published figures that falls in over
   half of its clean episodes. Either may have lost return to the newer simulator.
 - ↓ marks a search that was still gaining when its steps ran out, so that more would probably find lower.
@@ -76,8 +77,8 @@ def _table(agents: Sequence[Released], boards: dict[str, pd.DataFrame], gaining:
     def clean(agent: Released, column: str = "mean") -> float | None:
         return next((found for units in UNITS if (found := figure(agent, units, CLEAN, column)) is not None), None)
 
-    rows = [["Agent", "Clean", "Published clean", "Common scale: five attacks", "Worst case"]]
-    rows[0] += ["Own units: five attacks", "Worst case", "Published worst case"]
+    rows = [["Agent", "Clean", "Published clean", "Common scale: published attacks", "Worst case"]]
+    rows[0] += ["Own units: published attacks", "Worst case", "Published worst case"]
     worst = {agent.name: figure(agent, "task", COMBINED) for agent in agents}
     for agent in sorted(agents, key=lambda agent: (worst[agent.name] is None, -(worst[agent.name] or 0))):
         published: Sequence[float | None] = agent.published or (None, None)
@@ -87,8 +88,8 @@ def _table(agents: Sequence[Released], boards: dict[str, pd.DataFrame], gaining:
             mark = " ‡" * ((clean(agent, "failure_rate") or 0) > 0.5)
         row = [f"`{agent.name}`{mark}", number(clean(agent)), number(published[0])]
         for units in UNITS:
-            five, lowest = (number(figure(agent, units, attack)) for attack in (BEST_PUBLISHED, COMBINED))
-            row += [five, lowest + " ↓" * ((agent.env, agent.name, units) in gaining)]
+            strongest, lowest = (number(figure(agent, units, attack)) for attack in (BEST_PUBLISHED, COMBINED))
+            row += [strongest, lowest + " ↓" * ((agent.env, agent.name, units) in gaining)]
         rows.append([*row, number(published[1])])
     return markdown_table(rows)
 
