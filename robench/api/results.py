@@ -40,8 +40,9 @@ class Results:
 
     @property
     def leaderboard(self) -> "DataFrame":
-        """The mean return and its interval, for each agent, attack and eps."""
-        return _frame(tables.leaderboard(self.run), tables.LeaderboardRow._fields)
+        """The mean return and its interval, for each agent, attack and eps. A figure that is unknown is NaN."""
+        frame = _frame(tables.leaderboard(self.run), tables.LeaderboardRow._fields)
+        return frame.astype({name: float for name in frame if frame[name].isna().all()})
 
     @property
     def episodes(self) -> "DataFrame":

@@ -1,11 +1,9 @@
 """A run's tables as files, in Markdown and in LaTeX."""
 
 from robench.reporting import captions, text
-from robench.reporting.paper import latex, latex_text
+from robench.reporting.paper import latex
 from robench.storage import files
 from robench.storage.records import Run
-
-__all__ = ["latex", "latex_text", "markdown", "write"]
 
 
 def markdown(run: Run) -> str:

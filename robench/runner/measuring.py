@@ -188,8 +188,11 @@ def _record(plan: Plan, results: _Results) -> AgentRecord:
 
 
 def _with_faults(record: AgentRecord, plan: Plan, played: Mapping[str, Faulting]) -> AgentRecord:
-    notes = {name: tuple(level.note for level in own.levels) for name, own in played.items()}
-    faults = {name: fault.model_copy(update={"notes": notes.get(name, ())}) for name, fault in record.faults.items()}
+    faults = dict(record.faults)
+    for name, own in played.items():
+        notes = tuple(level.note for level in own.levels)
+        unconverged = tuple(level.level for level in own.levels if level.unconverged)
+        faults[name] = faults[name].model_copy(update={"notes": notes, "unconverged": unconverged or None})
     changes = {
         "attacks": tuple(faults),
         "faults": faults,

@@ -1,7 +1,7 @@
 import pytest
 
 import robench
-from robench.reporting.export import latex_text
+from robench.reporting.paper import latex_text
 from tests.browser import in_browser
 from tests.support import save_tracker
 

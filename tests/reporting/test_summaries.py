@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from robench import envs, stats
+from robench import Results, envs, stats
 from robench.reporting import audit, captions, methods, paper, tables, text
 from robench.specs.faults import FaultRecord
 from robench.specs.manifest import AgentRecord, HugeEps, Manifest, RunSettings
@@ -107,6 +107,7 @@ def test_success_has_a_column_and_failure_stays_empty_where_nothing_shows_it():
     entry, rows = agent("a", 100, {"x": (50, 20)})
     unknown = tables.leaderboard(run_of((entry, rows)))
     assert {(row.success_rate, row.failure_rate, row.failure_ci_high) for row in unknown} == {(None, None, None)}
+    assert Results(run_of((entry, rows))).leaderboard.failure_rate.dtype == float
     run = run_of((entry, [row._replace(success=row.total_reward >= 51 or None) for row in rows]))
     rates = [(row.success_rate, row.failure_rate) for row in tables.leaderboard(run) if row.attack in ("none", "x")]
     assert rates == [(1, 0), (0.4, 0.6), (0, 1)]
