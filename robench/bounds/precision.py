@@ -1,4 +1,4 @@
-"""Keeping torch from trading digits for speed while certificates are computed."""
+"""Keeping torch from trading digits for speed while agents are measured."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress

@@ -1,12 +1,16 @@
 """Thread counts and devices."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import torch
 from threadpoolctl import threadpool_limits
 
 from robench.errors import InputError, describe
+
+M = TypeVar("M", bound=torch.nn.Module)
 
 
 @contextmanager
@@ -29,6 +33,19 @@ def find_device(name: str) -> torch.device:
     except Exception as error:
         raise InputError(f"the device {name!r} is not available ({describe(error):.120}); use --device cpu") from None
     return device
+
+
+def copy_to(module: M, device: torch.device) -> M:
+    """A copy of `module` on `device`, with the plain tensors in its attributes, which `Module.to` leaves behind."""
+    memo: dict[int, Any] = {}
+    copy.deepcopy(module, memo)
+    visited = memo[id(memo)]  # every object that the copy has met
+    moved = {
+        id(found): found.detach().to(device, copy=True)
+        for found in visited
+        if isinstance(found, torch.Tensor) and not isinstance(found, torch.nn.Parameter)
+    }
+    return copy.deepcopy(module, moved).to(device)
 
 
 def with_float64(device: torch.device) -> torch.device:

@@ -1,6 +1,5 @@
 """The jobs that certify an agent's actions and its return."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -63,7 +62,7 @@ def _placed(target: Target, device: str) -> tuple[Policy, Threat]:
     if devices.is_cpu(device) or target.policy.initial_state(1) is not None:
         return target.policy, target.threat
     found = compute.with_float64(compute.find_device(device))
-    return copy.deepcopy(target.policy).to(found), target.threat.to(str(found))
+    return compute.copy_to(target.policy, found), target.threat.to(str(found))
 
 
 def _bound_actions(

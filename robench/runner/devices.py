@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from robench.attacks import Target
 from robench.envs.wrappers import Meter
+from robench.errors import InputError, describe
 from robench.nn import compute
 from robench.policies import Policy
 
@@ -17,10 +18,17 @@ class _OnDevice(nn.Module):
 
     def __init__(self, net: nn.Module, device: torch.device) -> None:
         super().__init__()
-        self.net, self.device = copy.deepcopy(net).to(device), device
+        self.net = compute.copy_to(net, device)
+        self.device = device
 
     def forward(self, observations: Tensor) -> Tensor:
-        outputs: Tensor = self.net(observations.to(self.device))
+        try:
+            outputs: Tensor = self.net(observations.to(self.device))
+        except (RuntimeError, TypeError) as error:
+            raise InputError(
+                f"the network fails on {self.device} ({describe(error):.160}); keep its tensors in attributes, make "
+                "new ones with device=observations.device, or use --device cpu"
+            ) from error
         return outputs.cpu()
 
 

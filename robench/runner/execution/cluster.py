@@ -14,6 +14,8 @@ from robench.progress import say
 from robench.runner.provenance import differences, software
 
 CONNECT_SECONDS = 15
+MAX_STAND_INS = 1000
+_NO_WORKER_HAS = {"robench-waiting-job": 1}  # a resource of Dask's, so that a stand-in never runs
 _DASK_LOG = logging.getLogger("distributed")
 _ONE_JOB_AT_A_TIME = threading.Lock()  # torch's thread count and random state belong to the whole process
 
@@ -51,6 +53,7 @@ class Cluster:
         self._receive, self._limit, self._patience = receive, limit or 10**6, patience
         self._tasks: dict[Future[Any], Any] = {}  # Dask's own future for each job that is still awaited
         self._busy: dict[Future[Any], str | None] = {}  # the worker of each job under way, or hanging
+        self._stand_ins: list[Any] = []
         self._workers: list[str] = []
         self._counted = -float("inf")
 
@@ -69,6 +72,7 @@ class Cluster:
         self._tasks = {future: task for future, task in self._tasks.items() if not future.done()}
         if not self.size:
             say("waiting for a Dask worker")
+            self.expect(max(1, len(self._stand_ins)))
         deadline = time.monotonic() + self._patience
         while not self.size:
             if time.monotonic() > deadline:
@@ -98,12 +102,24 @@ class Cluster:
         task.add_done_callback(finish)
         return future
 
+    def expect(self, jobs: int) -> None:
+        """Show the scheduler a stand-in for each waiting job, since an adaptive cluster grows only for tasks it sees.
+
+        The jobs themselves stay here until a worker is free, so that their timeouts do not count the wait.
+        """
+        running = sum(not future.done() for future in self._tasks)
+        wanted = max(0, min(jobs, self._limit - running, MAX_STAND_INS))
+        del self._stand_ins[wanted:]  # Dask forgets a task whose future is gone
+        while len(self._stand_ins) < wanted:
+            self._stand_ins.append(self._client.submit(_do_job, pure=False, resources=_NO_WORKER_HAS))
+
     def abandon(self, future: Future[Any]) -> None:
         """Dask cannot stop a running job, so its worker is no longer counted."""
         self._tasks.pop(future).cancel()
 
     def close(self) -> None:
         self._tasks.clear()
+        self._stand_ins.clear()
         with suppress(OSError, RobenchError, TimeoutError):
             self._client.close()
         _DASK_LOG.setLevel(self._dask_log_level)

@@ -79,6 +79,7 @@ def attempt(chains: Sequence[Chain[T]], workers: Workers, title: str, expected: 
                     job = queued.pop(max(queued, key=lambda file: queued[file].priority))
                     running.add(job.file)
                     workers.start(job)
+                workers.expect(len(queued))
                 if (finished := workers.finished()) is None:
                     continue
                 job, result = finished

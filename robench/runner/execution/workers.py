@@ -17,6 +17,7 @@ import gymnasium as gym
 import loky
 
 from robench import envs, progress
+from robench.bounds.precision import full_precision
 from robench.errors import InputError, RobenchError, RunError, describe
 from robench.nn import allocator, compute
 from robench.runner.execution.jobs import Job
@@ -50,6 +51,9 @@ class Pool(Protocol):
     def submit(self, parcel: bytes) -> Future[Any]:
         """Have `receive` called on `parcel`."""
 
+    def expect(self, jobs: int) -> None:
+        """Learn how many jobs wait for a free worker."""
+
     def abandon(self, future: Future[Any]) -> None:
         """Give up on a job that hangs."""
 
@@ -74,7 +78,7 @@ class _OverdueError(BaseException):
 def _perform(work: Callable[[], Any]) -> Any:
     allocator.release_freed_memory()
     try:
-        with compute.one_thread(), progress.hidden_deprecations():
+        with compute.one_thread(), full_precision(), progress.hidden_deprecations():
             return work()
     except RobenchError:
         raise
@@ -134,6 +138,9 @@ class Processes:
         future: Future[Any] = executor.submit(receive, parcel)
         self._executors[future] = executor
         return future
+
+    def expect(self, jobs: int) -> None:
+        """Its size is fixed."""
 
     def abandon(self, future: Future[Any]) -> None:
         self._executors.pop(future).shutdown(kill_workers=True)
@@ -203,6 +210,11 @@ class Workers:
         if self._here:
             future.set_result(_Done(self._perform_here(job)))
         self._running[future] = _Started(job, time.monotonic() + self._resources.timeout)
+
+    def expect(self, jobs: int) -> None:
+        """Tell the pool how many jobs wait for a free worker, so that it may grow."""
+        if not self._here:
+            self._pool.expect(jobs)
 
     def finished(self) -> tuple[Job, Any] | None:
         """Wait a moment for a job that was started. Its result is a RobenchError if it failed."""
