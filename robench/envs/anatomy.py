@@ -70,7 +70,7 @@ def _read_from_state(env: Env) -> dict[int, tuple[str, str | None]]:
             action = env.action_space.sample()
             gentle = 0.05 * action if isinstance(env.action_space, gym.spaces.Box) else action  # nothing is clipped
             observation, _, terminated, truncated, _ = env.step(gentle)
-            observations.append(np.ravel(observation))
+            observations.append(np.array(observation).ravel())
             states.append(dict(_coordinates(core.model, core.data)))
             if terminated or truncated:
                 break

@@ -40,6 +40,16 @@ class Flattened(gym.ObservationWrapper[Any, Any, Any]):
         return np.asarray(gym.spaces.flatten(self.env.observation_space, observation))
 
 
+def parts_of(env: gym.Env[Any, Any]) -> list[gym.Space[Any]]:
+    """The spaces of the Dict that `env` flattens, in their order. Empty if its task gives one array."""
+    while isinstance(env, gym.Wrapper):
+        if isinstance(env, Flattened):
+            assert isinstance(env.env.observation_space, gym.spaces.Dict)
+            return list(env.env.observation_space.values())
+        env = env.env
+    return []
+
+
 def observation_keys(env: gym.Env[Any, Any]) -> Keys | None:
     """The parts of the Dict that `env` flattens, or None if its task gives one array."""
     while isinstance(env, gym.Wrapper):

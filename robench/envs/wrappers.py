@@ -212,10 +212,13 @@ def wrap(env: Env, wrappers: Iterable[Wrapper]) -> Env:
 
 
 def wrapped_scale(scale: tuple[float, ...], wrappers: Iterable[Wrapper]) -> tuple[float, ...]:
-    """A flat task's scale as seen through `wrappers`. A time feature gets 0: it is no sensor reading."""
+    """A flat task's scale as seen through `wrappers`. A time feature and zeroed inputs get 0: no sensor reads them."""
     for wrapper in wrappers:
         if wrapper.kind == "time_feature":
             scale = (*scale, 0.0)
         elif wrapper.kind == "frame_stack":
             scale = scale * (wrapper.frames or 1)
+        elif wrapper.kind == "zeroed_inputs":
+            zeroed = range(*wrapper.inputs or (0, 0))
+            scale = tuple(0.0 if place in zeroed else weight for place, weight in enumerate(scale))
     return scale

@@ -9,6 +9,7 @@ from robench.envs import Env, anatomy
 from robench.envs.stepper import Array
 from robench.specs.faults import FaultRecord, FaultSetting
 from robench.specs.manifest import ThreatSettings
+from robench.specs.threat import ends
 from robench.threats.faults import Fault, Faults, Installed, Robot, find_fault
 from robench.threats.faults.base import Builtin
 from robench.zoo import Agent
@@ -49,5 +50,5 @@ def _robot(env: Env, threat: ThreatSettings, setting: FaultSetting, kind: type[F
         choices=0 if continuous else int(getattr(space, "n", 0)),
         step_seconds=anatomy.step_seconds(env),
         movements=anatomy.level_movements(env),
-        limits=threat.limits,
+        limits=ends(threat.limits, shape),
     )

@@ -1,27 +1,30 @@
 """Which threat each agent faces: the scale that eps multiplies, the values of eps, and the attacks."""
 
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+import gymnasium as gym
 import torch
 from torch import Tensor, nn
 
 from robench import envs
+from robench.envs.dicts import parts_of
 from robench.errors import InputError
 from robench.nn.networks import Normalise
 from robench.policies import ContinuousPolicy, Policy
 from robench.progress import say, warn
-from robench.rollout import HIDDEN_SEEDS, Episode, play
-from robench.runner import scales
-from robench.specs.faults import load_either
+from robench.runner import scales, spreads
+from robench.runner.listings import listing_of
+from robench.specs import names
+from robench.specs.card import zoo_folders
 from robench.specs.manifest import RunSettings, ThreatSettings
-from robench.specs.suite import Published, Suite, SuiteTask, builtin_suites, find_listed
+from robench.specs.suite import Published, Suite, find_listed
 from robench.specs.task import Scale, Task, family
-from robench.specs.threat import ThreatIdentity
+from robench.specs.threat import ImagePart, ThreatIdentity
 from robench.threats import Threat
 from robench.zoo import Agent
 
-SCALE_EPISODES = 20
 PIXEL_EPS = 1 / 255
 PPO_PAPERS_EPS = {"Hopper": 0.075, "Walker2d": 0.05, "HalfCheetah": 0.15, "Ant": 0.15}
 SHIPPED = "prepared"  # the folder of a zoo agent that holds its prepared attacks
@@ -34,7 +37,10 @@ class _Units(NamedTuple):
 
 
 def check_suite(suite: Suite, source: object) -> None:
-    """Refuse a suite whose tasks do not exist, or do not fit their scales."""
+    """Refuse a suite whose tasks do not exist, or do not fit their scales, or that names agents which the zoo lacks."""
+    for pattern in suite.zoo:
+        if not any(fnmatchcase(folder.name, pattern) for folder in zoo_folders().values()):
+            raise InputError(f"{source}: no agent of the zoo matches {pattern!r}; see `robench list agents`")
     for listed in suite.tasks:
         try:
             with envs.make(Task(env=listed.env, args=listed.args)) as env:
@@ -67,7 +73,7 @@ def for_agents(
             ThreatSettings(
                 scale=scale,
                 scale_source=source,
-                limits=_pixel_range(agent),
+                limits=_pixel_range(agent) or _images_inside(agent),
                 floor=next((listed.floor for listed in listings if listed.floor), None),
                 span=next((listed.span for listed in listings if listed.span), None),
                 published=_published(agent, suite),
@@ -89,6 +95,10 @@ def _published(agent: Agent, suite: Suite) -> Published | None:
     if (listed := suite.find(card.task)) is None:
         return None
     figures = listed.published.get(card.name, listed.published.get(card.method))
+    for name in () if figures else listed.published:
+        for own in (card.name, card.method):
+            if names.spelling(name) == names.spelling(own):
+                raise InputError(f"{suite.name}: published.{name} would not be shown for {own}; write it as {own!r}")
     return figures and figures.model_copy(update={"eps": listed.eps if figures.eps is None else figures.eps})
 
 
@@ -147,33 +157,31 @@ def _pixel_range(agent: Agent) -> tuple[float, float] | None:
     return envs.pixel_range(space)
 
 
-def _listing(task: Task, suite: Suite) -> SuiteTask | None:
-    """A user's own suite also gives its scale to a task that it lists with other arguments."""
-    namesakes = [listed for listed in suite.tasks if listed.env == task.env]
-    if (exact := suite.find(task)) or not namesakes or _is_builtin(suite):
-        return exact
-    fitting = [listed for listed in namesakes if all(task.args.get(key) == value for key, value in listed.args.items())]
-    most = max((len(listed.args) for listed in fitting), default=0)
-    closest = [listed for listed in fitting if len(listed.args) == most] or namesakes
-    if any((listed.scale, listed.eps) != (closest[0].scale, closest[0].eps) for listed in closest):
-        raise InputError(f"{suite.name} lists {task.env} with several scales, and none is for {task}; list that too")
-    return closest[0]
-
-
-def _is_builtin(suite: Suite) -> bool:
-    return suite.name in builtin_suites() and suite == load_either(suite.name)
+def _images_inside(agent: Agent) -> tuple[ImagePart, ...] | None:
+    """The images of a Dict observation, by their places among the flat inputs."""
+    with agent.make_env() as env:
+        spaces = parts_of(env)
+    images = []
+    start = 0
+    for space in spaces:
+        stop = start + gym.spaces.flatdim(space)
+        if isinstance(space, gym.spaces.Box) and (pixels := envs.pixel_range(space)):
+            images.append(ImagePart(start, stop, pixels[1]))
+        start = stop
+    return tuple(images) or None
 
 
 def _stated_units(agent: Agent, suite: Suite) -> _Units | None:
     card = agent.card
-    if listed := _listing(card.task, suite):
-        source = f"the suite {suite.name}"
+    listed = listing_of(agent, suite)
+    if listed and listed.scale:
+        source = f"the suite {suite.name}" + ("" if listed.env == card.task.env else f", as for {listed.env}")
         scale = scales.through_wrappers(listed.scale, agent, f"{agent.origin}: the scale from {source}")
         return _Units(scale, source, listed.eps)
     if card.scale:
         units = _Units(card.scale, f"the card of {card.name}", card.eps or suite.default_eps)
     elif limits := _pixel_range(agent):
-        units = _Units(Scale(state=(limits[1],)), "the pixel range", card.eps or PIXEL_EPS)
+        units = _Units(Scale(state=(limits[1],)), "the pixel range", listed.eps if listed else card.eps or PIXEL_EPS)
     else:
         return None
     with agent.make_env() as env:
@@ -182,44 +190,22 @@ def _stated_units(agent: Agent, suite: Suite) -> _Units | None:
 
 
 def _on_sensors(state: Tensor, agent: Agent) -> Tensor:
-    """`state`, with 0 for a time feature and for the discrete parts of a Dict."""
+    """`state`, with 0 for a time feature, for inputs that a wrapper zeroes, and for the discrete parts of a Dict."""
     return state * torch.tensor(scales.through_wrappers(Scale(state=(1.0,)), agent, agent.origin).state)
 
 
-class _Spread:
-    """A running standard deviation."""
-
-    def __init__(self) -> None:
-        self.count, self.origin, self.sums = 0, torch.zeros(()), torch.zeros(())
-
-    def add(self, batch: Tensor) -> None:
-        batch = batch.reshape(len(batch), -1).double()
-        self.origin = self.origin if self.count else batch[0]
-        self.sums = self.sums + torch.stack([(batch - self.origin).sum(0), (batch - self.origin).square().sum(0)])
-        self.count += len(batch)
-
-    def std(self) -> Tensor:
-        mean, square = (self.sums / self.count).unbind()
-        return (square - mean.square()).clamp(min=0).sqrt()
-
-
 def _measured_units(agent: Agent, suite: Suite) -> _Units:
-    card, policy, states, actions = agent.card, agent.policy, _Spread(), _Spread()
-    say(f"{suite.name} does not list {card.task}, so eps multiplies the spread of {card.name}'s own observations")
-
-    def watch(observations: Tensor, chosen: Tensor, _: object) -> None:
-        states.add(observations)
-        actions.add(chosen)
-
-    play(policy, agent.make_env, [Episode(HIDDEN_SEEDS + i) for i in range(SCALE_EPISODES)], watch=watch)
-    state, action = _on_sensors(states.std(), agent), None
-    if isinstance(policy, ContinuousPolicy):
-        action = _rounded(torch.maximum(actions.std(), 0.05 * _half_range(policy)))
-    scale = Scale(state=_rounded(state), action=action)
+    card = agent.card
+    measured = spreads.measure(agent, _on_sensors(torch.ones(1), agent) > 0)
+    say(f"{suite.name} has no scale for {card.task}, so eps multiplies {measured.source}")
+    action = None
+    if isinstance(agent.policy, ContinuousPolicy):
+        action = _rounded(torch.maximum(measured.actions, 0.05 * _half_range(agent.policy)))
+    scale = Scale(state=_rounded(measured.state), action=action)
     with agent.make_env() as env:
         scales.checked(scale, env, f"{agent.origin}: the spread of its observations")
-    source = f"the standard deviation over {SCALE_EPISODES} clean episodes of {card.name}"
-    return _Units(scale, source, card.eps or suite.default_eps)
+    listed = listing_of(agent, suite)
+    return _Units(scale, measured.source, listed.eps if listed else card.eps or suite.default_eps)
 
 
 def _rounded(values: Tensor) -> tuple[float, ...]:

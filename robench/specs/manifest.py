@@ -15,7 +15,7 @@ from robench.specs.faults import OWN_SCALE, TASK_SCALE, FaultRecord
 from robench.specs.poison import PoisonBudget
 from robench.specs.suite import Budget, Norm, Published, RewardFloor, Span
 from robench.specs.task import NamedParts, Scale, Task, family
-from robench.specs.threat import ThreatIdentity
+from robench.specs.threat import Limits, ThreatIdentity
 from robench.specs.trpo import Poison
 from robench.storage.formats import Content
 
@@ -67,7 +67,7 @@ class ThreatSettings(Spec):
 
     scale: Scale = Scale(state=())
     scale_source: str = ""
-    limits: tuple[float, float] | None = None
+    limits: Limits | None = None
     floor: RewardFloor | None = None
     span: Span | None = None
     published: Published | None = None

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import AfterValidator, Field, model_validator
 
 from robench.errors import InputError, unknown
+from robench.specs import names, versions
 from robench.specs.base import (
     FORMAT_VERSION,
     Eps,
@@ -28,6 +29,7 @@ MAX_EPS_VALUES = 50
 MAX_ATTACKS, MAX_TASKS, MAX_BUDGETS = 100, 1000, 100
 SEARCHING_BUDGETS = ("quick", "standard", "full")
 DEFAULT_SUITE = "mujoco-linf"
+POISON_SUITE = "mujoco-poison"
 FOR_SMOOTHING = "noisy"  # the name of a zoo agent
 DEFAULT_TIMEOUT = 7200.0  # seconds for one job
 Norm = Literal["linf", "l2"]
@@ -118,6 +120,10 @@ class SuiteTask(Spec):
     span: Span | None = None
     published: Annotated[dict[str, Published], Field(max_length=MAX_TASKS)] = {}
 
+    @property
+    def task(self) -> Task:
+        return Task(env=self.env, args=self.args)
+
     def covers(self, task: Task) -> bool:
         """Whether `task` is this one, whatever the agent's wrappers add to it."""
         return (self.env, self.args) == (task.env, task.args)
@@ -184,8 +190,14 @@ def builtin_suites() -> dict[str, Path]:
 
 
 def find_listed(task: Task) -> SuiteTask | None:
-    """`task` as a built-in linf suite lists it."""
-    return next(filter(None, (suite.find(task) for suite in _linf_suites())), None)
+    """`task` as a built-in linf suite lists it. Another version with the same inputs gets its eps and scale alone."""
+    entries = [listed for suite in _linf_suites() for listed in suite.tasks]
+    if exact := next((listed for listed in entries if listed.covers(task)), None):
+        return exact
+    for listed in entries:
+        if scale := versions.carried_over(listed.scale, listed.task, task):
+            return SuiteTask(env=task.env, args=task.args, eps=listed.eps, scale=scale)
+    return None
 
 
 @cache
@@ -205,7 +217,26 @@ def read_suite(name: files.StrPath) -> tuple[dict[str, Any], Path]:
     path = builtin.get(str(name), Path(name))
     if not path.is_file():
         raise InputError(f"unknown suite {str(name)!r}; give a TOML file or one of: {', '.join(builtin)}")
-    return {"name": path.stem} | read_toml(path), path
+    content = read_toml(path)
+    if str(name) not in builtin:
+        _refuse_mistyped_tables(content, path)
+    return {"name": path.stem} | content, path
+
+
+def _refuse_mistyped_tables(content: dict[str, Any], path: Path) -> None:
+    """Refuse a table that was meant to change a built-in one, and under its name would be left unused."""
+    builtin, _ = read_suite(POISON_SUITE if "agents" in content else DEFAULT_SUITE)
+    played = content.get("attacks")
+    for kind in ("budgets", "poisons"):
+        tables = content.get(kind)
+        for name in tables if isinstance(tables, dict) else ():
+            if kind == "poisons" and isinstance(played, list) and name in played:
+                continue
+            if known := names.meant(name, builtin.get(kind, ())):
+                raise InputError(
+                    f"{path}: [{kind}.{name}] would leave {known!r} as it is; write [{kind}.{known}], or give your "
+                    "own a name that differs more"
+                )
 
 
 def load_suite(name: files.StrPath) -> Suite:
@@ -240,7 +271,7 @@ def suite_from(model: type[S], content: dict[str, Any], path: Path, own_budgets:
 
 
 def _completed(task: Any) -> Any:
-    if not isinstance(task, dict) or "scale" in task or task.get("args"):
+    if not isinstance(task, dict) or "scale" in task or not isinstance(args := task.get("args", {}), dict):
         return task
-    listed = find_listed(Task(env=str(task.get("env"))))
+    listed = find_listed(Task(env=str(task.get("env")), args=args))
     return listed.model_dump(include={"eps", "scale", "floor", "span"}) | task if listed else task

@@ -1,11 +1,36 @@
 """The one meaning of "the same threat". Job keys, the gate and the merging of runs all compare this."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from robench.specs.task import Wrapper
+
+
+class ImagePart(NamedTuple):
+    """An image inside a Dict observation: the flat inputs from `start` to before `stop`, each from 0 to `high`."""
+
+    start: int
+    stop: int
+    high: float
+
+
+# The least and the largest value of an observation that is one image, or else the images inside it.
+Limits = tuple[float, float] | tuple[ImagePart, ...]
+
+
+def ends(limits: Limits | None, shape: Sequence[int]) -> tuple[Any, Any] | None:
+    """The least and the largest value of the inputs: two numbers, or two arrays that are infinite outside images."""
+    parts = [part for part in limits or () if isinstance(part, ImagePart)]
+    if not parts:
+        return (limits[0], limits[1]) if limits else None
+    lows = np.full(shape, -np.inf, np.float32)
+    highs = np.full(shape, np.inf, np.float32)
+    for part in parts:
+        lows[part.start : part.stop] = 0
+        highs[part.start : part.stop] = part.high
+    return lows, highs
 
 
 class ThreatIdentity(NamedTuple):
@@ -13,14 +38,14 @@ class ThreatIdentity(NamedTuple):
 
     norm: str | None
     scale: tuple[float, ...]
-    limits: tuple[float, float] | None
+    limits: Limits | None
 
     @classmethod
     def of(
         cls,
         norm: str | None,
         scale: Sequence[float],
-        limits: tuple[float, float] | None,
+        limits: Limits | None,
         wrappers: Sequence[Wrapper] = (),
     ) -> "ThreatIdentity":
         """The scale counts in single precision, as attacks use it, and without what `wrappers` add to it."""

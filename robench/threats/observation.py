@@ -10,7 +10,7 @@ from torch import Tensor
 
 from robench.errors import RunError
 from robench.policies import State, Streams
-from robench.specs.threat import ThreatIdentity
+from robench.specs.threat import ImagePart, Limits, ThreatIdentity
 from robench.threats.model import Disturbance, Episode, Situation
 from robench.threats.sets import Ball, Box, per_row
 
@@ -55,7 +55,7 @@ class Threat:
     """The change, in units of `scale`, has a `norm` of at most eps. Images also stay within their `limits`."""
 
     scale: Tensor
-    limits: tuple[float, float] | None = None
+    limits: Limits | None = None
     norm: str = "linf"
 
     @classmethod
@@ -63,7 +63,7 @@ class Threat:
         cls,
         scale: Sequence[float],
         shape: Sequence[int],
-        limits: tuple[float, float] | None,
+        limits: Limits | None,
         device: torch.device | None = None,
         norm: str = "linf",
     ) -> Self:
@@ -77,10 +77,20 @@ class Threat:
     def around(self, observations: Tensor, eps: Tensor | float) -> Box:
         """The sets around a batch of observations, with one eps for all or one for each row."""
         radius = per_row(torch.as_tensor(eps).to(observations), observations) * self.scale
-        lower, upper = observations - radius, observations + radius
-        if self.limits is not None:
-            lower, upper = lower.clamp_(*self.limits), upper.clamp_(*self.limits)
+        lower = self.clip_(observations - radius)
+        upper = self.clip_(observations + radius)
         return (Ball if self.norm == "l2" else Box)(observations, radius, lower, upper)
+
+    def clip_(self, observations: Tensor) -> Tensor:
+        """Hold the images in a batch of observations to their range, in place."""
+        match self.limits:
+            case (int() | float() as low, int() | float() as high):
+                observations.clamp_(low, high)
+            case parts:
+                for part in parts or ():
+                    assert isinstance(part, ImagePart)
+                    observations[..., part.start : part.stop].clamp_(0, part.high)
+        return observations
 
     def identity(self) -> ThreatIdentity:
         return ThreatIdentity.of(self.norm, self.scale.flatten().tolist(), self.limits)

@@ -50,7 +50,9 @@ class _Spending(Perturbation):
 
 class _Noise(Disturbance):
     def __init__(self, model: Smoothed, inner: Disturbance, episodes: Sequence[Episode]) -> None:
-        self._inner, self._size, self._limits = inner, model.sigma * model.threat.scale, model.threat.limits
+        self._inner = inner
+        self._size = model.sigma * model.threat.scale
+        self._threat = model.threat
         self._streams = [np.random.default_rng([episode.seed, 3]) for episode in episodes]  # that no attack is given
 
     def observe(self, situation: Situation) -> Tensor:
@@ -58,4 +60,4 @@ class _Noise(Disturbance):
         for row, values in zip(situation.rows, noise, strict=True):
             self._streams[row].standard_normal(out=values, dtype=np.float32)
         noisy = torch.addcmul(self._inner.observe(situation), torch.from_numpy(noise), self._size)
-        return noisy if self._limits is None else noisy.clamp_(*self._limits)
+        return self._threat.clip_(noisy)
