@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import cv2
 import numpy as np
 from PIL import Image
 
@@ -30,12 +31,21 @@ def test_the_attacked_episode_is_shown_beside_the_clean_one(suite, command):
         zoo.Agent(agent.card.model_copy(update={"task": Task(env="tests.test_film:Shown")}), agent.policy, ""),
         Path("agent"),
     )
-    robench.run(suite, agent="agent", attack="action", eps=1, jobs=1, out="run")
+    robench.run(suite, agent="agent", attack="action", eps=[0.5, 1], jobs=1, out="run")
     assert command("replay", "run", "--out", "film.gif").code == 0
     with Image.open("film.gif") as film:
         film.seek(10)
         clean, attacked = (film.convert("L").getpixel((left, 30)) for left in (10, 310))
     assert clean == 240 and attacked < 190
+
+    assert command("replay", "run", "--out", "film.mp4").code == 0
+    video = cv2.VideoCapture("film.mp4")
+    assert Path("film.mp4").read_bytes()[4:8] == b"ftyp" and video.get(cv2.CAP_PROP_FRAME_COUNT) == 11
+    assert abs(int(video.read()[1][30, 10, 0]) - 250) < 8
+    assert command("replay", "run", "--out", "film.avi").code == 2
+
+    first, second, again = (robench.replay("run", eps=eps) for eps in (0.5, 1, 0.5))
+    assert first == again != second and first.read_bytes() != second.read_bytes()
 
 
 def test_a_task_that_cannot_be_rendered_loses_only_the_film(suite, command):

@@ -1,15 +1,18 @@
 """`replay`: a clean and an attacked episode of a finished run, side by side."""
 
+import io
 import math
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from PIL import Image, ImageDraw
 
-from robench import attacks, zoo
-from robench.api import selecting
+from robench import attacks
+from robench.api import rebuilding, selecting
 from robench.attacks import Attack, Target
 from robench.envs import TaskFactory
 from robench.errors import InputError, RunError, describe, unknown
@@ -21,7 +24,7 @@ from robench.runner import Plan, Workspace, installing, stored_agents
 from robench.runner.execution.workers import Resources
 from robench.specs.card import CARD
 from robench.specs.manifest import AgentRecord
-from robench.storage import files, records, witnesses
+from robench.storage import earlier, files, records, witnesses
 from robench.storage.files import StrPath
 from robench.storage.records import COMBINED, Run
 
@@ -40,7 +43,7 @@ def replay(
     seed: int | None = None,
     out: StrPath | None = None,
 ) -> Path:
-    """Write an animated GIF of a clean episode beside an attacked one, and return its path.
+    """Film a clean episode beside an attacked one, and return the file's path.
 
     Args:
         run: The folder of a finished run.
@@ -48,10 +51,12 @@ def replay(
         attack: An attack to play again, or a fault. By default the seed's worst episode is shown, from its witness.
         eps: One of the run's values; by default the largest.
         seed: The episode's seed; by default the first.
-        out: The file to write; by default one in the run's folder.
+        out: The file to write, a `.gif` or an `.mp4`. By default a GIF in the run's folder that replaces no other.
     """
     found = records.load(Path(run))
     record = selecting.agent_of(found, agent)
+    rebuilding.check_stored_task(found.folder, record)
+    rebuilding.check_stored_threat(found.folder, record)
     folder = stored_agents.locate(found.folder, record)
     if folder is None or not (folder / CARD).is_file() or not record.cells:
         raise InputError(f"{run}: holds no attacked agent {record.label} that robench can rebuild; choose another")
@@ -64,16 +69,23 @@ def replay(
     if attack not in (None, COMBINED, *record.played):
         raise unknown("attack", attack, record.played)
     path = found.folder / f"{files.safe_name(record.label)}.gif" if out is None else Path(out)
-    files.require_ours(path, "GIF8")
+    if (kind := FORMATS.get(path.suffix.lower())) is None:
+        raise InputError(f"{path}: robench writes no such film; give a name that ends in {' or '.join(FORMATS)}")
+    if out is not None:
+        files.require_ours(path, kind.signature)
     _frames(_Side("", [], TaskFactory(record.task)), seed, 1)  # a machine that cannot render is told so at once
 
-    plan = Plan(zoo.load(folder), record, {}, Workspace(found.manifest.protocol, found.folder, Resources()))
+    rebuilt = rebuilding.rebuilt_agent(found, record, None, None)
+    plan = Plan(rebuilt, record, {}, Workspace(found.manifest.protocol, found.folder, Resources()))
     sides = [
         _played("clean", plan.target, Episode(seed), None),
         _attacked(found, record, plan, attack, Episode(seed, size)),
     ]
     every = math.ceil(max(len(side.actions) for side in sides) / MAX_FRAMES)
-    _write(path, [(side.title, _frames(side, seed, every)) for side in sides])
+    content = kind.encode(_side_by_side([(side.title, _frames(side, seed, every)) for side in sides]))
+    if out is None:
+        path = earlier.free_name(path, content)
+    files.write(path, content)
     return path
 
 
@@ -124,7 +136,7 @@ def _frames(side: _Side, seed: int, every: int) -> list[Image.Image]:
     task, actions = side.make_env.task, side.actions
 
     def frame(env: Any) -> Image.Image:
-        image = Image.fromarray(env.render())
+        image = Image.fromarray(np.array(env.render()))
         image.thumbnail((SIDE, SIDE))
         return image
 
@@ -147,13 +159,41 @@ def _frames(side: _Side, seed: int, every: int) -> list[Image.Image]:
     return frames
 
 
-def _write(path: Path, sides: Sequence[tuple[str, Sequence[Image.Image]]]) -> None:
+def _side_by_side(sides: Sequence[tuple[str, Sequence[Image.Image]]]) -> list[Image.Image]:
     """The episode that ends first stays on its last frame."""
     film = []
+    height = 2 * math.ceil((sides[0][1][0].height + CAPTION) / 2)  # MP4 needs an even one
     for index in range(max(len(frames) for _, frames in sides)):
-        film.append(image := Image.new("RGB", (2 * SIDE, sides[0][1][0].height + CAPTION), "white"))
+        film.append(image := Image.new("RGB", (2 * SIDE, height), "white"))
         for left, (title, frames) in zip((0, SIDE), sides, strict=True):
             image.paste(frames[min(index, len(frames) - 1)], (left, CAPTION))
             ImageDraw.Draw(image).text((left + 4, 2), title, "black")
-    with files.atomic(path) as stream:
-        film[0].save(stream, "GIF", save_all=True, append_images=film[1:], duration=FRAME_MILLISECONDS, loop=0)
+    return film
+
+
+def _as_gif(film: Sequence[Image.Image]) -> bytes:
+    stream = io.BytesIO()
+    film[0].save(stream, "GIF", save_all=True, append_images=film[1:], duration=FRAME_MILLISECONDS, loop=0)
+    return stream.getvalue()
+
+
+def _as_mp4(film: Sequence[Image.Image]) -> bytes:
+    import cv2
+
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, "film.mp4")
+        writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"mp4v"), 1000 / FRAME_MILLISECONDS, film[0].size)
+        if not writer.isOpened():
+            raise RunError("this build of OpenCV cannot write MP4; give --out a name that ends in .gif")
+        for image in film:
+            writer.write(cv2.cvtColor(np.asarray(image), cv2.COLOR_RGB2BGR))
+        writer.release()
+        return path.read_bytes()
+
+
+class _Format(NamedTuple):
+    encode: Callable[[Sequence[Image.Image]], bytes]
+    signature: str  # near the start of every such file
+
+
+FORMATS = {".gif": _Format(_as_gif, "GIF8"), ".mp4": _Format(_as_mp4, "ftyp")}

@@ -224,10 +224,11 @@ def certify(
             default it follows from the task's `floor` in the suite, if there is one.
         jobs: Processes to use. By default smoothing uses one for each core, and the other methods one.
         device: The torch device of the networks.
-        out: A folder for certificates.csv, or for smoothing.csv and smoothing.png.
+        out: A folder for certificates.csv, or for smoothing.csv, smoothing_noise.csv and smoothing.png. An earlier
+            certificate there is kept in its subfolder `earlier`.
 
     Returns:
-        The rows of that CSV file.
+        The rows of that CSV file. Those of smoothing also hold the noise to deploy, as `noise_std`.
     """
     grid, loaded = setup.eps_of(many(eps)), setup.open_suite(suite)
     if isinstance(loaded, FaultSuite):
@@ -259,5 +260,5 @@ def certify(
         rows = runner.certify(plans, with_zero=0 in grid)
     if out is not None:
         with files.exclusive(Path(out)):
-            csvfile.write(Path(out, CERTIFICATES), CertificateRow._fields, rows)
+            earlier.write_keeping(Path(out), {CERTIFICATES: csvfile.encoded(CertificateRow._fields, rows)})
     return rows

@@ -6,12 +6,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from robench.errors import InputError
 from robench.specs.base import validate
 from robench.specs.smoothing import METHOD, Smoothing
-from robench.storage import csvfile, files
+from robench.specs.threat import ends
+from robench.storage import csvfile, earlier, files
 from robench.storage.files import StrPath
-from robench.storage.smoothing import SMOOTHING, SMOOTHING_PLOT, SmoothingRow
+from robench.storage.smoothing import COLUMNS, NOISE, SMOOTHING, SMOOTHING_PLOT, NoiseRow, SmoothingRow
 
 WORK = ".smoothing"  # the subfolder that keeps finished jobs, so that a stopped command resumes
 PLOT_SIGNATURE = "robench"
@@ -43,6 +46,7 @@ def work_folder(out: StrPath | None) -> Iterator[Path]:
         return
     with files.exclusive(Path(out)):
         files.require_ours(Path(out, SMOOTHING), ",".join(SmoothingRow._fields[:9]))
+        files.require_ours(Path(out, NOISE), ",".join(NoiseRow._fields))
         files.require_ours(Path(out, SMOOTHING_PLOT), f"Software\0{PLOT_SIGNATURE}")
         files.require_ours(Path(out, WORK, ".gitignore"), "*\n")
         yield Path(out, WORK)
@@ -53,5 +57,15 @@ def write(out: Path, rows: Sequence[SmoothingRow]) -> None:
 
     image = plots.rendered(smoothing.bracket(rows), "png", PLOT_SIGNATURE)
     files.write(out / WORK / ".gitignore", "*\n")
-    files.write(out / SMOOTHING_PLOT, image)
-    csvfile.write(out / SMOOTHING, SmoothingRow._fields, rows)
+    table = csvfile.encoded(COLUMNS, [row[: len(COLUMNS)] for row in rows])
+    agents = {(row.env, row.agent): row for row in rows}
+    noise = csvfile.encoded(NoiseRow._fields, [each for row in agents.values() for each in _noise_rows(row)])
+    earlier.write_keeping(out, {SMOOTHING_PLOT: image, NOISE: noise, SMOOTHING: table})
+
+
+def _noise_rows(row: SmoothingRow) -> Iterator[NoiseRow]:
+    inputs = len(row.noise_std)
+    lows, highs = (np.broadcast_to(side, inputs).tolist() for side in ends(row.limits, (inputs,)) or (0, np.inf))
+    for place, (std, low, high) in enumerate(zip(row.noise_std, lows, highs, strict=True)):
+        clip = (low, high) if np.isfinite(high) else (None, None)
+        yield NoiseRow(row.env, row.agent, place if inputs > 1 else "all", std, *clip)

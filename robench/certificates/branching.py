@@ -16,7 +16,8 @@ import torch
 
 from robench.certificates.outside_state import OutsideState, has_own_code
 from robench.envs import Env, EnvFactory, randomness, snapshots
-from robench.errors import RobenchError, describe
+from robench.envs.stability import Watch
+from robench.errors import RobenchError, UnstableError, describe
 
 T = TypeVar("T")
 REPEATED_TOGETHER = 64
@@ -70,6 +71,12 @@ def _state(env: Env, depth: int, observation: Any, info: dict[str, Any]) -> Stat
     return State(key, depth, snapshot, np.array(observation), mask)
 
 
+def require_stable(env: Env) -> None:
+    """Refuse a step in which MuJoCo diverged: it then resets itself, so what follows is no episode of the task."""
+    if Watch.over(env).diverged():
+        raise UnstableError("the simulation becomes unstable on a path that an attack may take")
+
+
 @contextmanager
 def open_episode(make_env: EnvFactory, seed: int) -> Iterator["BranchingEpisode"]:
     """The episode of `seed`. It is checked as it is played, unless all of the task's code is trusted."""
@@ -95,6 +102,7 @@ class BranchingEpisode:
 
     def _transition(self, state: State, step: Sequence[Any]) -> Transition:
         observation, reward, terminated, truncated, info = step
+        require_stable(self.env)
         ended = terminated or truncated
         return Transition(float(reward), None if ended else _state(self.env, state.depth + 1, observation, info))
 

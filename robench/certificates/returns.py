@@ -19,9 +19,9 @@ import torch
 from robench.bounds.checks import FalsifiedBoundError
 from robench.bounds.precision import full_precision
 from robench.certificates.action_metrics import Certifier
-from robench.certificates.branching import BranchingEpisode, HiddenStateError, State, open_episode
+from robench.certificates.branching import BranchingEpisode, HiddenStateError, State, open_episode, require_stable
 from robench.envs import EnvFactory, snapshots
-from robench.errors import RunError, UnsupportedNetworkError
+from robench.errors import RunError, UnstableError, UnsupportedNetworkError
 from robench.rollout import MAX_EPISODE_STEPS, mask_of
 from robench.specs.suite import RewardFloor
 from robench.storage.falsified import PAST_RETURN
@@ -143,20 +143,26 @@ class GreedyEpisode:
     total: float = 0.0
 
 
+def _kept(observation: Any, info: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Copy the observation and the mask, since the task's copies may write into the same arrays."""
+    return np.array(observation), {key: np.array(info[key]) for key in ("action_mask",) if key in info}
+
+
 def _play_greedily(make_env: EnvFactory, seeds: Sequence[int], possible: PossibleActions) -> list[GreedyEpisode]:
     episodes = [GreedyEpisode() for _ in seeds]
     with ExitStack() as stack:
         envs = [stack.enter_context(make_env()) for _ in seeds]
-        running = {row: envs[row].reset(seed=seed) for row, seed in enumerate(seeds)}
+        running = {row: _kept(*envs[row].reset(seed=seed)) for row, seed in enumerate(seeds)}
         for _ in range(MAX_EPISODE_STEPS):
             observations, infos = zip(*running.values(), strict=True)
             for row, actions in zip(list(running), possible(observations, infos), strict=True):
                 observation, reward, terminated, truncated, info = envs[row].step(actions[0])
+                require_stable(envs[row])
                 if not math.isfinite(reward):
                     raise RunError("the task gave a non-finite reward")
                 episodes[row].actions.append(actions[0])
                 episodes[row].total += float(reward)
-                running[row] = observation, info
+                running[row] = _kept(observation, info)
                 if terminated or truncated:
                     del running[row]
             if not running:
@@ -215,6 +221,8 @@ def certify(
         return ReturnReport(
             [{"note": f"no certificate: {error}"} for _ in seeds], isinstance(error, FalsifiedBoundError)
         )
+    except UnstableError as error:
+        return ReturnReport([{"note": f"no certificate: {error}"} for _ in seeds])
     except HiddenStateError as error:
         note = f"no certificate: {error}"
         return ReturnReport([row | {"note": note} for row in rows], hidden_state=note)

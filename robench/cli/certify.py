@@ -76,4 +76,8 @@ def certify(
         out=out,
         **described,
     )
-    print(text.smoothing(rows) if rows and isinstance(rows[0], SmoothingRow) else text.certificates(rows))
+    if rows and isinstance(rows[0], SmoothingRow):
+        noises = dict.fromkeys(text.printable(row.noise_in_words) for row in rows)
+        print(text.smoothing(rows), "", *noises, sep="\n")
+    else:
+        print(text.certificates(rows))

@@ -26,7 +26,7 @@ def replay(
     attack: Annotated[str | None, Option(metavar="NAME", help="By default the seed's worst episode.")] = None,
     eps: Annotated[str | None, Option(metavar="X", help="By default the run's largest.")] = None,
     seed: Annotated[int | None, Option(metavar="N", help="The episode's seed; by default the first.")] = None,
-    out: Annotated[Path | None, Option(metavar="FILE", help="By default a GIF in the run's folder.")] = None,
+    out: Annotated[Path | None, Option(metavar="FILE", help="A .gif or .mp4; by default in the run's folder.")] = None,
 ) -> None:
     """Film a clean and an attacked episode side by side."""
     print(robench.replay(run_dir, agent=agent, attack=attack, eps=eps, seed=seed, out=out))
@@ -53,7 +53,7 @@ def verify(
         str | None, Option(metavar="MODULE:NAME", help="A function that makes the run's module, if it stores none.")
     ] = None,
 ) -> None:
-    """Play each seed's worst episode again with plain Gymnasium. Exit with 1 if one does not hold."""
+    """Play each seed's worst and clean episodes again, and check the tables. Exit with 1 if anything is false."""
     print(verification := robench.verify(run_dir, agent=agent))
     if not verification.passed:
         raise typer.Exit(1)

@@ -64,6 +64,7 @@ def certify(plans: Sequence[Plan], settings: Smoothing, budgets: Sequence[float]
 
 def _both_sides(plan: Plan, settings: Smoothing, budgets: Sequence[float]) -> Chain[list[SmoothingRow]]:
     first, sigma, least = plan.workspace.settings.seed, settings.sigma, _least_return(plan, settings)
+    noise_std = tuple(float(f"{sigma * weight:.9g}") for weight in plan.threat.scale.state)
     (outcomes,) = yield from _play(plan, sigma, [(None, 0.0)], range(first, first + settings.episodes))
     returns = _returns(outcomes)
     bounds = {eps: smoothing.certify(returns, eps / sigma, settings.confidence, least) for eps in budgets}
@@ -98,6 +99,8 @@ def _both_sides(plan: Plan, settings: Smoothing, budgets: Sequence[float]) -> Ch
             least_return=least,
             units=plan.workspace.settings.units,
             note=FALSIFIED if falsified else BETWEEN_NOTES.join(missing),
+            noise_std=noise_std,
+            limits=plan.threat.limits,
         )
         return _with_attack(found, attacked[eps], name if eps else "") if eps in attacked else found
 

@@ -17,12 +17,33 @@ MAX_BYTES = 256 << 20
 
 
 def write(path: Path, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    files.write(path, encoded(columns, rows))
+
+
+def encoded(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
     """None becomes an empty cell, and text that a spreadsheet would run as a formula gets a leading apostrophe."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     for row in chain([columns], rows):
         writer.writerow([f"'{v}" if isinstance(v, str) and _FORMULA.match(v) else v for v in row])
-    files.write(path, text.getvalue())
+    return text.getvalue().encode()
+
+
+def _lines(path: Path) -> tuple[str, list[tuple[int, list[str]]]]:
+    """The delimiter, and the number and the cells of each line that is not blank."""
+    content = re.sub(r"\A\s*(sep=.\n)?", "", files.read_text(path, MAX_BYTES))
+    delimiter = max(",;\t", key=content.partition("\n")[0].count)
+    reader = csv.reader(io.StringIO(content), delimiter=delimiter)
+    try:
+        return delimiter, [(reader.line_num, cells) for cells in reader if any(map(str.strip, cells))]
+    except csv.Error as error:
+        raise InputError(f"{path}, line {reader.line_num}: not valid CSV ({error}); restore the file") from None
+
+
+def header(path: Path) -> list[str]:
+    """The names of a file's columns, in lower case."""
+    _, lines = _lines(path)
+    return [name.strip().lower() for name in lines[0][1]] if lines else []
 
 
 def read(
@@ -32,13 +53,7 @@ def read(
 
     The `optional` columns hold text, which is empty where a file lacks them.
     """
-    content = re.sub(r"\A\s*(sep=.\n)?", "", files.read_text(path, MAX_BYTES))
-    delimiter = max(",;\t", key=content.partition("\n")[0].count)
-    reader = csv.reader(io.StringIO(content), delimiter=delimiter)
-    try:
-        lines = [(reader.line_num, cells) for cells in reader if any(map(str.strip, cells))]
-    except csv.Error as error:
-        raise InputError(f"{path}, line {reader.line_num}: not valid CSV ({error}); restore the file") from None
+    delimiter, lines = _lines(path)
     header = [name.strip().lower() for name in lines[0][1]] if lines else []
     for name in (*texts, *numbers):
         if header.count(name) != 1:

@@ -1,8 +1,8 @@
 """Keeping the results that a default folder held, before newer ones take their place."""
 
 import shutil
-from collections.abc import Sequence
-from itertools import count
+from collections.abc import Mapping, Sequence
+from itertools import chain, count
 from pathlib import Path
 
 from robench.errors import InputError, RunError
@@ -34,6 +34,28 @@ def keep_run(folder: Path, newer: Sequence[Run]) -> None:
     except OSError as error:
         raise RunError(f"cannot keep the run of {folder} in {kept} ({error}); free space, or give --out") from None
     say(f"the earlier run of {folder} is now in {kept}")
+
+
+def write_keeping(folder: Path, contents: Mapping[str, bytes]) -> None:
+    """Write a certificate's files, after copying away those of an earlier one whose tables differ."""
+    present = [name for name in contents if (folder / name).is_file()]
+    if any(name.endswith(".csv") and (folder / name).read_bytes() != contents[name] for name in present):
+        kept = next_folder(folder / "certificate")
+        for name in present:
+            files.write(kept / name, (folder / name).read_bytes())
+        say(f"the earlier certificate of {folder} is now in {kept}")
+    for name, content in contents.items():
+        files.write(folder / name, content)
+
+
+def free_name(path: Path, content: bytes) -> Path:
+    """Name the first of `path`, NAME-2, NAME-3 and so on that is free, or already holds `content`."""
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in count(2))
+    return next(
+        candidate
+        for candidate in chain([path], numbered)
+        if not candidate.exists() or (candidate.is_file() and candidate.read_bytes() == content)
+    )
 
 
 def _is_repeated(folder: Path, newer: Sequence[Run]) -> bool:
