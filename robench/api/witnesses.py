@@ -11,21 +11,27 @@ import numpy as np
 from robench import zoo
 from robench.api import selecting
 from robench.api.rebuilding import rebuilt_agent
+from robench.bounds.precision import full_precision
 from robench.errors import InputError
 from robench.importers import AgentLike, EnvLike
 from robench.nn import compute
 from robench.progress import hidden_deprecations, progress, warn
-from robench.reporting import text
-from robench.rollout import verification
+from robench.reporting import consistency, text
+from robench.rollout import Outcome, repeating, verification
 from robench.rollout.verification import FalseWitnessError
-from robench.runner import installing
+from robench.runner import Plan, Workspace, installing, playing
+from robench.runner.execution.workers import Resources
+from robench.runner.plan import batches
 from robench.runner.provenance import versions
 from robench.specs.manifest import AgentRecord
+from robench.specs.threat import ends
 from robench.storage import records, witnesses
 from robench.storage.files import StrPath
-from robench.storage.records import Run
+from robench.storage.records import CLEAN, COMBINED, Run
 from robench.storage.witnesses import DamagedWitnessError, Witness
 from robench.threats.faults import Faults
+
+SHOWN_MISMATCHES = 20
 
 
 def witness(run_dir: StrPath, agent: str | None, eps: float | str, seed: int, fault: str | None = None) -> Witness:
@@ -50,14 +56,14 @@ def witness(run_dir: StrPath, agent: str | None, eps: float | str, seed: int, fa
 
 
 class Checked(NamedTuple):
-    """The result of playing one witness again.
+    """The result of playing one witness, or one clean episode, again.
 
     Attributes:
         agent: The agent, as `<env>/<name>`, followed by the name of any fault.
         eps: The attack's budget.
         seed: The episode's seed.
-        fault: Why the witness is false, or None if it holds.
-        drifted: Whether this CPU's rounding led the episode elsewhere, so that it was checked step by step.
+        fault: Why the episode is false, or None if it holds.
+        drifted: Whether this CPU's rounding led the episode elsewhere. A witness was then checked step by step.
     """
 
     agent: str
@@ -69,41 +75,68 @@ class Checked(NamedTuple):
 
 @dataclass(frozen=True)
 class Verification:
-    """What `verify` found. It is true when every witness holds, and prints as a summary.
+    """What `verify` found. It is true when everything holds, and prints as a summary.
 
     Attributes:
-        checked: One result for each agent, eps and seed.
+        checked: One result for each witness: for each agent, eps and seed.
+        clean: One result for each clean episode.
+        mismatches: Each figure of the tables that does not follow from the episodes, in words.
+        all_figures: False for a run of another release, whose intervals and ranks cannot be computed again.
     """
 
     checked: Sequence[Checked]
+    clean: Sequence[Checked] = ()
+    mismatches: Sequence[str] = ()
+    all_figures: bool = True
 
     @property
     def failures(self) -> list[Checked]:
-        """The witnesses that do not hold."""
-        return [each for each in self.checked if each.fault]
+        """The witnesses and the clean episodes that do not hold."""
+        return [each for each in (*self.checked, *self.clean) if each.fault]
 
     @property
     def passed(self) -> bool:
-        """Whether there were witnesses, and all of them hold."""
-        return bool(self.checked) and not self.failures
+        """Whether there were witnesses, all episodes hold, and the tables follow from them."""
+        return bool(self.checked) and not self.failures and not self.mismatches
 
     def __bool__(self) -> bool:
         return self.passed
 
     def __str__(self) -> str:
-        if self.passed:
-            drifted = sum(each.drifted for each in self.checked)
-            how = f"; {drifted} drifted on this CPU, and held step by step" if drifted else ""
-            return f"robench verify passed: all {len(self.checked)} witnesses hold{how}"
-        rows = [[each.agent, f"{each.eps:.4g}", str(each.seed), each.fault or ""] for each in self.failures]
-        table = text.columns([["agent", "eps", "seed", "fault"], *rows])
-        return f"{table}\n\nrobench verify failed: {len(rows)} of {len(self.checked)} witnesses do not hold"
+        return self._why_passed() if self.passed else self._why_failed()
+
+    def _why_passed(self) -> str:
+        witnessed = f"robench verify passed: all {len(self.checked)} witnesses hold"
+        if drifted := sum(each.drifted for each in self.checked):
+            witnessed += f"; {drifted} drifted on this CPU, and held step by step"
+        clean = f"all {len(self.clean)} clean episodes repeat"
+        if drifted := sum(each.drifted for each in self.clean):
+            clean += f", {drifted} of them only within what this CPU's rounding can change"
+        tables = "the tables follow from the episodes"
+        if not self.all_figures:
+            tables = "the CSV tables' returns follow from the episodes; their intervals and ranks are another release's"
+        return f"{witnessed}\n{clean}, and {tables}"
+
+    def _why_failed(self) -> str:
+        parts = []
+        counts = []
+        if self.failures:
+            rows = [[each.agent, f"{each.eps:.4g}", str(each.seed), each.fault or ""] for each in self.failures]
+            parts.append(text.columns([["agent", "eps", "seed", "fault"], *rows]))
+        for results, kind in ((self.checked, "witnesses"), (self.clean, "clean episodes")):
+            if false := sum(bool(each.fault) for each in results):
+                counts.append(f"{false} of {len(results)} {kind} do not hold")
+        if self.mismatches:
+            parts.append("\n".join(map(text.printable, self.mismatches[:SHOWN_MISMATCHES])))
+            counts.append(f"the tables differ from the episodes in {len(self.mismatches)} place(s)")
+        return "\n\n".join([*parts, f"robench verify failed: {', and '.join(counts) or 'there are no witnesses'}"])
 
 
 @compute.one_thread()
+@full_precision()
 @hidden_deprecations()
 def verify(run_dir: StrPath, *, agent: AgentLike | None = None, env: EnvLike | None = None) -> Verification:
-    """Play every witness of a run with plain Gymnasium and the plain policy. A false one raises no error.
+    """Play a run's witnesses and clean episodes again, and check its tables against them. A false one raises no error.
 
     Args:
         run_dir: The folder of a finished run.
@@ -116,18 +149,35 @@ def verify(run_dir: StrPath, *, agent: AgentLike | None = None, env: EnvLike | N
         raise InputError(
             f"{run_dir}: holds no episodes under an observation attack or a fault, so there is nothing to verify"
         )
-    run.require_complete(attacked)
+    run.require_complete(run.manifest.agents)
     for name in ("gymnasium", "mujoco"):
         if (made_with := run.manifest.versions.get(name)) != versions()[name]:
             warn(f"the run was made with {name} {made_with}, and this is {versions()[name]}, whose physics may differ")
     checked: list[Checked] = []
     total = sum(len(_witnessed(record)) for record in attacked) * len(run.manifest.protocol.seeds)
+    clean: list[Checked] = []
     with progress("verifying", total) as report:
-        for record in attacked:
-            for each in _check_agent(run, record, rebuilt_agent(run, record, agent, env)):
+        for record in run.manifest.agents:
+            rebuilt = rebuilt_agent(run, record, agent, env)
+            for each in _check_agent(run, record, rebuilt) if record.cells else ():
                 checked.append(each)
                 report(len(checked), record.label)
-    return Verification(checked)
+            clean += _check_clean(run, record, rebuilt, any(each.drifted for each in checked))
+    tables = consistency.check(run)
+    return Verification(checked, clean, tables.mismatches, tables.whole)
+
+
+def _check_clean(run: Run, record: AgentRecord, agent: zoo.Agent, simulator_drifts: bool) -> Iterator[Checked]:
+    """The episodes are played in the run's own batches, since a network's last bits depend on its batch."""
+    settings = run.manifest.protocol
+    stochastic = settings.action_mode == "stochastic"
+    rows = run.rows(record, CLEAN, 0.0)
+    claimed = {row.seed: Outcome(row.total_reward, row.length, row.truncated, row.success) for row in rows}
+    plan = Plan(agent, record, {}, Workspace(settings, run.folder, Resources()))
+    for seeds in batches(settings.seeds, playing.batch_size(plan, None)):
+        claims = [claimed[seed] for seed in seeds]
+        results = repeating.check(agent.policy, agent.make_env, seeds, claims, stochastic, simulator_drifts)
+        yield from (Checked(record.label, 0.0, seed, *result) for seed, result in zip(seeds, results, strict=True))
 
 
 def _witnessed(record: AgentRecord) -> Sequence[tuple[str | None, float]]:
@@ -138,21 +188,25 @@ def _witnessed(record: AgentRecord) -> Sequence[tuple[str | None, float]]:
 def _check_agent(run: Run, record: AgentRecord, agent: zoo.Agent) -> Iterator[Checked]:
     settings = run.manifest.protocol
     stochastic = settings.action_mode == "stochastic"
-    claim = verification.Claim(np.array(record.scale.state), settings.norm or "linf", record.limits, stochastic)
+    limits = ends(record.limits, agent.policy.observation_shape)
+    claim = verification.Claim(np.array(record.scale.state), settings.norm or "linf", limits, stochastic)
     for name, eps in _witnessed(record):
         faults = installing.install(agent, record, record.faults[name]) if name else None
         label = f"{record.label}, {name}" if name else record.label
-        returns = run.returns(record, name, eps) if name else run.combined(record, eps)
-        for seed, reported in zip(settings.seeds, returns, strict=True):
+        for row in sorted(run.rows(record, name or COMBINED, eps), key=lambda row: row.seed):
+            seed = row.seed
             try:
                 found = witnesses.read(run.folder, record, eps, seed, name)
-                if not math.isclose(found.total, reported, rel_tol=1e-6, abs_tol=1e-6):
-                    raise FalseWitnessError(f"it claims {found.total:.9g}, and episodes.csv {reported:.9g}")
+                if not math.isclose(found.total, row.total_reward, rel_tol=1e-6, abs_tol=1e-6):
+                    raise FalseWitnessError(f"it claims {found.total:.9g}, and episodes.csv {row.total_reward:.9g}")
+                found = found._replace(truncated=row.truncated, success=row.success)
                 own = faults and _as_played(faults, found)
                 with own.configure(agent.make_env)() if own else agent.make_env() as env:
                     drifted = verification.check(
                         found, replace(claim, faults=own.stack(seed) if own else None), env, agent.policy
                     )
+                if len(found.actions) != row.length:
+                    raise FalseWitnessError(f"it lasts {len(found.actions)} steps, and episodes.csv {row.length}")
             except (FalseWitnessError, DamagedWitnessError) as error:
                 yield Checked(label, eps, seed, str(error))
             else:

@@ -12,7 +12,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from robench.envs.stability import Watch
 from robench.policies import ContinuousPolicy, Policy
+from robench.rollout.episodes import success_of
 from robench.storage.witnesses import STATE_EVERY, FaultDetails, Witness
 from robench.threats.faults import Stack
 
@@ -31,7 +33,7 @@ class Claim:
 
     scale: Array  # one entry for each observation coordinate, or one for all
     norm: str
-    limits: tuple[float, float] | None
+    limits: tuple[Any, Any] | None  # the least and the largest value: of all inputs, or of each
     stochastic: bool
     faults: Stack | None = None  # in place of a budget on observations: this episode's, as they are before its start
 
@@ -46,6 +48,7 @@ def check(witness: Witness, claim: Claim, env: gym.Env[Any, Any], policy: Policy
         raise FalseWitnessError("it does not say what the agent and the adversary chose at each step")
     core: Any = env.unwrapped
     observation, info = env.reset(seed=witness.seed)
+    watch = Watch.over(env)
     memory, draws = policy.initial_state(1), np.random.default_rng([witness.seed, 2])
     total, drifted, last = 0.0, False, len(witness.actions) - 1
     for time, (shown, action) in enumerate(zip(witness.shown, witness.actions, strict=True)):
@@ -64,10 +67,16 @@ def check(witness: Witness, claim: Claim, env: gym.Env[Any, Any], policy: Policy
             core.data.qvel += kick
         observation, reward, terminated, truncated, info = env.step(action.copy())
         total += float(reward)
+        if watch.diverged():
+            raise FalseWitnessError(f"the simulation becomes unstable at step {time}")
         if bool(terminated or truncated) != (time == last):
             raise FalseWitnessError(f"the episode {'goes on after' if time == last else 'ends at'} step {time}")
     if not np.isclose(total, witness.total, rtol=1e-6, atol=1e-4 if drifted else 1e-9):
         raise FalseWitnessError(f"it earns {total:.9g}, and claims {witness.total:.9g}")
+    if witness.truncated is not None and not (truncated if witness.truncated else terminated):
+        raise FalseWitnessError(f"it claims that truncated is {witness.truncated}, and the task ends it otherwise")
+    if witness.success not in (None, success_of(info)):
+        raise FalseWitnessError(f"it claims that success is {witness.success}, which the task does not report")
     return drifted
 
 
@@ -78,7 +87,7 @@ def _check_faults(
     move = details.moves[time].copy()
     if move.shape != (faults.move_size,):
         raise FalseWitnessError("its moves are not those of this fault")
-    expected = faults.mislead(faults.sense(np.asarray(true, np.float32)), move)
+    expected = faults.mislead(faults.sense(np.array(true, np.float32)), move)
     if not np.array_equal(move, details.moves[time]):
         raise FalseWitnessError(f"the move of step {time} is not one that the fault allows")
     if expected.shape != shown.shape or not np.allclose(expected, shown, 10 * DRIFT, 10 * DRIFT):

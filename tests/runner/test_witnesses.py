@@ -132,7 +132,9 @@ def test_on_another_cpu_a_witness_is_checked_step_by_step(results):
 def test_the_verifier_shares_no_code_with_the_search():
     imports = [line for line in Path(verification.__file__).read_text().splitlines() if "import" in line]
     assert {line.split()[1] for line in imports if "robench" in line} == {
+        "robench.envs.stability",
         "robench.policies",
+        "robench.rollout.episodes",  # only for what counts as success
         "robench.storage.witnesses",
         "robench.threats.faults",  # what each fault is, and none of the search for its moves
     }
