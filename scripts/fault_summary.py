@@ -21,12 +21,13 @@ CLEARLY = 0.8  # of the random fault's return
 
 
 def shares_kept(folder: Path) -> str:
-    """Each is a mean over the fault's levels, and counts from a random policy's return."""
+    """Each is a mean over the fault's levels. A loss of more than was at stake counts as keeping nothing."""
     run = records.load(folder)
 
     def share(env: str, agent: str, fault: str) -> str:
         record = next(record for record in run.manifest.agents if record.key == (env, agent))
-        return f"{100 * fmean(trial.kept for trial in tolerances.on_grid(run, record, fault).trials):z.0f}"
+        trials = tolerances.on_grid(run, record, fault).trials
+        return f"{100 * fmean(max(trial.kept, 0) for trial in trials):z.0f}"
 
     envs = [*TASKS, "Ant-v5"]
     rows = [

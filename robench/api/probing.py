@@ -27,7 +27,10 @@ class Probing:
     def __init__(
         self, suite: Suite, folder: Path, resources: Resources, settings: Callable[[Suite], RunSettings]
     ) -> None:
-        self._own, self._folder, self._resources, self._settings = suite, folder, resources, settings
+        self._own = suite
+        self._folder = folder
+        self._resources = resources
+        self._settings = settings
         settings(suite)  # bad options are refused before any agent is opened
 
     def _workspace(self, suite: Suite) -> Workspace:
@@ -39,7 +42,7 @@ class Probing:
         if faults == isinstance(self._own, FaultSuite):
             return self._own
         other = setup.open_suite(FAULT_SUITE if faults else DEFAULT_SUITE)
-        if self._own.name in (FAULT_SUITE, DEFAULT_SUITE):
+        if self._own == setup.open_suite(DEFAULT_SUITE if faults else FAULT_SUITE):  # those two share their scales
             return other
         shared = ("name", "tasks", "default_eps", "sensors", "motors")
         return other.model_copy(update={key: getattr(self._own, key) for key in shared})

@@ -13,7 +13,7 @@ from robench.api.probing import Probing
 from robench.api.setup import AttackLike, Files, Statistics, many
 from robench.importers import AgentLike, EnvLike
 from robench.nn import compute
-from robench.progress import hidden_deprecations
+from robench.progress import hidden_deprecations, say, warn
 from robench.reporting import levels, page, text
 from robench.runner import tolerating
 from robench.runner.execution.schedule import complete
@@ -23,9 +23,9 @@ from robench.specs.base import Spec, validate
 from robench.specs.faults import FAULT_SUITE
 from robench.specs.manifest import MANIFEST
 from robench.specs.suite import DEFAULT_TIMEOUT, MAX_EPISODES
-from robench.storage import files, records, tolerances
+from robench.storage import earlier, files, records, tolerances
 from robench.storage.files import StrPath
-from robench.storage.tolerances import DEFAULT_KEEP, Keep, Tolerance
+from robench.storage.tolerances import DEFAULT_FOLDER, DEFAULT_KEEP, Keep, Tolerance
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -55,7 +55,7 @@ class Tolerances:
         """The rows of tolerance.csv, as a pandas DataFrame."""
         from pandas import DataFrame
 
-        return DataFrame([{name: getattr(each, name) for name in tolerances.COLUMNS} for each in self.found])
+        return DataFrame([tolerances.row_of(each) for each in self.found])
 
     def __repr__(self) -> str:
         sentences = "\n".join(map(text.printable, levels.sentences(self.found)))
@@ -84,7 +84,7 @@ def tolerance(
     cluster: str | None = None,
     device: str = "cpu",
     timeout: float = DEFAULT_TIMEOUT,
-    out: StrPath = "results/tolerance",
+    out: StrPath = DEFAULT_FOLDER,
 ) -> Tolerances:
     """Find the largest level of each attack or fault at which an agent keeps a share of its clean return.
 
@@ -94,10 +94,11 @@ def tolerance(
         suite: The name or file of a suite of faults or of observation attacks. It gives the units and the first level.
         attack: One attack or fault, or a list; by default each of the suite's. `combined` is the worst of all of the
             suite's observation attacks.
-        keep: The share of the clean return to keep, counted from a random policy's return.
+        keep: The share of the clean return to keep, and of the clean success rate where the task reports one. A cost
+            may grow by the rest, so by 20% at 0.8.
         episodes: How many episodes each level starts with, in place of the budget's.
-        max_episodes: The most episodes at a level that stays undecided; by default 80, or 20 where it is searched.
-            Confirming an answer may take more.
+        max_episodes: The most episodes at a level. By default 80 to 300, the more the shorter they are, or 20 where it
+            is searched. To confirm an answer takes at least 17, whatever this says.
         seed: The first episode's seed.
         budget: The suite's budget, which sets the search's effort.
         units: What a level on the scale multiplies: the `task`'s scale, or each `agent`'s own normaliser.
@@ -110,10 +111,11 @@ def tolerance(
         device: The torch device of the networks.
         timeout: The seconds after which one job counts as hanging.
         out: The folder for tolerance.csv and tolerance.html. Tolerances of other agents or faults there are kept. If
-            it holds a run, that run's page shows them too.
+            it holds a run, that run's page shows them too. Those that the default folder loses go to `results/earlier`.
     """
     options = validate(_Options, {"keep": keep, "max_episodes": max_episodes}, "options")
-    loaded, folder = setup.open_suite(suite), Path(out)
+    loaded = setup.open_suite(suite)
+    folder = Path(out)
     settings = partial(
         setup.protocol_of, budget=budget, episodes=episodes, seed=seed, stochastic=stochastic, units=units
     )
@@ -124,11 +126,12 @@ def tolerance(
     goal = tolerating.Goal(options.keep, options.max_episodes)
     with files.exclusive(folder):
         tolerances.claim(folder)
-        earlier = tolerances.load(folder)
+        older = tolerances.load(folder)
         files.write(folder / WORK / ".gitignore", "*\n")
         workers = workers_for([probe.plan for probe in probes])
         found = complete([tolerating.find_tolerance(probe, goal) for probe in probes], workers, "bisecting")
-        kept = _merged(earlier, found)
+        kept = _merged(older, found)
+        _keep_replaced(folder, older, kept)
         tolerances.save(folder, kept)
         files.write(folder / tolerances.PAGE, page.tolerance_page(kept))
         if (folder / MANIFEST).exists():
@@ -136,11 +139,29 @@ def tolerance(
     return Tolerances(found, folder)
 
 
-def _merged(earlier: Sequence[Tolerance], found: Sequence[Tolerance]) -> list[Tolerance]:
-    """An agent whose weights or conditions have changed loses all of its earlier tolerances."""
-    newest = {(each.env, each.agent): (each.weights_sha256, each.conditions) for each in (*earlier, *found)}
-    latest = {(each.env, each.agent, each.keep, each.attack): each for each in (*earlier, *found)}
-    current = [
-        each for each in latest.values() if (each.weights_sha256, each.conditions) == newest[each.env, each.agent]
-    ]
-    return sorted(current, key=lambda each: (list(newest).index((each.env, each.agent)), each.keep))
+def _merged(older: Sequence[Tolerance], found: Sequence[Tolerance]) -> list[Tolerance]:
+    """Put the new tolerances among the older ones, but for those of a namesake with other weights or conditions."""
+    names = {(each.env, each.agent) for each in found}
+    subjects = {(each.env, each.agent, each.weights_sha256, each.conditions) for each in found}
+    latest = {}
+    for each in (*older, *found):
+        if (each.env, each.agent) not in names or (each.env, each.agent, each.weights_sha256, each.conditions) in subjects:
+            latest[each.env, each.agent, each.keep, each.attack] = each
+    order = [(each.env, each.agent) for each in (*older, *found)]
+    return sorted(latest.values(), key=lambda each: (order.index((each.env, each.agent)), each.keep))
+
+
+def _keep_replaced(folder: Path, older: Sequence[Tolerance], kept: Sequence[Tolerance]) -> None:
+    """Copy away the default folder's files, if they hold a tolerance that the new ones will not."""
+    staying = [each.plain() for each in kept]
+    lost = [each for each in older if each.plain() not in staying]
+    if not lost:
+        return
+    if folder != Path(DEFAULT_FOLDER):
+        warn(f"{folder} held other tolerances of {lost[0].env}/{lost[0].agent}, which these replace")
+        return
+    copy = earlier.next_folder(folder)
+    for name in (tolerances.RECORDS, tolerances.TABLE, tolerances.PAGE):
+        if (folder / name).exists():
+            files.write(copy / name, (folder / name).read_bytes())
+    say(f"the earlier tolerances of {folder} are now in {copy}")

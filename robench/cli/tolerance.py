@@ -26,7 +26,7 @@ from robench.cli.options import (
 from robench.progress import say
 from robench.specs.faults import FAULT_SUITE
 from robench.specs.suite import DEFAULT_TIMEOUT
-from robench.storage.tolerances import DEFAULT_KEEP, PAGE, TABLE
+from robench.storage.tolerances import DEFAULT_FOLDER, DEFAULT_KEEP, PAGE, TABLE
 
 
 def tolerance(
@@ -36,7 +36,7 @@ def tolerance(
     attack: Annotated[list[str] | None, Option(metavar="NAME", help="A fault or an attack. Repeatable.")] = None,
     keep: Annotated[float, Option(metavar="SHARE", help="The share of the clean return to keep.")] = DEFAULT_KEEP,
     episodes: Annotated[int | None, Option(metavar="N", help="The episodes that each level starts with.")] = None,
-    max_episodes: Annotated[int | None, Option(metavar="N", help="The most at a level that is undecided.")] = None,
+    max_episodes: Annotated[int | None, Option(metavar="N", help="The most episodes at a level.")] = None,
     seed: Seed = 0,
     budget: Budget = "standard",
     units: Units = "task",
@@ -48,7 +48,7 @@ def tolerance(
     cluster: Cluster = None,
     device: Device = "cpu",
     timeout: Timeout = DEFAULT_TIMEOUT,
-    out: Annotated[Path, Option(metavar="DIR", help="It may be a run's folder.")] = Path("results/tolerance"),
+    out: Annotated[Path, Option(metavar="DIR", help="It may be a run's folder.")] = Path(DEFAULT_FOLDER),
 ) -> None:
     """Find how much of each fault or attack an agent tolerates. Run it again to resume."""
     found = robench.tolerance(

@@ -1,13 +1,15 @@
 """Levels and tolerances in a user's words."""
 
+import math
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import combinations, groupby
 
 from robench.specs.faults import OWN_SCALE, TASK_SCALE, FaultRecord
 from robench.storage.records import COMBINED
-from robench.storage.tolerances import Tolerance
+from robench.storage.tolerances import Tolerance, Trial
 
 NAMED_PARTS = 3  # more sensors or motors than this are only counted
+HEADINGS = ("holds up to", "clean -> there", "crashes there", "widest gap below", "fails, or is in doubt, at")
 
 
 def of_attack(name: str, unit: str) -> FaultRecord:
@@ -39,21 +41,66 @@ def subject(fault: FaultRecord) -> str:
     return f"{fault.meaning} on {', '.join(names) if len(names) <= NAMED_PARTS else f'{len(names)} {kind}'}"
 
 
+def share(trial: Trial) -> str:
+    """Such as "89%". A loss can be larger than all that was at stake."""
+    return f"{trial.kept:z.0%}" if trial.kept > 0 else "nothing"
+
+
+def outcome(trial: Trial) -> str:
+    """Such as "return 3512 -> 3120, keeps 89%", with the success rates if the task reports them."""
+    if trial.unstable:
+        return "the simulation diverged"
+    words = f"keeps {share(trial)}"
+    if trial.clean_return is not None and trial.mean_return is not None:
+        words = f"return {_figure(trial.clean_return)} -> {_figure(trial.mean_return)}, {words}"
+    if trial.clean_success_rate is not None and trial.success_rate is not None:
+        words += f", success {trial.clean_success_rate:.0%} -> {trial.success_rate:.0%}"
+    if trial.held is None:
+        words += f", in doubt after {trial.episodes} episodes"
+    return words
+
+
+def _figure(value: float) -> str:
+    """To four digits, with no exponent below a million."""
+    return f"{float(f'{value:.4g}'):zg}"
+
+
+def crashes(trial: Trial) -> str:
+    """Such as "0 of 300, rate at most 1%". The bound is rounded up."""
+    if trial.crashes is None:
+        return ""
+    count = f"{trial.crashes} of {trial.episodes}"
+    if trial.crash_rate_below is None:
+        return f"{count} searched, rules out no rate"
+    return f"{count}, rate at most {math.ceil(1000 * trial.crash_rate_below) / 10:g}%"
+
+
 def breaking(tolerance: Tolerance) -> str:
     """The smallest level that did not hold, with what was kept there."""
-    if tolerance.broken is None:
+    if (trial := tolerance.at_broken) is None:
         return "" if tolerance.why_not else "not at any level that was tried"
-    trial = next(trial for trial in tolerance.trials if trial.level == tolerance.broken)
-    doubt = f", but {trial.episodes} episodes leave it in doubt" if trial.held is None else ""
-    return f"{amount(tolerance.fault, trial.level)}: keeps {trial.kept:z.0%}{doubt}"
+    return f"{amount(tolerance.fault, trial.level)}: {outcome(trial)}"
 
 
 def holding(tolerance: Tolerance) -> str:
     if tolerance.tolerated is None:
         return tolerance.note
-    if not tolerance.tolerated:
-        return "no level shown"
-    return amount(tolerance.fault, tolerance.tolerated) + (" or more" if tolerance.broken is None else "")
+    words = amount(tolerance.fault, tolerance.tolerated) if tolerance.tolerated else "no level shown"
+    if tolerance.broken is None:
+        words += " or more"
+    return f"{words} ({tolerance.note})" if tolerance.outdated else words
+
+
+def cells(tolerance: Tolerance) -> list[str]:
+    """One for each of HEADINGS."""
+    held = tolerance.at_tolerated
+    return [
+        holding(tolerance),
+        outcome(held) if held else "",
+        crashes(held) if held else "",
+        amount(tolerance.fault, tolerance.spacing) if tolerance.spacing else "",
+        breaking(tolerance),
+    ]
 
 
 def meets_sheet(tolerance: Tolerance) -> bool | None:
@@ -77,6 +124,21 @@ def sentences(found: Sequence[Tolerance]) -> list[str]:
     return lines
 
 
+def mixes_scales(found: Sequence[Tolerance]) -> bool:
+    """Tell whether the levels on some task multiply more than one scale, or are in more than one norm."""
+    scaled = [each for each in found if each.scale_key]
+    for first, second in combinations(scaled, 2):
+        two_norms = first.norm and second.norm and first.norm != second.norm
+        if first.env == second.env and (first.scale_key != second.scale_key or two_norms):
+            return True
+    return False
+
+
 def table(found: Sequence[Tolerance]) -> list[list[str]]:
-    rows = [[f"{each.env}/{each.agent}", each.attack, holding(each), breaking(each)] for each in found]
-    return [["agent", "attack", "holds up to", "fails, or is in doubt, at"], *rows]
+    """With a header row. Where the rows are not all on one scale, each names its own."""
+    rows = [["agent", "attack", *HEADINGS]]
+    rows += [[f"{each.env}/{each.agent}", each.attack, *cells(each)] for each in found]
+    if not mixes_scales(found):
+        return rows
+    scales = ["scale", *(each.scale for each in found)]
+    return [[*row, scale] for row, scale in zip(rows, scales, strict=True)]

@@ -14,7 +14,7 @@ def least_returns(clean: ArrayLike, random: float, keep: float) -> NDArray[np.fl
     returns = np.asarray(clean, dtype=np.float64)
     sizes = np.abs(returns)
     leads = returns - random
-    at_stake = leads if 0 <= leads.mean() < sizes.mean() else sizes
+    at_stake = leads if 0 < leads.mean() < sizes.mean() else sizes
     return returns - (1 - keep) * at_stake
 
 

@@ -1,58 +1,76 @@
 """The tolerances that a run's own grid shows, and those that `robench tolerance` has refined."""
 
+import math
 from collections.abc import Sequence
-from statistics import fmean
 
-from robench import stats
-from robench.reporting import captions, levels, shares
+from robench.reporting import captions, levels
+from robench.reporting.trials import has_something_to_keep, trial_of
 from robench.specs.faults import FaultRecord
 from robench.specs.manifest import AgentRecord
-from robench.storage.records import CLEAN, COMBINED, Run
-from robench.storage.tolerances import DEFAULT_KEEP, NO_BETTER_THAN_RANDOM, Tolerance, Trial, conditions_of
+from robench.storage.records import CLEAN, COMBINED, SEARCH, EpisodeRow, Run
+from robench.storage.tolerances import DEFAULT_KEEP, NO_BETTER_THAN_RANDOM, Tolerance, conditions_of, scale_of
 
 NO_RANDOM_LEVEL = "the run does not hold a random policy's return; make it again"
 
 
-def trial_of(level: float, returns: Sequence[float], clean: Sequence[float], random: float, keep: float) -> Trial:
-    """Each of `returns` is compared with the clean return of the same seed."""
-    kept = shares.share_kept(returns, clean, random)
-    held = fmean(clean) > random and stats.is_positive(returns - shares.least_returns(clean, random, keep))
-    return Trial(level=level, episodes=len(returns), kept=kept, held=held)
-
-
 def wording(run: Run, record: AgentRecord, attack: str) -> FaultRecord:
-    return record.faults.get(attack) or levels.of_attack(attack, captions.unit(run.manifest.protocol))
+    if attack in record.faults:
+        return record.faults[attack]
+    searched = attack in (SEARCH, COMBINED) and SEARCH in record.played
+    return levels.of_attack(attack, captions.unit(run.manifest.protocol)).model_copy(update={"searched": searched})
+
+
+def _grid(record: AgentRecord, attack: str) -> list[float]:
+    return [level for level in (record.faults[attack].levels if record.faults else record.eps) if level]
+
+
+def _rows(run: Run, record: AgentRecord, attack: str, level: float) -> list[EpisodeRow]:
+    """Give a cell's episodes in the order of the run's seeds."""
+    by_seed = {row.seed: row for row in run.rows(record, attack, level)}
+    return [by_seed[seed] for seed in run.manifest.protocol.seeds]
 
 
 def _why_not(run: Run, record: AgentRecord, attack: str) -> str | None:
+    if run.manifest.protocol.poisons:
+        return "the run is one of poisoned training"
     if lost := [name for name in captions.unfinished(record) if attack == COMBINED or name in (CLEAN, attack)]:
         return f"{', '.join(lost)} did not finish"
     if attack in record.not_applicable or not record.played:
         return record.not_applicable.get(attack, "no attack applies")
     if record.random_level is None:
         return NO_RANDOM_LEVEL
-    return NO_BETTER_THAN_RANDOM if fmean(run.returns(record, CLEAN, 0)) <= record.random_level else None
+    if not _grid(record, attack):
+        return "it was played at no level above 0"
+    cells = [(CLEAN, 0.0), *(cell for cell in record.cells if attack in (COMBINED, cell[0]))]
+    if not all(math.isfinite(value) for cell in cells for value in run.returns(record, *cell)):
+        return "the run lacks a finite return for some of its episodes"
+    return None if has_something_to_keep(run.rows(record, CLEAN, 0), record.random_level) else NO_BETTER_THAN_RANDOM
 
 
 def on_grid(run: Run, record: AgentRecord, attack: str, keep: float = DEFAULT_KEEP) -> Tolerance:
-    """Of a fault, of one attack, or of COMBINED."""
-    clean, random, why_not = run.returns(record, CLEAN, 0), record.random_level, _why_not(run, record, attack)
+    """Read the tolerance of a fault, of one attack, or of COMBINED off the levels that the run played."""
+    fault = wording(run, record, attack)
+    why_not = _why_not(run, record, attack)
+    scale_source, scale_key = scale_of(fault, record)
     trials = []
-    for level in record.faults[attack].levels if record.faults else record.eps:
-        if level and not why_not and random is not None:
-            returns = run.combined(record, level) if attack == COMBINED else run.returns(record, attack, level)
-            trials.append(trial_of(level, returns, clean, random, keep))
+    if not why_not and record.random_level is not None:
+        clean = _rows(run, record, CLEAN, 0)
+        for level in _grid(record, attack):
+            rows = _rows(run, record, attack, level)
+            trials.append(trial_of(level, rows, clean, record.random_level, keep, fault.searched))
     return Tolerance(
         env=record.task.env,
         agent=record.agent,
         attack=attack,
         keep=keep,
         trials=tuple(trials),
-        fault=wording(run, record, attack),
+        fault=fault,
         weights_sha256=record.weights_sha256,
         conditions=conditions_of(record.task, record, run.manifest.protocol),
         norm=run.manifest.protocol.norm,
-        why_not=why_not or (None if trials else "it was played at no level above 0"),
+        why_not=why_not,
+        scale_source=scale_source,
+        scale_key=scale_key,
     )
 
 

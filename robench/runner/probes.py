@@ -15,7 +15,7 @@ from robench.runner.faulting import Level
 from robench.runner.plan import Plan
 from robench.runner.playing import Played
 from robench.specs.faults import FaultRecord
-from robench.storage.records import CLEAN, COMBINED, SEARCH, worst_cells
+from robench.storage.records import CLEAN, COMBINED, SEARCH, EpisodeRow, worst_cells
 from robench.storage.witnesses import Witness
 
 
@@ -24,16 +24,16 @@ class Probe(Protocol):
     name: str
     fault: FaultRecord  # its usual levels, its unit, and whether it is searched
 
-    def play(self, level: float, seeds: range, enough: float = -np.inf) -> Chain[list[float]]:
-        """Each seed's return. What was found at lower levels is used, and a search may stop at a mean of `enough`."""
+    def play(self, level: float, seeds: range, enough: float = -np.inf) -> Chain[list[EpisodeRow]]:
+        """Play each seed. What was found at lower levels is used, and a search may stop at a mean of `enough`."""
 
     def episodes(self, level: float, seeds: range) -> list[Witness]:
-        """Those that `play` gave the returns of, unless they are too large to keep."""
+        """The witnesses of those that `play` gave, unless they are too large to keep."""
 
 
-def clean_returns(plan: Plan, seeds: range) -> Chain[list[float]]:
+def clean_episodes(plan: Plan, seeds: range) -> Chain[list[EpisodeRow]]:
     played = yield from playing.play_cells(plan.moved((), seeds), CLEAN, None, {})
-    return [row.total_reward for row in played.rows]
+    return played.rows
 
 
 class FaultProbe:
@@ -41,12 +41,12 @@ class FaultProbe:
         self.plan, self.name, self.fault = plan, name, fault or plan.threat.faults[name]
         self._played: dict[range, dict[float, Level]] = {}
 
-    def play(self, level: float, seeds: range, enough: float = -np.inf) -> Chain[list[float]]:
+    def play(self, level: float, seeds: range, enough: float = -np.inf) -> Chain[list[EpisodeRow]]:
         known = self._played.setdefault(seeds, {})
         lower = known.get(max((other for other in known if other < level), default=0.0))
         done = yield from faulting.play_fault(self.plan.moved((), seeds), self.name, self.fault.at((level,)), lower)
         (known[level],) = done.levels
-        return known[level].returns
+        return known[level].rows(self.plan, self.name)
 
     def episodes(self, level: float, seeds: range) -> list[Witness]:
         played = self._played[seeds][level]
@@ -77,7 +77,7 @@ class AttackProbe:
         changes = {"levels": plan.threat.eps, "searched": self._searches, "why_not_applicable": unplayable}
         self.fault = words.model_copy(update=changes)
 
-    def play(self, level: float, seeds: range, enough: float = -np.inf) -> Chain[list[float]]:
+    def play(self, level: float, seeds: range, enough: float = -np.inf) -> Chain[list[EpisodeRow]]:
         unprepared = [name for name in self._others if name not in self.plan.prepared]
         found = yield from together([preparing.prepare(self.plan, self.plan.attacks[name]) for name in unprepared])
         prepared = {**self.plan.prepared, **{name: own.tensors for name, own in zip(unprepared, found, strict=True)}}
@@ -86,11 +86,11 @@ class AttackProbe:
         names = self._others if seeds in self._known else [CLEAN, *self._others]
         attacked = yield from together([attacking.play_attack(plan, name) for name in names])
         self._known[seeds] = self._known.get(seeds, Played()) + attacking.joined(attacked)
-        if self._searches and fmean(self._returns(level, seeds)) > enough:
+        if self._searches and fmean(row.total_reward for row in self._rows(level, seeds)) > enough:
             guides = {name: prepared[name] for name in attacking.GUIDING if name in prepared}
             searched = yield from searching.search(plan, SEARCH, self._known[seeds], guides)
             self._known[seeds] += searched.played
-        return self._returns(level, seeds)
+        return self._rows(level, seeds)
 
     def _worst(self, level: float, seeds: range) -> list[int]:
         """For each seed, the place of its episode among the known ones."""
@@ -103,8 +103,8 @@ class AttackProbe:
         chosen = worst_cells(returns, level, self.plan.deterministic and not known.drew)
         return [places[*cell, seed] for cell, seed in zip(chosen, seeds, strict=True)]
 
-    def _returns(self, level: float, seeds: range) -> list[float]:
-        return [self._known[seeds].rows[place].total_reward for place in self._worst(level, seeds)]
+    def _rows(self, level: float, seeds: range) -> list[EpisodeRow]:
+        return [self._known[seeds].rows[place] for place in self._worst(level, seeds)]
 
     def episodes(self, level: float, seeds: range) -> list[Witness]:
         shape, found = self.plan.agent.policy.observation_shape, []

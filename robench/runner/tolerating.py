@@ -1,24 +1,45 @@
-"""Finding the level at which an agent stops keeping a share of its clean return, by bisection."""
+"""Finding the level at which an agent stops keeping a share of its clean return: bisect, confirm, and scan below."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import fmean
 
+import numpy as np
+
+from robench.errors import UnstableError
 from robench.nn import weights
-from robench.reporting.tolerances import trial_of
+from robench.reporting import shares
+from robench.reporting.trials import falls_short, has_something_to_keep, trial_of
 from robench.runner import playing
 from robench.runner.execution.jobs import Chain, together
-from robench.runner.probes import Probe, clean_returns
+from robench.runner.probes import Probe, clean_episodes
 from robench.specs.faults import FaultRecord
-from robench.storage.tolerances import NO_BETTER_THAN_RANDOM, Tolerance, Trial, bracket, conditions_of
+from robench.storage.records import EpisodeRow
+from robench.storage.tolerances import (
+    NO_BETTER_THAN_RANDOM,
+    Tolerance,
+    Trial,
+    bracket,
+    conditions_of,
+    covers_lower_levels,
+    scale_of,
+)
 
 REACH = 64  # levels are tried from the grid's lowest over this, to its highest times this
-# For a level that is simply played, and for one that is searched: how near the two answers get, and the most seeds.
-PRECISION, SEARCHED_PRECISION = 0.05, 0.1
-MAX_EPISODES, SEARCHED_MAX_EPISODES = 80, 20
+PRECISION = 0.05  # how near the level that holds and the one that does not get
+SEARCHED_PRECISION = 0.1
+MAX_EPISODES = 80  # at a level that stays undecided, unless confirming takes more
+SEARCHED_MAX_EPISODES = 20
 MOST_CONVINCING = 400  # episodes, which is enough for a share of 99%
-MOST_DELAYS = 16  # up to this many steps, every shorter delay is tried
+CONFIRMING_STEPS = 100_000  # the simulator steps that go into looking for rare crashes at the answer
+MOST_CONFIRMING = 300  # episodes. Without a crash, they rule out a rate of 1%
+SCAN_STEPS = 40_000  # the simulator steps that go into the levels below the answer
+SCAN_EPISODES = 2  # at each of those levels
+FEWEST_SCANNED = 16  # levels
+MOST_SCANNED = 64
+MOST_DELAYS = 16  # up to this many steps, every shorter delay is decided in full
 MOST_UNDECIDED = 2  # levels, after which a narrower gap would only show noise
 CLEARLY = 0.5  # where the other attacks leave less than this share of what must be kept, nothing is searched
 
@@ -35,46 +56,69 @@ class Goal:
 
 
 def find_tolerance(probe: Probe, goal: Goal) -> Chain[Tolerance]:
-    """Levels are first decided on as few seeds as will do. The answer must then hold on `goal.convincing` of them."""
-    trying, why_not, least = _Trying(probe, goal), (yield from _why_not(probe)), 0
-    while not why_not:
-        if (level := next_level(probe.fault, trying.trials)) is not None:
+    """Find the largest level that holds, with all below it. Levels are first decided on as few seeds as will do."""
+    trying = yield from _begin(probe, goal)
+    least = 0
+    while not trying.why_not:
+        while (level := next_level(probe.fault, trying.trials)) is not None:
             yield from trying.decide(level, least)
-        elif not (answer := trying.result().tolerated) or (yield from trying.decide(answer, goal.convincing)).held:
+        answer, _ = bracket(trying.trials)
+        if not answer:
             break
-        else:
-            least = goal.convincing  # the first seeds were lucky ones
-    return trying.result(why_not)
+        confirmed = yield from trying.decide(answer, trying.confirming)
+        if not confirmed.held:
+            least = trying.confirming  # the first seeds were lucky ones
+        elif (yield from trying.scan_below(answer)):
+            break
+    return trying.result()
 
 
 def try_level(probe: Probe, level: float, goal: Goal) -> Chain[Tolerance]:
-    """Only whether `level` holds, with the levels below it."""
-    trying, why_not = _Trying(probe, goal), (yield from _why_not(probe))
-    for each in [] if why_not else [*levels_below(probe.fault, level), level]:
-        if not (yield from trying.decide(each, goal.convincing if each == level else 0)).held:
-            break
-    return trying.result(why_not)
+    """Find only whether `level` holds, with the levels below it."""
+    trying = yield from _begin(probe, goal)
+    if trying.why_not:
+        return trying.result()
+    for lower in levels_below(probe.fault, level):
+        if not (yield from trying.decide(lower, 0)).held:
+            return trying.result()
+    if (yield from trying.decide(level, trying.confirming)).held:
+        yield from trying.scan_below(level)
+    return trying.result()
 
 
-def _why_not(probe: Probe) -> Chain[str | None]:
+def _begin(probe: Probe, goal: Goal) -> Chain["_Trying"]:
     if probe.fault.why_not_applicable:
-        return probe.fault.why_not_applicable
-    clean = yield from clean_returns(probe.plan, probe.plan.workspace.settings.seeds)
-    return NO_BETTER_THAN_RANDOM if fmean(clean) <= (yield from playing.random_level(probe.plan)) else None
+        return _Trying(probe, goal, why_not=probe.fault.why_not_applicable)
+    clean = yield from clean_episodes(probe.plan, probe.plan.workspace.settings.seeds)
+    random = yield from playing.random_level(probe.plan)
+    if not has_something_to_keep(clean, random):
+        return _Trying(probe, goal, why_not=NO_BETTER_THAN_RANDOM)
+    return _Trying(probe, goal, random, episode_steps=fmean(row.length for row in clean))
 
 
 def levels_below(fault: FaultRecord, level: float) -> list[float]:
-    """Those that must hold too, since an agent may fail at 8% more mass and not at 10%.
-
-    There are none for an adversary's fault, which can do at a level all that it can do at a lower one.
-    """
-    if fault.searched and len(fault.parts) <= 1:
+    """List the lower levels that are decided in full: the grid's, and the short delays."""
+    if covers_lower_levels(fault):
         return []
-    if fault.style == "steps":
-        between = [float(math.ceil(level * part / MOST_DELAYS)) for part in range(1, MOST_DELAYS)]
-    else:
-        between = [float(f"{level * share:.3g}") for share in (0.25, 0.5, 0.75)]
-    return sorted({other for other in (*fault.levels, *between) if 0 < other < level})
+    delays = range(1, MOST_DELAYS) if fault.style == "steps" else ()
+    return sorted({float(other) for other in (*fault.levels, *delays) if 0 < other < level})
+
+
+def levels_to_scan(fault: FaultRecord, tried: Sequence[float], answer: float, count: int) -> list[float]:
+    """List the levels that fill the gaps between those `tried`, so that about `count` lead up to the `answer`.
+
+    They are evenly spaced below the grid, and ever wider above it, so a large answer leaves no wide gap at its foot.
+    """
+    offset = min(answer, *filter(None, fault.levels)) / 2
+    step = math.log(1 + answer / offset) / count
+    known = sorted({0.0, answer, *(level for level in tried if level < answer)})
+    found = set()
+    for lower, higher in pairwise(known):
+        gap = math.log((higher + offset) / (lower + offset))
+        pieces = math.ceil(gap / step - 0.25)  # a gap that is hardly too wide stays
+        for level in np.geomspace(lower + offset, higher + offset, pieces + 1)[1:-1] - offset:
+            found.add(float(round(level)) if fault.style == "steps" else float(f"{level:.3g}"))
+    return sorted(level for level in found - set(known) if level < answer)
 
 
 def next_level(fault: FaultRecord, trials: Sequence[Trial]) -> float | None:
@@ -86,7 +130,8 @@ def next_level(fault: FaultRecord, trials: Sequence[Trial]) -> float | None:
 
 def _bisected(fault: FaultRecord, trials: Sequence[Trial], held: float, broken: float) -> float | None:
     """Doubles or halves until one level has held and one has not, and then bisects. None once that is done."""
-    grid, whole = [level for level in fault.levels if level], fault.style == "steps"
+    grid = [level for level in fault.levels if level]
+    whole = fault.style == "steps"
     if not trials:
         return 1.0 if whole else grid[0]
     if broken == math.inf:
@@ -103,38 +148,100 @@ def _bisected(fault: FaultRecord, trials: Sequence[Trial], held: float, broken: 
 
 
 class _Trying:
-    """The levels that one probe has played so far."""
+    """The levels that one probe has played so far. `random` is a random policy's mean return."""
 
-    def __init__(self, probe: Probe, goal: Goal) -> None:
-        self._probe, self._goal = probe, goal
+    def __init__(
+        self, probe: Probe, goal: Goal, random: float = 0, episode_steps: float = 1, why_not: str | None = None
+    ) -> None:
+        self.why_not = why_not
+        self._probe = probe
+        self._goal = goal
+        self._random = random
+        self._episode_steps = episode_steps
         self._trials: dict[float, Trial] = {}
-        self._returns: dict[float, tuple[list[float], list[float]]] = {}  # at each level, and the clean ones
+        self._rows: dict[float, list[EpisodeRow]] = {}  # by level
+        self._clean: dict[int, EpisodeRow] = {}  # by seed
 
     @property
     def trials(self) -> list[Trial]:
         return list(self._trials.values())
 
-    def decide(self, level: float, least: int) -> Chain[Trial]:
-        """The seeds double until they tell whether the level holds, or there are too many. To hold takes `least`."""
-        probe, goal, first = self._probe, self._goal, self._probe.plan.workspace.settings.seeds
-        most = max(goal.max_episodes or (SEARCHED_MAX_EPISODES if probe.fault.searched else MAX_EPISODES), least)
-        if probe.fault.searched:  # one batch is one job, so a second keeps a second core busy
-            first = range(first.start, first.start + max(len(first), min(2 * len(first), most)))
-        random = yield from playing.random_level(probe.plan)
-        enough = random + CLEARLY * goal.keep * (fmean((yield from clean_returns(probe.plan, first))) - random)
-        returns, clean = self._returns.setdefault(level, ([], []))
-        while True:
-            if returns:
-                trial = self._trials[level] = trial_of(level, returns, clean, random, goal.keep)
-                if trial.held is False or (trial.held and len(returns) >= least) or len(returns) >= most:
-                    return trial
-            seeds = range(first.start + len(returns), first.start + min(2 * len(returns), most)) if returns else first
-            more, more_clean = yield from together([probe.play(level, seeds, enough), clean_returns(probe.plan, seeds)])
-            returns += more
-            clean += more_clean
+    @property
+    def confirming(self) -> int:
+        """The episodes on which an answer must hold. The shorter they are, the rarer a crash they can show."""
+        if self._probe.fault.searched:
+            return self._goal.convincing
+        affordable = int(CONFIRMING_STEPS / self._episode_steps)
+        return max(self._goal.convincing, min(affordable, MOST_CONFIRMING, self._goal.max_episodes or affordable))
 
-    def result(self, why_not: str | None = None) -> Tolerance:
+    def decide(self, level: float, least: int) -> Chain[Trial]:
+        """Double the seeds until they tell whether the level holds, or there are too many. To hold takes `least`."""
+        usual = SEARCHED_MAX_EPISODES if self._probe.fault.searched else max(MAX_EPISODES, self.confirming)
+        most = max(self._goal.max_episodes or usual, least)
+        rows = self._rows.setdefault(level, [])
+        while True:
+            if rows:
+                trial = self._trial(level, rows)
+                if trial.held is False or (trial.held and len(rows) >= least) or len(rows) >= most:
+                    break
+            seeds = self._next_seeds(len(rows), most)
+            clean = yield from clean_episodes(self._probe.plan, seeds)
+            self._clean |= dict(zip(seeds, clean, strict=True))
+            more = yield from self._play(level, seeds)
+            if more is None:
+                trial = Trial(level=level, episodes=len(rows), kept=0, held=False, unstable=True)
+                break
+            rows += more
+        self._trials[level] = trial
+        return trial
+
+    def scan_below(self, answer: float) -> Chain[bool]:
+        """Tell whether the levels below a confirmed `answer` hold too.
+
+        An agent may fail at 8% more mass and not at 10%. So many levels get a few episodes, each on other seeds, and
+        one that looks bad is decided in full.
+        """
+        if covers_lower_levels(self._probe.fault):
+            return True
+        affordable = int(SCAN_STEPS / (SCAN_EPISODES * self._episode_steps))
+        count = FEWEST_SCANNED if self._probe.fault.searched else min(max(affordable, FEWEST_SCANNED), MOST_SCANNED)
+        levels = levels_to_scan(self._probe.fault, list(self._trials), answer, count)
+        known = range(min(self._clean), max(self._clean) + 1)
+        chains = []
+        for index, level in enumerate(levels):
+            first = index * SCAN_EPISODES % len(known)
+            chains.append(self._play(level, known[first : first + SCAN_EPISODES]))
+        for level, rows in zip(levels, (yield from together(chains)), strict=True):
+            if rows and not falls_short(trial := self._trial(level, rows), self._goal.keep):
+                self._trials[level] = trial.model_copy(update={"held": True, "scanned": True})
+            elif not (yield from self.decide(level, self._goal.convincing)).held:
+                return False
+        return True
+
+    def _next_seeds(self, played: int, most: int) -> range:
+        usual = self._probe.plan.workspace.settings.seeds
+        if played:
+            return range(usual.start + played, usual.start + min(2 * played, most))
+        if self._probe.fault.searched:  # one batch is one job, so a second keeps a second core busy
+            return range(usual.start, usual.start + max(len(usual), min(2 * len(usual), most)))
+        return usual
+
+    def _play(self, level: float, seeds: range) -> Chain[list[EpisodeRow] | None]:
+        """Play seeds whose clean episodes are known. None tells that the simulation diverged."""
+        clean = [self._clean[seed].total_reward for seed in seeds]
+        enough = fmean(shares.least_returns(clean, self._random, CLEARLY * self._goal.keep))
+        try:
+            return (yield from self._probe.play(level, seeds, enough))
+        except UnstableError:
+            return None
+
+    def _trial(self, level: float, rows: Sequence[EpisodeRow]) -> Trial:
+        clean = [self._clean[row.seed] for row in rows]
+        return trial_of(level, rows, clean, self._random, self._goal.keep, self._probe.fault.searched)
+
+    def result(self) -> Tolerance:
         plan = self._probe.plan
+        scale_source, scale_key = scale_of(self._probe.fault, plan.threat)
         return Tolerance(
             env=plan.names[0],
             agent=plan.names[1],
@@ -145,5 +252,7 @@ class _Trying:
             weights_sha256=weights.fingerprint(plan.agent.policy.state_dict()),
             conditions=conditions_of(plan.agent.card.task, plan.threat, plan.workspace.settings),
             norm=plan.workspace.settings.norm,
-            why_not=why_not,
+            why_not=self.why_not,
+            scale_source=scale_source,
+            scale_key=scale_key,
         )
