@@ -145,7 +145,12 @@ def _merged(older: Sequence[Tolerance], found: Sequence[Tolerance]) -> list[Tole
     subjects = {(each.env, each.agent, each.weights_sha256, each.conditions) for each in found}
     latest = {}
     for each in (*older, *found):
-        if (each.env, each.agent) not in names or (each.env, each.agent, each.weights_sha256, each.conditions) in subjects:
+        if (each.env, each.agent) not in names or (
+            each.env,
+            each.agent,
+            each.weights_sha256,
+            each.conditions,
+        ) in subjects:
             latest[each.env, each.agent, each.keep, each.attack] = each
     order = [(each.env, each.agent) for each in (*older, *found)]
     return sorted(latest.values(), key=lambda each: (order.index((each.env, each.agent)), each.keep))

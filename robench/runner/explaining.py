@@ -10,12 +10,13 @@ import numpy as np
 
 from robench.envs import TaskFactory
 from robench.envs.anatomy import Part
+from robench.reporting import shares
 from robench.rollout import MAX_EPISODE_STEPS, Outcome
 from robench.rollout.interrupted import Course, course_of, stopped_at
 from robench.rollout.recording import LARGE_OBSERVATIONS
 from robench.runner import installing, named_parts
 from robench.runner.execution.jobs import Chain, together
-from robench.runner.probes import AttackProbe, FaultProbe, Probe, clean_returns
+from robench.runner.probes import AttackProbe, FaultProbe, Probe, clean_episodes
 from robench.specs.task import documented_termination
 from robench.storage import falls
 from robench.storage.explanations import GroupLoss, WorstEpisode
@@ -74,9 +75,10 @@ def losses(probe: Probe, groups: Groups, level: float, seeds: range, known: Sequ
     everything = set(named_parts.places(parts))
     only = [groups.limited(part.places) for part in parts]
     protected = [groups.limited(sorted(everything - set(part.places))) for part in parts]
-    chains = [clean_returns(probe.plan, seeds), *(each.play(level, seeds) for each in (*only, *protected))]
+    chains = [clean_episodes(probe.plan, seeds), *(each.play(level, seeds) for each in (*only, *protected))]
     again = [probe.play(level, seeds)] if parts and probe.fault.searched else []
-    clean, *played = yield from together([*chains, *again])
+    cells = yield from together([*chains, *again])
+    clean, *played = ([row.total_reward for row in rows] for rows in cells)
     alone, others, whole, alike = played[: len(parts)], played[len(parts) : 2 * len(parts)], known, known
     if probe.fault.searched:
         per_seed = probe.plan.deterministic and len(probe.fault.parts) <= 1
@@ -114,19 +116,23 @@ def story_of(probe: Probe, witness: Witness, random_level: float) -> Story | Non
         return None
     judge = falls.Judge.of(documented_termination(make_env.task.env), [clean], [clean, worst])
     fell = bool(judge.fell(worst)) and worst.length < clean.length
-    enough = random_level + DEFAULT_KEEP * (clean.total_reward - random_level)
+    enough = fmean(shares.least_returns([clean.total_reward], random_level, DEFAULT_KEEP))
+
+    def holds(outcome: Outcome | Course) -> bool:
+        return outcome.total_reward >= enough and bool(outcome.success or not clean.success)
+
     last, why = None, ""
     if not stoppable:
         why = "a change of the dynamics does not stop"
     elif probe.plan.inputs > LARGE_OBSERVATIONS:
         why = f"it is not worked out for more than {LARGE_OBSERVATIONS} inputs"
-    elif not fell and worst.total_reward >= enough:
+    elif not fell and holds(worst):
         why = f"it keeps {DEFAULT_KEEP:.0%} of its return even so"
     else:
         horizon = min(clean.length, worst.length + max(LEAST_OUTLASTING, round(OUTLASTING * clean.length)))
 
         def recovers(outcome: Outcome) -> bool:
-            return outcome.length >= horizon if fell else outcome.total_reward >= enough
+            return outcome.length >= horizon if fell else holds(outcome)
 
         last = _last_recovery(probe, make_env, witness, recovers, horizon if fell else MAX_EPISODE_STEPS)
         why = "it recovers from no step" if last is None else ""

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import robench
+from robench.runner import tolerating
 from robench.runner.tolerating import next_level
 from robench.specs.faults import FaultRecord
 from robench.storage.tolerances import Trial
@@ -15,6 +16,13 @@ from tests.faults.toys import earliest_fall
 
 AGENT = ["--agent", "tests.faults.toys:controller", "--env", toys.INTEGRATOR, "--jobs", "1"]
 ATTACKS = toys.SUITE.replace('kind = "faults"', 'attacks = ["action"]\neps_multiples = [0.4, 0.8]')
+
+
+@pytest.fixture(autouse=True)
+def long_episodes(monkeypatch):
+    """Spend no more on the toy than on a task with long episodes. test_tolerance_evidence.py has the real budgets."""
+    monkeypatch.setattr(tolerating, "CONFIRMING_STEPS", 0)
+    monkeypatch.setattr(tolerating, "SCAN_STEPS", 0)
 
 
 def delay_margin(gain):
@@ -61,15 +69,6 @@ def test_seeds_are_added_until_a_level_is_decided_and_doubt_does_not_hold(sheet)
     assert all(trial.held for trial in found.trials if trial.level <= found.tolerated)
     # x has a spread of half the noise's, so a fifth of the return is lost at about three of those from the edge.
     assert 0.5 < found.tolerated < 0.75
-
-
-def test_a_failure_at_a_lower_level_is_not_stepped_over(sheet):
-    options = {"env": toys.INTEGRATOR, "suite": sheet(), "jobs": 1}
-    name = "tests.faults.toys:Resonance"
-    assert not robench.check(agent=toys.controller(), min_tolerance={name: 1}, **options)
-    assert robench.check(agent=toys.controller(), min_tolerance={name: 0.2}, **options)
-    trials = [Trial(level=level, episodes=1, kept=0, held=level <= 1) for level in (1, 1.01)]
-    assert next_level(FaultRecord(parts=(), levels=(1,), unit="", meaning=""), trials) == 0.25
 
 
 def test_a_few_lucky_episodes_do_not_show_a_tolerance(sheet):

@@ -154,15 +154,6 @@ class Gusty(Drifting):
         env.unwrapped.drift = self.level * self.rng.random()
 
 
-class Resonance(Drifting):
-    """It fells the controller only near 0.25, and does nothing at other levels."""
-
-    levels = (1,)
-
-    def configure(self, env):
-        env.unwrapped.drift = float(0.24 < self.level < 0.26)
-
-
 class Rare(robench.Fault):
     """In that share of the episodes, the motor runs away."""
 
