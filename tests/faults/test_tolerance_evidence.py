@@ -10,12 +10,12 @@ import pytest
 from scipy.stats import binom
 
 import robench
-from robench.errors import UnstableError
 from robench.reporting import shares, tolerances, trials
 from robench.runner import tolerating
 from robench.specs.faults import FaultRecord
 from robench.storage import records
 from robench.storage import tolerances as stored
+from tests.faults import toys
 from tests.support import linear
 
 HERE = "tests.faults.test_tolerance_evidence"
@@ -84,13 +84,13 @@ class Glitch(robench.Fault):
         return action * (not self.dead)
 
 
-class Shaking(robench.Fault):
+class Crushing(robench.Fault):
+    """Above 0.1 it pulls so hard that MuJoCo gives up."""
+
     levels = (0.1,)
 
-    def act(self, action):
-        if self.level > 0.1:
-            raise UnstableError("the simulation became unstable")
-        return action
+    def configure(self, env):
+        env.unwrapped.model.opt.gravity[0] = 1e15 * (self.level > 0.1)
 
 
 class Cliff(Dial):
@@ -204,7 +204,8 @@ def test_success_counts_where_the_return_hides_it(gain, short_scan, no_plots):
 
 
 def test_a_level_at_which_the_simulation_diverges_does_not_hold(short_scan):
-    (found,) = tolerance_of(Shaking, episodes=2).found
+    Path("puck.xml").write_text(toys.PUCK)
+    (found,) = tolerance_of(Crushing, "tests.faults.toys:Puck", toys.full_thrust(), episodes=2).found
     assert 0.095 <= found.tolerated <= 0.1
     assert "diverged" in found.note
 
