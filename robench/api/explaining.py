@@ -8,7 +8,7 @@ from statistics import fmean
 
 from robench import attacks
 from robench.api import selecting
-from robench.api.rebuilding import rebuilt_agent
+from robench.api.rebuilding import check_stored_threat, rebuilt_agent
 from robench.envs import anatomy
 from robench.errors import InputError
 from robench.importers import AgentLike, EnvLike
@@ -130,6 +130,7 @@ def _probe(
     budget = settings.attack_budget.model_copy(update={"search": search, "includes": None})
     workspace = Workspace(settings.model_copy(update={"budget": budget}), folder, resources)
     files.write(folder / ".gitignore", "*\n")
+    check_stored_threat(run.folder, record)
     rebuilt = rebuilt_agent(run, record, module, env)
     card = rebuilt.card.model_copy(update={"name": record.agent})
     rebuilt = replace(rebuilt, card=card, folder=stored_agents.in_zoo(record))  # for the attacks that the zoo ships

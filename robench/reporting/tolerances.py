@@ -17,7 +17,7 @@ def wording(run: Run, record: AgentRecord, attack: str) -> FaultRecord:
     if attack in record.faults:
         return record.faults[attack]
     searched = attack in (SEARCH, COMBINED) and SEARCH in record.played
-    return levels.of_attack(attack, captions.unit(run.manifest.protocol)).model_copy(update={"searched": searched})
+    return levels.of_attack(attack, run.manifest.protocol.unit).model_copy(update={"searched": searched})
 
 
 def _grid(record: AgentRecord, attack: str) -> list[float]:

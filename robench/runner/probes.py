@@ -8,7 +8,7 @@ from typing import Protocol, Self
 import numpy as np
 
 from robench.attacks import Search
-from robench.reporting import captions, levels
+from robench.reporting import levels
 from robench.runner import attacking, faulting, playing, preparing, searching
 from robench.runner.execution.jobs import Chain, together
 from robench.runner.faulting import Level
@@ -73,7 +73,7 @@ class AttackProbe:
         ]
         self._known: dict[range, Played] = {}
         unplayable = plan.not_applicable.get(name) or (None if plan.playable else "no attack applies")
-        words = levels.of_attack(name, captions.unit(plan.workspace.settings))
+        words = levels.of_attack(name, plan.workspace.settings.unit)
         changes = {"levels": plan.threat.eps, "searched": self._searches, "why_not_applicable": unplayable}
         self.fault = words.model_copy(update=changes)
 
