@@ -14,20 +14,22 @@ import numpy as np
 from robench.storage import files
 
 _FOLDER_OF = {"mesh": "meshdir", "hfield": "meshdir", "skin": "meshdir", "texture": "texturedir"}
+_BOOKKEEPING = ("nbuffer", "signature", "tex_data", "bvh_", "nbvh", "mesh_graph", "nmeshgraph")
 _GRID_OFFSET = 0.318  # keeps round numbers away from the edges of the grid that a model's numbers are rounded to
 
 
 @contextmanager
 def watched() -> Iterator[dict[str, str]]:
-    """Gives a key for each file of the models that MuJoCo loads meanwhile. Gymnasium's own are left out."""
+    """Gives a key for each file of the models that MuJoCo loads meanwhile. That of Gymnasium's own is empty."""
     import mujoco
 
     found: dict[str, str] = {}
 
     def noting(load: Any) -> Any:
         def noted(filename: Any, *args: Any, **kwargs: Any) -> Any:
-            if not Path(filename).resolve().is_relative_to(Path(gym.__file__).resolve().parent):
-                found.update(of_model(Path(filename)))
+            path = Path(filename)
+            is_stock = path.resolve().is_relative_to(Path(gym.__file__).resolve().parent)
+            found.update({path.name: ""} if is_stock else of_model(path))
             return load(filename, *args, **kwargs)
 
         return staticmethod(noted)
@@ -87,8 +89,8 @@ def of_compiled(env: gym.Env[Any, Any]) -> dict[str, str]:
     for part in (*models, *(model.opt for model in models)):
         for name in dir(part):
             value = None if name.startswith("_") or "path" in name else getattr(part, name)
-            if isinstance(value, float) or (isinstance(value, np.ndarray) and value.dtype == np.float64):
-                numbers.update(np.floor(np.asarray(value).clip(-1e6, 1e6) * 1e6 + _GRID_OFFSET).tobytes())
+            if isinstance(value, int | float | np.ndarray) and np.size(value) and not name.startswith(_BOOKKEEPING):
+                numbers.update(np.floor(np.asarray(value, float).clip(-1e6, 1e6) * 1e6 + _GRID_OFFSET).tobytes())
     name = f"its MuJoCo model (as MuJoCo {mujoco.__version__} and Gymnasium {gym.__version__} build it)"
     return {name: files.digest(numbers.hexdigest())} if models else {}
 

@@ -10,10 +10,10 @@ import gymnasium as gym
 from robench import plugins
 from robench.specs.task import Task
 from robench.storage import sources, stored_names
+from robench.storage.code_fingerprint import MODEL_SUFFIXES
 from robench.storage.used_code import UsedCode
 
 TASK = stored_names.Kind("a gymnasium.Env, or a function that returns one", gym.Env, makers=("gymnasium",))
-MODEL_SUFFIXES = (".xml", ".mjcf", ".urdf")  # of files that a task only reads, as data
 
 
 def check(
@@ -74,7 +74,7 @@ def _why_unsafe_path(text: str, folder: Path) -> str | None:
     """A task may write to a path or load code from it. Any word may be a path, and most then lie in the project."""
     path = Path(text)
     try:
-        if path.suffix.lower() in MODEL_SUFFIXES and path.expanduser().is_file():
+        if path.suffix.lower() in MODEL_SUFFIXES and path.expanduser().is_file():  # which is only read
             return None
         if "://" in text or text.startswith("~") or not stored_names.lies_in(path, Path.cwd()):
             return "which leads out of the working folder"

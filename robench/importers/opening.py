@@ -10,7 +10,18 @@ from torch import nn
 from robench import plugins, zoo
 from robench.envs import stored_tasks
 from robench.errors import InputError, describe
-from robench.importers import modules, pairing, pickles, ppo_checkpoints, rl_zoo, sa_ddpg, sb3, sb3_loaded, vecnormalize
+from robench.importers import (
+    modules,
+    pairing,
+    pickles,
+    ppo_checkpoints,
+    rl_zoo,
+    sa_ddpg,
+    sb3,
+    sb3_loaded,
+    sb3_zip,
+    vecnormalize,
+)
 from robench.importers.context import Context, StatisticsLike, env_name
 from robench.importers.exported import agents as exported
 from robench.importers.trained import Imported
@@ -163,7 +174,7 @@ def _from_object(source: object, context: Context, origin: str, name: str) -> zo
 
 def _read_checkpoint(path: Path, context: Context) -> Imported | None:
     """A Stable-Baselines3 zip or a PPO checkpoint, which both tell how they were trained. None for any other file."""
-    if sb3.is_model(path):
+    if sb3_zip.is_model(path):
         return sb3.Model(path, Path(context.config) if context.config else None, context.vecnormalize).imported
     if context.vecnormalize and not vecnormalize.is_none(context.vecnormalize):
         raise InputError(f"{path}: is no Stable-Baselines3 zip, so --vecnormalize does not apply; leave it out")

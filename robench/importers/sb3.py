@@ -12,7 +12,6 @@ from robench.importers import pairing, rl_zoo, sb3_network, vecnormalize
 from robench.importers.context import Context, StatisticsLike
 from robench.importers.layers import OWN_CODE
 from robench.importers.sb3_zip import Zip
-from robench.importers.sb3_zip import is_model as is_model
 from robench.importers.trained import Constants, Imported, constants_of
 from robench.importers.vecnormalize import Statistics
 from robench.nn import networks, weights

@@ -50,14 +50,19 @@ def behaviour(task: Task, factory: envs.EnvFactory | None = None) -> Behaviour:
         with model_files.watched() as models:
             env = stack.enter_context(envs.make(task, factory))
             sample = _sample(env)
-        compiled = model_files.of_compiled(env)
-        if (models or not is_stock) and compiled == model_files.of_compiled(twin):
-            models |= compiled
         code = _code(task, factory, env)
+        compiled = model_files.of_compiled(env)
+        if compiled != model_files.of_compiled(twin) or (is_stock and not any(models.values())):
+            compiled = {}  # it is drawn at random, or a version pins it
+    if compiled and not models:  # it was loaded on import, or from text
+        for path in code.models:
+            models |= model_files.of_model(path)
+        models |= compiled
     if sample != again:
         warn(f"{task.env} does not repeat under reset(seed=...), so runs on it can neither be repeated nor resumed")
-    key = files.digest(sample, code.key + "".join(sorted(models.values())))
-    return Behaviour(key, sample if sample == again else (), code.files | models)
+    key = files.digest(sample, "".join([code.key, *sorted(models.values()), *compiled.values()]))
+    own_models = {name: found for name, found in models.items() if found}
+    return Behaviour(key, sample if sample == again else (), code.files | own_models)
 
 
 def _code(task: Task, factory: envs.EnvFactory | None, env: envs.Env) -> Code:
@@ -77,8 +82,10 @@ def _code(task: Task, factory: envs.EnvFactory | None, env: envs.Env) -> Code:
     entry_point = spec.entry_point if spec and callable(spec.entry_point) else None
     imported = [task.env.partition(":")[0]] if factory is None and ":" in task.env else []
     used = code_fingerprint.used_by([kind, function, entry_point], [*wrappers, *given, task.args], imported)
-    numbers = {"the numbers that are bound to its factory or registration": _numbers(given)} if given else {}
-    return Code(used.files | {name: files.digest(found) for name, found in numbers.items()}, key + used.key)
+    found = dict(used.files)
+    if given:
+        found["the numbers that are bound to its factory or registration"] = files.digest(_numbers(given))
+    return Code(found, key + used.key, used.models)
 
 
 def _numbers(values: list[object]) -> list[object]:

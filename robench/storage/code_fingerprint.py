@@ -2,7 +2,7 @@
 
 import ast
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -12,15 +12,17 @@ from typing import Any, NamedTuple
 from robench.storage import files, sources
 from robench.storage.used_code import UsedCode
 
+MODEL_SUFFIXES = (".xml", ".mjcf", ".urdf")
 PYTHON = f"Python {sys.version_info.major}.{sys.version_info.minor}"
 _first_read: dict[str, tuple[object, bytes]] = {}  # each imported module's spec, which a reload renews, and source
 
 
 class Code(NamedTuple):
-    """What some functions and classes use of the user's code. Both parts are empty if they use none."""
+    """What some functions and classes use of the user's code. All parts are empty if they use none."""
 
     files: dict[str, str]  # a key for each file, which is the same on any machine
     key: str  # for jobs: it also covers what this process holds in memory
+    models: Sequence[Path] = ()  # the model files that it spells out
 
 
 def is_pinned(thing: object) -> bool:
@@ -46,7 +48,8 @@ def used_by(roots: Iterable[object], carried: Iterable[object] = (), imported: I
         used.add_import(module)
     used.add_texts(thing for thing in things if isinstance(thing, str))
     found = used.digests() | without_source
-    return Code(found, files.digest(found, _settings(used), _outdated(used)) if found else "")
+    key = files.digest(found, _settings(used), _outdated(used)) if found else ""
+    return Code(found, key, used.files_named(MODEL_SUFFIXES))
 
 
 def _within(thing: Any, depth: int) -> Iterator[object]:

@@ -1,7 +1,7 @@
 """The statements of a user's modules that a task, a policy or an attack uses.
 
 They are read from the source, so it does not matter whether a module has been imported yet. A definition counts if
-its name is used, and so a task and a policy can share a file. What a module does on import always counts.
+its name is used, and so a task and a policy can share a file. What a module does to others on import always counts.
 """
 
 import ast
@@ -9,6 +9,7 @@ import pkgutil
 import sys
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from pathlib import Path
 
 from robench.storage import files, sources
 from robench.storage.sources import SCRIPT, Definition, Import, Module, library_of
@@ -26,6 +27,7 @@ class UsedCode:
         self.libraries: set[str] = set()  # the dotted names that are used of all other packages
         self._packages = set(packages) - set(sources.PINNED) - sys.stdlib_module_names
         self._nodes: dict[str, set[ast.AST]] = {}
+        self._acting: set[str] = set()  # the files that do something on import
         self._texts: set[str] = set()
         self._imports_by_text = False
 
@@ -38,7 +40,15 @@ class UsedCode:
             imports = {local: sorted(set(module.imports[local])) for local in used & module.imports.keys()}
             if nodes or imports:
                 found[module.label] = files.digest(_plain(nodes), imports)
+        if found:
+            found["which modules act on import"] = files.digest(sorted(self._acting))
         return found
+
+    def files_named(self, suffixes: tuple[str, ...]) -> list[Path]:
+        """The files of these kinds that the code spells out, from the working folder or from beside a module."""
+        folders = [Path(), *(module.file.parent for module in self.modules.values() if module.file)]
+        names = [text for text in sorted(self._texts) if text.endswith(suffixes) and len(text) < 200]
+        return [folder / name for name in names for folder in folders if (folder / name).is_file()]
 
     def add(self, thing: object) -> bool:
         """Add a function or a class, and return whether its source was found."""
@@ -65,6 +75,7 @@ class UsedCode:
                 continue
             for statement in _statements(module):
                 if _acts(statement, module):
+                    self._acting.add(module.label)
                     self._take(module, statement)
                 elif module.is_own:
                     self._take_imports(module, sources.in_scope(statement))
@@ -109,7 +120,8 @@ class UsedCode:
         if name in _REFLECTION:
             self._use(module, "")
         for statement in _statements(module):
-            if not name or name in _changed_by(statement) - module.imports.keys() or name in _bound_by(statement):
+            is_changed = name not in module.imports and name in _changed_by(statement, module.name == SCRIPT)
+            if not name or is_changed or name in _bound_by(statement):
                 self._take(module, statement)
         for local in [name] if name else module.imports:
             for target in module.imports.get(local, ()):
@@ -133,7 +145,7 @@ class UsedCode:
             self._use(module, dotted)
         for each in inside:
             if isinstance(each, ast.Constant) and isinstance(each.value, str):
-                self._texts.add(module.package + each.value if each.value.startswith(".") else each.value)
+                self._texts.update({each.value, module.package + each.value} if each.value[:1] == "." else {each.value})
             if isinstance(each, ast.Call) and (sources.dotted_name(each.func) or "").endswith(_DYNAMIC_IMPORTS):
                 self._take_dynamic_import(module, each)
 
@@ -193,38 +205,55 @@ def _bound_by(statement: ast.stmt) -> set[str]:
     return names | {name for node in ast.walk(statement) if isinstance(node, ast.Global) for name in node.names}
 
 
+def _calls(statement: ast.stmt) -> list[ast.Call]:
+    """Those that are made for their effect alone."""
+    expressions = [node.value for node in sources.in_scope(statement) if isinstance(node, ast.Expr)]
+    return [node for node in expressions if isinstance(node, ast.Call)]
+
+
+def _root(node: ast.AST) -> str:
+    """The name that an expression such as `a.b[0].c()` starts from."""
+    while isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
+        node = node.func if isinstance(node, ast.Call) else node.value
+    return sources.dotted_name(node) or ""
+
+
+def _stored_into(statement: ast.stmt) -> set[str]:
+    parts = [node for node in sources.in_scope(statement) if isinstance(node, ast.Attribute | ast.Subscript)]
+    return {_root(node) for node in parts if not isinstance(node.ctx, ast.Load)}
+
+
 @lru_cache(maxsize=8192)
-def _changed_by(statement: ast.stmt) -> set[str]:
-    """The names of the objects that it changes, as in `Task.limit = 2` and `SETTINGS.update(limit=2)`."""
-    names = set()
-    for node in sources.in_scope(statement):
-        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
-            node = node.value.func
-        elif not isinstance(getattr(node, "ctx", None), ast.Store):
-            continue
-        if isinstance(node, ast.Attribute | ast.Subscript):
-            while isinstance(node, ast.Attribute | ast.Subscript):
-                node = node.value
-            names.add(sources.dotted_name(node) or "")
+def _changed_by(statement: ast.stmt, in_script: bool) -> set[str]:
+    """The names of what it may change, as in `Task.limit = 2`, `SETTINGS.update(limit=2)` and `shuffle(GOALS)`.
+
+    A script hands its task to all sorts of calls, so there an argument does not count.
+    """
+    names = _stored_into(statement)
+    for call in _calls(statement):
+        if isinstance(call.func, ast.Attribute):
+            names.add(_root(call.func))
+        if not in_script:
+            names.update(map(_root, call.args))
     return names
 
 
 def _acts(statement: ast.stmt, module: Module) -> bool:
-    """Whether it may have an effect beyond its own names: a call, a change elsewhere, or a decorator of the user's."""
+    """Whether it may reach beyond its module: it changes an import, or calls the user's code or Gymnasium."""
+    called = [call.func for call in _calls(statement)]
     for node in sources.in_scope(statement):
-        if isinstance(node, ast.Expr) and not isinstance(node.value, ast.Constant):
-            return True
-        if isinstance(node, Definition) and any(_is_users(each, module) for each in node.decorator_list):
-            return True
-    return bool(_changed_by(statement) & module.imports.keys())
+        if isinstance(node, Definition):
+            called += node.decorator_list
+    if _stored_into(statement) & module.imports.keys():
+        return True
+    return any(_is_users_or_gymnasiums(_root(function), module) for function in called)
 
 
-def _is_users(decorator: ast.expr, module: Module) -> bool:
-    name = library_of(sources.dotted_name(decorator.func if isinstance(decorator, ast.Call) else decorator) or "")
+def _is_users_or_gymnasiums(name: str, module: Module) -> bool:
     if name not in module.imports:
-        return any(name in _bound_by(statement) for statement in module.tree.body)
+        return any(isinstance(node, Definition) and node.name == name for node in module.tree.body)
     homes = [sources.find(library_of(target)) for target in module.imports[name]]
-    return any(home and home.is_own for home in homes)
+    return any(home and (home.is_own or home.name == "gymnasium") for home in homes)
 
 
 def _plain(node: object) -> object:

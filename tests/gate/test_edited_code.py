@@ -46,6 +46,10 @@ class Push(Attack):
     def perturb(self, turn):
         return helpers.side(turn.box)
 
+torch.manual_seed(7)
+trained = Policy()
+trained.eval()
+
 if __name__ == "__main__":
     print("demo 1", Task, Policy)
 """,
@@ -105,6 +109,7 @@ def used():
         ("parts/helpers.py", "upper", "lower", ["attack"]),
         ("parts/settings.py", "RATE = 3", "RATE = 4", []),
         ("parts/late.py", "seldom", "hardly ever", []),
+        ("both.py", "seed(7)", "seed(8)", []),
         ("parts/unused.py", "1", "2", []),
         ("both.py", "demo 1", "demo 2", []),
     ],
@@ -118,6 +123,13 @@ def test_an_edit_is_put_down_to_those_that_use_it(file, old, new, users):
     }
     if file != "both.py":  # any edit to a class's own file renews its jobs
         assert [user for user in keys if keys[user] != keys_before[user]] == users
+
+
+def test_a_newly_imported_module_that_changes_the_task_is_noticed():
+    before = used()[0]["task"]
+    Path("parts/patch.py").write_text("from parts import settings\nsettings.BONUS = 9\n")
+    edit("both.py", "import torch\n", "import torch\nimport parts.patch\n")
+    assert changed_files(before, used()[0]["task"])
 
 
 def test_keys_follow_the_code_in_memory_and_not_what_is_imported_so_far():

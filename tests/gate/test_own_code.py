@@ -144,7 +144,7 @@ def test_a_hook_on_the_policy_itself_is_attacked_and_not_certified(suite):
     policy = robench.ContinuousPolicy(tracker(), [2], torch.tensor([-2.0]), torch.tensor([2.0]), "clip")
     policy.register_forward_hook(lambda _, inputs, outputs: outputs + 2 * (inputs[0][:, 1:] - 1).relu())
     results = robench.run(suite, agent=policy, env=TRACK, attack="action", jobs=1)
-    assert results.certificates.l2.isna().all() and not pullbacks.is_plain(policy)
+    assert results.certificates.l2.isna().all() and not pullbacks.is_flat_network(policy)
 
 
 def test_a_floor_counts_attacks_that_the_baseline_never_met(run):
