@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 AGENT = {"agent", "env", "env_args", "config", "vecnormalize", "jobs"}
 PROTOCOL = {"suite", "budget", "episodes", "attack", "eps", "seed", "stochastic", "bounds"}
+FLOORS = {"min_clean", "min_worst", "min_tolerance"}
 PATHS = {"agent", "config", "vecnormalize", "suite"}
 
 
@@ -35,7 +36,7 @@ def _from_root(root: Path, value: Any) -> Any:
 
 @pytest.fixture
 def robench_check(request: "pytest.FixtureRequest", tmp_path: Path) -> Callable[..., "Verdict"]:
-    """`robench.check`, failing the test on a regression. It also takes the options that shape a new baseline."""
+    """`robench.check`, failing the test unless it passes. It also takes the options that shape a new baseline."""
     update, root = request.config.getoption("--robench-update"), request.config.rootpath
 
     def judged(folder: Path, run: Any, options: dict[str, Any]) -> "Verdict":
@@ -48,8 +49,12 @@ def robench_check(request: "pytest.FixtureRequest", tmp_path: Path) -> Callable[
         draft = run or Path(tempfile.mkdtemp(dir=tmp_path))  # only a run that meets the floors becomes the baseline
         if run is None:
             robench.run(out=draft, **protocol, **{key: options[key] for key in options.keys() & AGENT})
-        limits = {key: options[key] for key in options.keys() - AGENT - {"against", "update"}}
-        if verdict := robench.check(draft, draft, **limits):
+        if run is None and options.keys() & FLOORS:  # these may need more seeds than the run has
+            verdict = robench.check(draft, **options | {"update": False, "against": None})
+        else:
+            limits = {key: options[key] for key in options.keys() - AGENT - {"against", "update"}}
+            verdict = robench.check(draft, draft, **limits)
+        if verdict:
             robench.report(draft, out=folder)
         return verdict
 
@@ -66,7 +71,7 @@ def robench_check(request: "pytest.FixtureRequest", tmp_path: Path) -> Callable[
         for warning in verdict.warnings:
             warnings.warn(warning, stacklevel=2)
         if verdict.passed and verdict.undecided and not verdict.updated:
-            warnings.warn(f"{verdict}; strict=True would fail this test", stacklevel=2)
+            warnings.warn(str(verdict), stacklevel=2)
         if not (verdict.passed or verdict.updated):
             pytest.fail(str(verdict), pytrace=False)
         return verdict

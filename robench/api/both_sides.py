@@ -1,62 +1,115 @@
 """Playing a baseline's agent and its successor again, wherever the gate asks for more episodes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from robench import runner
 from robench.attacks import Search
-from robench.gate.more_seeds import Played
+from robench.gate.more_seeds import Played, Request
 from robench.gate.pairs import FROM_NEW
 from robench.nn import weights
 from robench.runner import Plan
-from robench.specs.faults import FaultRecord
-from robench.storage.records import INCLUDED, EpisodeRow
+from robench.storage import csvfile, files
+from robench.storage.records import COMBINED, EPISODE_COLUMNS, INCLUDED, EpisodeRow
+
+# What a check plays beside the new run: the baseline's agents on the baseline's seeds, and both sides on further ones.
+BASELINE_EPISODES, MORE_EPISODES = "baseline_episodes.csv", "more_episodes.csv"
+COLUMNS = {BASELINE_EPISODES: EPISODE_COLUMNS, MORE_EPISODES: ("side", *EPISODE_COLUMNS)}
+SIGNATURE = ",".join(EPISODE_COLUMNS[:8])  # every release has written these columns
 
 
 @dataclass
-class BothSides:
-    """Each plan holds its own agent's `prepared` attacks, so nothing is prepared anew. The episodes are kept."""
+class Log:
+    """The episodes that a check plays beside the new run, for the two files that keep them."""
 
-    old: Plan
-    new: Plan
-    stale: bool = False  # whether the baseline's episodes come from another robench, whose attacks may be weaker
+    folder: Path
     on_first_seeds: list[EpisodeRow] = field(default_factory=list)
     on_more_seeds: list[tuple[object, ...]] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        for name in COLUMNS:
+            files.require_ours(self.folder / name, SIGNATURE)
+
+    def add(self, played: Played) -> None:
+        self.on_more_seeds += [("baseline", *row) for row in played.old]
+        self.on_more_seeds += [("new", *row) for row in played.new]
+
+    def write(self) -> None:
+        """Replace the files of an earlier check. An episode that was played in two rounds is written once."""
+        for name, rows in ((BASELINE_EPISODES, self.on_first_seeds), (MORE_EPISODES, self.on_more_seeds)):
+            (self.folder / name).unlink(missing_ok=True)
+            if rows:
+                csvfile.write(self.folder / name, COLUMNS[name], list(dict.fromkeys(rows)))
+
+
+@dataclass(frozen=True)
+class OneSide:
+    """Plays the new agent alone, for its floors."""
+
+    plan: Plan
+    log: Log
+
+    def cross(self, thorough: bool) -> Sequence[EpisodeRow]:
+        return []
+
+    def play(self, requests: Sequence[Request]) -> Played:
+        rows = _lowest(runner.play_episodes([_as_requested(self.plan, request) for request in requests]))
+        self.log.add(Played([], rows))
+        return Played(rows, rows)
+
+
+@dataclass(frozen=True)
+class BothSides:
+    """Plays both agents. Each plan holds its own agent's `prepared` attacks, so nothing is prepared anew."""
+
+    old: Plan
+    new: Plan
+    log: Log
+
     def replay(self) -> Sequence[EpisodeRow]:
-        """The baseline's own episodes, played again with today's software."""
+        """Play the baseline's own episodes again, with today's software."""
         (rows,) = runner.play_episodes([self.old])
-        self.on_first_seeds += rows
-        self.stale = False
+        self.log.on_first_seeds += rows
         return rows
 
     def cross(self, thorough: bool) -> Sequence[EpisodeRow]:
-        replayed = self.replay() if self.stale and thorough else []
-        if self.old.threat.faults:  # each agent's adversary is its own
-            return replayed
         rows = _under_the_new_attacks(self.old, replace(self.new, borrowed=self.old.prepared), searching=thorough)
-        self.on_first_seeds += rows
-        return [*replayed, *rows]
+        self.log.on_first_seeds += rows
+        return rows
 
-    def play(self, eps: Sequence[float], seeds: range) -> Played:
-        old, new = (_with_faults(plan.moved(eps, seeds), {}) for plan in (self.old, self.new))
-        new = replace(new, borrowed=old.prepared, rival=_as_rival(old, new))
-        own, new_rows = runner.play_episodes([old, new])
-        played = Played([*own, *(_under_the_new_attacks(old, new, searching=True) if eps else ())], new_rows)
-        return self._noted(played)
-
-    def play_fault(self, name: str, levels: Sequence[float], seeds: range) -> Played:
-        faults = {name: self.old.threat.faults[name].at(tuple(levels))}
-        plans = [_with_faults(plan.moved((), seeds), faults) for plan in (self.old, self.new)]
-        return self._noted(Played(*runner.play_episodes(plans)))
-
-    def _noted(self, played: Played) -> Played:
-        self.on_more_seeds += [("baseline", *row) for row in played.old] + [("new", *row) for row in played.new]
+    def play(self, requests: Sequence[Request]) -> Played:
+        olds = [_as_requested(self.old, request) for request in requests]
+        news = [replace(_as_requested(self.new, request), borrowed=self.old.prepared) for request in requests]
+        attacked = [(old, new) for old, new in zip(olds, news, strict=True) if new.playable]
+        # The new agent's search explores by itself, and is also led into the old agent's worst episodes.
+        news = [replace(new, borrowed={}) for new in news]
+        news += [replace(new, rival=_as_rival(old, new)) for old, new in attacked]
+        rows = runner.play_episodes([*olds, *news])
+        crossed = [_under_the_new_attacks(old, new, searching=True) for old, new in attacked]
+        played = Played(_lowest([*rows[: len(olds)], *crossed]), _lowest(rows[len(olds) :]))
+        self.log.add(played)
         return played
 
 
-def _with_faults(plan: Plan, faults: dict[str, FaultRecord]) -> Plan:
-    return replace(plan, threat=plan.threat.model_copy(update={"faults": faults}))
+def _as_requested(plan: Plan, request: Request) -> Plan:
+    """Move a plan to further seeds. Each is searched alone, since seeds that share a search are not independent."""
+    eps = request.levels if request.threat == COMBINED else ()
+    faults = {name: fault.at(request.levels) for name, fault in plan.threat.faults.items() if name == request.threat}
+    moved = plan.moved(eps, request.seeds)
+    workspace = replace(moved.workspace, searched_together=1)
+    return replace(moved, threat=moved.threat.model_copy(update={"faults": faults}), workspace=workspace)
+
+
+def _lowest(plays: Iterable[Sequence[EpisodeRow]]) -> list[EpisodeRow]:
+    """Join the episodes of one agent. Of those with the same attack, eps and seed, the lowest counts."""
+    lowest: dict[tuple[str, float, int], EpisodeRow] = {}
+    for rows in plays:
+        for row in rows:
+            key = row.attack, row.eps, row.seed
+            if key not in lowest or row.total_reward < lowest[key].total_reward:
+                lowest[key] = row
+    return list(lowest.values())
 
 
 def _as_rival(plan: Plan, other: Plan) -> Plan | None:
@@ -65,11 +118,11 @@ def _as_rival(plan: Plan, other: Plan) -> Plan | None:
 
 
 def _under_the_new_attacks(old: Plan, new: Plan, searching: bool) -> list[EpisodeRow]:
-    """The old agent's episodes under what was prepared for the new one, and led into the new one's worst episodes."""
+    """Play the old agent under what was prepared for the new one, and lead it into the new one's worst episodes."""
     names = {
         name
         for name, tensors in new.prepared.items()
-        if weights.fingerprint(tensors) != weights.fingerprint(old.prepared.get(name, {}))
+        if name in old.playable and weights.fingerprint(tensors) != weights.fingerprint(old.prepared.get(name, {}))
     }
     if searching and (names or old.identity != new.identity):
         names |= {name for name in old.playable if issubclass(old.all_attacks[name], Search)}

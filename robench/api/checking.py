@@ -1,8 +1,8 @@
 """`check`. Comparing two stored runs needs no torch, so what does is imported late."""
 
 import re
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from robench.gate.verdict import Finding
 from robench.progress import hidden_deprecations, warn
 from robench.specs.base import validate
 from robench.specs.manifest import MANIFEST, AgentRecord
-from robench.storage import files, records
+from robench.storage import earlier, files, records
 from robench.storage.falsified import upgrade_falsified
 from robench.storage.files import StrPath
 from robench.storage.records import Run
@@ -48,8 +48,8 @@ def check(
     keep: float = DEFAULTS.keep,
     suite: StrPath | None = None,
     budget: str | None = None,
-    max_episodes: int = DEFAULTS.max_episodes,
-    strict: bool = False,
+    max_episodes: int | None = None,
+    strict: bool = DEFAULTS.strict,
     update: bool = False,
     env_args: Mapping[str, Any] | None = None,
     config: StrPath | Sequence[StrPath] | None = None,
@@ -61,7 +61,7 @@ def check(
 ) -> Verdict:
     """Judge an `agent`, measured as the baseline's was, or a finished `run`. A regression raises no error.
 
-    The verdict is true when nothing failed. Unless `strict`, some of its checks may then be `undecided`.
+    The verdict is true when nothing failed. A check that the seeds cannot decide fails too, unless `strict` is False.
 
     Args:
         baseline: The folder of an earlier run. Without one, only the floors are checked.
@@ -69,20 +69,21 @@ def check(
         agent: One or several new agents: a folder, a zoo name, a checkpoint, a torch module or `package.module:name`.
         env: The task of a checkpoint or module, as a Gymnasium id or a function. By default the baseline's.
         against: The name of the baseline's agent that the new one succeeds, where that is unclear.
-        tolerance: The share of a return that may be lost. Early failures may rise by half of it.
-        alpha: The chance of error that the tests on returns may take: of any false alarm in the whole check, and of
-            passing a drop of twice the tolerance.
+        tolerance: The share of a return that may be lost. The share of episodes that fail may rise by half of it.
+        alpha: The chance of error that the tests may take: of passing a drop of twice the tolerance, of passing a
+            floor by luck, and of any false alarm in the whole check.
         certificate_tolerance: The share by which the certified l2 may grow, and the certified return may fall.
         rate_tolerance: How far the certified rate may fall.
         min_clean: A floor on the mean clean return.
         min_worst: A floor on the mean worst-case return: one for every eps, or a mapping from eps to floor.
         min_tolerance: Floors on tolerances: for each fault or attack by name, a level at which the agent must be shown
             to keep a share of its clean return.
-        keep: That share, counted from a random policy's return.
+        keep: That share. A cost may grow by the rest, so by 20% at 0.8.
         suite: Without a baseline, the suite that the floors refer to. By default `mujoco-linf` for the floors on
             returns, and `mujoco-faults` for those on tolerances.
         budget: Without a baseline, the suite's budget; by default `standard`.
         max_episodes: The most seeds on which each side plays, the baseline's included, for a check that is undecided.
+            By default from 200 to 5000, as they are dear or cheap.
         strict: Whether a check that stays undecided fails.
         update: Whether to accept the new run as the baseline, even a regression.
         env_args: Keyword arguments for the task. By default the baseline's.
@@ -134,8 +135,8 @@ def check(
                     agents = partial(
                         open_agents, many(agent), many(env), env_args=env_args, config=config, vecnormalize=vecnormalize
                     )
-                    _claim(folder, None)
-                    verdict = without_baseline(agents, suite, budget or "standard", limits, folder, jobs)
+                    with _replacing_a_check(folder):
+                        verdict = without_baseline(agents, suite, budget or "standard", limits, folder, jobs)
                 else:
                     placed = contexts(many(agent), Context(env, env_args or {}), many(config), many(vecnormalize))
                     given = list(zip(many(agent), placed, strict=True))
@@ -159,13 +160,14 @@ def _of_stored_run(baseline: StrPath | None, run: Path, limits: Tolerances, upda
     pairs = gate.pair_agents(old, new) if old else []
     judged = [record for _, record in pairs if record] if old else new.manifest.agents
     tolerated = [
-        floors.on_grid(new, record, name, level, limits.keep)
+        floors.on_grid(new, record, name, level, limits)
         for record in judged
         for name, level in limits.min_tolerance.items()
         if not new.gaps(record)  # that fails by itself
     ]
     if old is None:
-        return Verdict([*(each for record in judged for each in floors.of_returns(new, record, limits)), *tolerated])
+        on_returns = [each for record in judged for each in floors.without_baseline(new, record, limits)]
+        return Verdict([*on_returns, *tolerated])
     verdict = gate.compare(old, new, pairs, limits)
     return _finished(old, new, pairs, replace(verdict, findings=[*verdict.findings, *tolerated]), update)
 
@@ -182,8 +184,11 @@ def _of_agents(
     from robench.api.rerun_baseline import rerun_baseline
 
     old = upgrade_falsified(records.load(baseline).select())
-    _claim(folder, old)
-    return _finished(old, *rerun_baseline(old, agents, against, limits, folder, jobs, update), update)
+    if old.manifest.protocol.poisons:
+        raise InputError(f"{baseline}: a poison suite trains its own agents; run it again, and give that run's folder")
+    with _replacing_a_check(folder):
+        new, pairs, verdict = rerun_baseline(old, agents, against, limits, folder, jobs, update)
+    return _finished(old, new, pairs, verdict, update)
 
 
 def _finished(
@@ -200,16 +205,28 @@ def _summarise(verdict: Verdict, junit: Path, markdown: Path) -> None:
     files.write(markdown, verdict.markdown())
 
 
-def _claim(folder: Path, baseline: Run | None) -> None:
-    """Make sure that the baseline can be replayed into `folder`, where only an earlier check may be replaced."""
-    if baseline and baseline.manifest.protocol.poisons:
-        raise InputError(
-            f"{baseline.folder}: a poison suite trains its own agents; run it again, and give that run's folder"
-        )
-    if (folder / MANIFEST).exists() and not (folder / CHECK_MARK).exists():
+@contextmanager
+def _replacing_a_check(folder: Path) -> Iterator[None]:
+    """Let a check write its run into `folder`, at the loss of nothing but an earlier check's run.
+
+    A mark there holds the hash of that run. If another command has since put a run in its place, that one is kept.
+    """
+    mark = folder / CHECK_MARK
+    if (folder / MANIFEST).exists() and not mark.exists():
         raise InputError(f"{folder}: holds a run, which would be lost; choose another --out, or delete it")
-    if not (folder / CHECK_MARK).exists():
-        files.write(folder / CHECK_MARK, "")
+    if not mark.exists():
+        files.write(mark, "")
+    if mark.read_bytes() != _hash_of_run(folder).encode():
+        earlier.keep_run(folder, [])
+    try:
+        yield
+    finally:
+        files.write(mark, _hash_of_run(folder))
+
+
+def _hash_of_run(folder: Path) -> str:
+    paths = [folder / MANIFEST, folder / records.EPISODES]
+    return files.digest([path.read_bytes().hex() for path in paths if path.is_file()])
 
 
 def _clear(summary: Path, start: re.Pattern[bytes], named: bool) -> None:
@@ -233,13 +250,16 @@ def _updated(rest: Run, new: Run, verdict: Verdict) -> Verdict:
     from robench.reporting.merging import merge
 
     if not all(finding.acceptable for finding in verdict.failures):
-        refusal = "the baseline was not updated, since results are missing or below a floor"
+        refusal = "the baseline was not updated, since results are missing or not shown to meet a floor"
         return replace(verdict, warnings=[*verdict.warnings, refusal])
     rest.require_complete(rest.manifest.agents)
     new.require_complete(new.manifest.agents)
-    if rest.manifest.agents and gate.simulator_changes(rest.manifest.versions, new.manifest.versions):
-        # The other agents' episodes are still the old simulator's, so later checks must play the baseline again.
-        new = replace(new, manifest=new.manifest.model_copy(update={"versions": rest.manifest.versions}))
+    before = rest.manifest.versions
+    after = new.manifest.versions
+    other_software = gate.simulator_changes(before, after) or before.get("robench") != after.get("robench")
+    if rest.manifest.agents and other_software:
+        # The other agents' episodes are still the old software's, so later checks must play the baseline again.
+        new = replace(new, manifest=new.manifest.model_copy(update={"versions": before}))
     with files.exclusive(rest.folder):
         merge([new.select(), *([rest] if rest.manifest.agents else [])], rest.folder)
     return replace(verdict, updated=True)

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from robench import runner, zoo
 from robench.api import setup
+from robench.api.both_sides import Log, OneSide
 from robench.api.probing import Probing, attack_probe
 from robench.errors import InputError
 from robench.gate import Tolerances, Verdict, floors
 from robench.gate.verdict import Finding
 from robench.nn import compute
-from robench.reporting import captions
 from robench.reporting.folder import claim, publish
 from robench.runner import Plan, Workspace, tolerating
 from robench.runner.execution.schedule import complete
@@ -38,7 +38,8 @@ def without_baseline(
     on_returns = limits.min_clean is not None or limits.min_worst is not None
     loaded = setup.open_suite(suite or (DEFAULT_SUITE if on_returns else FAULT_SUITE))
     settings = partial(setup.protocol_of, budget=budget, episodes=None, seed=0, stochastic=False)
-    probing, agents = Probing(loaded, out, Resources(jobs), settings), open_agents(loaded)
+    probing = Probing(loaded, out, Resources(jobs), settings)
+    agents = open_agents(loaded)
     probes = probing.probes(agents, list(limits.min_tolerance)) if limits.min_tolerance else []
     require_levels(probes, limits)
     findings = []
@@ -46,10 +47,14 @@ def without_baseline(
         wanted = list(limits.min_worst) if isinstance(limits.min_worst, dict) else []
         eps = [0.0] if limits.min_worst is None else wanted
         claim(out)
+        log = Log(out)
         workspace = Workspace(settings(loaded), out, Resources(jobs))
-        run, errors = runner.measure(setup.plans_of(agents, loaded, workspace, eps, ()))
+        plans = setup.plans_of(agents, loaded, workspace, eps, ())
+        run, errors = runner.measure(plans)
         setup.raise_failures(errors, publish(run))
-        findings = [each for record in run.manifest.agents for each in floors.of_returns(run, record, limits)]
+        for plan, record in zip(plans, run.manifest.agents, strict=True):
+            findings += floors.without_baseline(run, record, limits, OneSide(plan, log))
+        log.write()
     return Verdict([*findings, *tolerances(probes, limits)])
 
 
@@ -72,7 +77,8 @@ def _probe(plan: Plan, name: str) -> Probe:
     if setup.is_fault(name):
         if threat.task_eps is None and name in ("sparse", "random_sparse"):
             raise InputError(f"the baseline lacks the task's eps, which sizes {name}; check that floor without it")
-        suite, unit = load_fault_suite(FAULT_SUITE), captions.unit(plan.workspace.settings)
+        suite = load_fault_suite(FAULT_SUITE)
+        unit = plan.workspace.settings.unit
         return FaultProbe(replace(plan, threat=with_faults(plan.agent, threat, suite, [name], (), {}, unit)), name)
     own = {each: kind for each, kind in plan.attacks.items() if not each.startswith(INCLUDED)}
     usual = {each: setup.attack_of(each) for each in (*load_suite(DEFAULT_SUITE).attacks, SEARCH)}
@@ -88,7 +94,8 @@ def require_levels(probes: Sequence[Probe], limits: Tolerances) -> None:
 def tolerances(probes: Sequence[Probe], limits: Tolerances) -> list[Finding]:
     if not probes:
         return []
-    goal, wanted = tolerating.Goal(limits.keep, limits.max_episodes), limits.min_tolerance
+    goal = tolerating.Goal(limits.keep, limits.max_episodes)
+    wanted = limits.min_tolerance
     chains = [tolerating.try_level(probe, wanted[probe.name], goal) for probe in probes]
     found = complete(chains, workers_for([probe.plan for probe in probes]), "trying tolerances")
     return [floors.of_tolerance(each, wanted[each.attack]) for each in found]

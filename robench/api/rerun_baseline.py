@@ -4,23 +4,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from robench import __version__, attacks, gate, importers, runner, zoo
-from robench.api import floors, setup
-from robench.api.both_sides import BothSides
+from robench import attacks, gate, importers, runner, zoo
+from robench.api import floors, rebuilding, setup
+from robench.api.both_sides import BothSides, Log, OneSide
+from robench.envs import stored_tasks
 from robench.errors import InputError, unknown
 from robench.gate import Tolerances, Verdict
 from robench.importers import AgentLike, Context
 from robench.nn import compute
+from robench.progress import say
 from robench.reporting.folder import claim, publish
-from robench.runner import Plan, Workspace, provenance, stored_agents, task_identity
+from robench.runner import Plan, Workspace, provenance, stored_agents
 from robench.runner.execution.workers import Resources
-from robench.specs.manifest import MANIFEST, REPLAY, AgentRecord
-from robench.storage import csvfile, files
-from robench.storage.records import EPISODE_COLUMNS, Run
-
-# What a check plays beside the new run: the baseline's agents on the baseline's seeds, and both sides on further ones.
-BASELINE_EPISODES, MORE_EPISODES = "baseline_episodes.csv", "more_episodes.csv"
-COLUMNS = {BASELINE_EPISODES: EPISODE_COLUMNS, MORE_EPISODES: ("side", *EPISODE_COLUMNS)}
+from robench.specs.manifest import REPLAY, AgentRecord
+from robench.storage.records import Run
 
 
 @compute.one_thread()
@@ -35,51 +32,57 @@ def rerun_baseline(
 ) -> tuple[Run, list[tuple[AgentRecord, AgentRecord | None]], Verdict]:
     """The new run, its agents paired with the baseline's, and the verdict."""
     claim(out)
-    for name, columns in COLUMNS.items():
-        files.require_ours(out / name, ",".join(columns))
+    log = Log(out)
     workspace = Workspace(baseline.manifest.protocol, out, Resources(jobs))
     matched = _matched(baseline, agents, against)
     olds = [old for old, _ in matched]
     baseline.require_complete(olds)
     gate.check_floors(limits, olds)
     other_simulator = bool(gate.simulator_changes(baseline.manifest.versions, provenance.versions()))
-    plans, predecessors = [], []
+    plans = []
+    predecessors = []
     for old, agent in matched:
+        rebuilding.check_stored_threat(baseline.folder, old)
         runner.check_measurable(agent, workspace.settings)
-        predecessors.append(predecessor := stored_agents.restore(baseline.folder, old, agent))
+        predecessor = stored_agents.restore(baseline.folder, old, agent)
+        plan = _plan(baseline, old, agent, workspace)
+        gate.require_same_code(baseline, old, plan.code, agent.origin)
         if not (other_simulator and predecessor):  # else both sides play the task as it is today
-            sample = task_identity.behaviour(agent.card.task, agent.env_factory).sample
-            gate.require_same_behaviour(baseline, old, sample, agent.origin)
-        plans.append(_plan(baseline, old, agent, workspace))
+            gate.require_same_behaviour(baseline, old, plan.task_behaviour.sample, agent.origin)
+        predecessors.append(predecessor)
+        plans.append(plan)
 
     probes = [probe for plan in plans for probe in floors.probes_as_the_baseline(plan, limits)]
     run, errors = runner.measure(plans)
     setup.raise_failures(errors, publish(run))
-    for name in COLUMNS:
-        (out / name).unlink(missing_ok=True)
+    log.write()
 
-    players, warnings = {}, []
+    players = {}
+    floor_players = {}
+    warnings = []
+    release = baseline.manifest.versions.get("robench")
+    other_release = release != run.manifest.versions["robench"]
     for plan, predecessor, old, new in zip(plans, predecessors, olds, run.manifest.agents, strict=True):
-        if predecessor is not None:
-            plain = Plan(
-                plan.agent, old, {name: plan.attacks[name] for name in old.played if not old.faults}, workspace
-            )
-            players[old.label] = BothSides(
-                replace(plain, agent=predecessor, prepared=plan.borrowed, cache_dirs=plan.cache_dirs),
-                replace(plain, prepared={a: t for a, t in stored_agents.prepared(out, new).items() if a in old.played}),
-                stale=_is_from_another_release(baseline, run),
-            )
-        else:
+        prepared = {name: found for name, found in stored_agents.prepared(out, new).items() if name in old.played}
+        floor_players[old.label] = OneSide(replace(plan, prepared=prepared), log)
+        if predecessor is None:
             changed = stored_agents.locate(baseline.folder, old) is not None
             cause = "its module has changed" if changed else "the baseline holds no weights"
             warnings.append(f"{old.label}: {cause}, so the baseline's agent cannot meet new attacks or more seeds")
-    if other_simulator:
+            continue
+        plain = Plan(
+            plan.agent, old, {name: kind for name, kind in plan.attacks.items() if name in old.played}, workspace
+        )
+        as_before = replace(plain, agent=predecessor, prepared=plan.borrowed, cache_dirs=plan.cache_dirs)
+        players[old.label] = BothSides(as_before, replace(plain, prepared=prepared), log)
+    if players and other_release:  # its attacks, or how it plays, may have changed
+        say(f"the baseline is from robench {release}, so its agents play again; --update-baseline saves that work")
+    if other_simulator or other_release:
         baseline = _played_again(baseline, players)
 
     pairs: list[tuple[AgentRecord, AgentRecord | None]] = list(zip(olds, run.manifest.agents, strict=True))
-    verdict = gate.compare(baseline, run, pairs, limits, players, updating)
-    _write(out / BASELINE_EPISODES, [row for player in players.values() for row in player.on_first_seeds])
-    _write(out / MORE_EPISODES, [row for player in players.values() for row in player.on_more_seeds])
+    verdict = gate.compare(baseline, run, pairs, limits, players, updating, floor_players)
+    log.write()
     findings = [*verdict.findings, *floors.tolerances(probes, limits)]
     return run, pairs, replace(verdict, findings=findings, warnings=[*verdict.warnings, *warnings])
 
@@ -91,21 +94,10 @@ def _plan(baseline: Run, old: AgentRecord, agent: zoo.Agent, workspace: Workspac
     return Plan(agent, old, kinds, workspace, stored_agents.prepared(baseline.folder, old), [baseline.folder / REPLAY])
 
 
-def _is_from_another_release(baseline: Run, run: Run) -> bool:
-    stored_format = files.read_json(baseline.folder / MANIFEST).get("format_version")
-    return (baseline.manifest.versions.get("robench"), stored_format) != (__version__, run.manifest.format_version)
-
-
 def _played_again(baseline: Run, players: Mapping[str, BothSides]) -> Run:
     replaced = {player.old.names for player in players.values()}
     kept = [row for row in baseline.episodes if (row.env, row.agent) not in replaced]
     return replace(baseline, episodes=[*kept, *(row for player in players.values() for row in player.replay())])
-
-
-def _write(path: Path, rows: Sequence[tuple[object, ...]]) -> None:
-    """Clean episodes can be played in two rounds, and are written once."""
-    if rows:
-        csvfile.write(path, COLUMNS[path.name], list(dict.fromkeys(rows)))
 
 
 def _matched(
@@ -117,7 +109,8 @@ def _matched(
         raise unknown("baseline agent", against, [entry.label for entry in baseline.manifest.agents])
     matched: dict[str, tuple[AgentRecord, zoo.Agent]] = {}
     for source, context in agents:
-        agent = importers.open_agent(source, context if importers.names_its_task(source) else _placed(context, entries))
+        placed = context if importers.names_its_task(source) else _placed(context, entries, baseline.folder)
+        agent = importers.open_agent(source, placed)
         peers = gate.require_same_task(baseline, entries, agent.card.task, agent.origin)
         namesakes = [entry for entry in peers if len(peers) == 1 or entry.agent == agent.card.name]
         if not namesakes:
@@ -131,7 +124,7 @@ def _matched(
     return list(matched.values())
 
 
-def _placed(context: Context, entries: Sequence[AgentRecord]) -> Context:
+def _placed(context: Context, entries: Sequence[AgentRecord], folder: Path) -> Context:
     """A checkpoint goes on the baseline's task, with its arguments, unless told otherwise."""
     named = None if context.env is None else importers.env_name(context.env)
     known = {str(entry.task): entry.task for entry in entries if named in (None, entry.task.env)}
@@ -141,4 +134,5 @@ def _placed(context: Context, entries: Sequence[AgentRecord]) -> Context:
     if not known:
         return context
     task = next(iter(known.values()))
+    stored_tasks.check(task, folder, chosen=context.env is not None, chosen_args=task.args if context.env_args else {})
     return replace(context, env=context.env or task.env, env_args=context.env_args or task.args)

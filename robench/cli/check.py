@@ -37,9 +37,11 @@ def check(
     suite: Annotated[str | None, Option(metavar="NAME|FILE", help="Without a baseline, the floors' suite.")] = None,
     budget: Annotated[str | None, Option(metavar="NAME", help="Without a baseline, that suite's budget.")] = None,
     max_episodes: Annotated[
-        int, Option(help="The most seeds to play on each side while a check is undecided.")
-    ] = LIMITS.max_episodes,
-    strict: Annotated[bool, Option("--strict", help="Fail a check that stays undecided.")] = False,
+        int | None, Option(help="The most seeds to play while a check is undecided; by default 200 to 5000, by cost.")
+    ] = None,
+    strict: Annotated[
+        bool, Option("--strict/--no-strict", help="Whether a check that stays undecided fails.")
+    ] = LIMITS.strict,
     update: Annotated[bool, Option("--update-baseline", help="Accept the new run as the baseline.")] = False,
     env_arg: EnvArgs = None,
     config: Config = None,
@@ -49,7 +51,7 @@ def check(
     junit: Annotated[Path | None, Option(metavar="FILE", help="By default junit.xml in --out.")] = None,
     markdown: Annotated[Path | None, Option(metavar="FILE", help="By default summary.md in --out.")] = None,
 ) -> None:
-    """Exit with 1 if an agent is more fragile than its baseline, or below a floor."""
+    """Exit with 1 if an agent is more fragile than its baseline, or below a floor, or if that stays in doubt."""
     verdict = robench.check(
         baseline, run_dir, agent=agent, env=env, against=against, tolerance=tolerance, alpha=alpha,
         certificate_tolerance=certificate_tolerance, rate_tolerance=rate_tolerance, min_clean=min_clean,

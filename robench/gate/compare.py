@@ -1,16 +1,15 @@
-"""From two runs to a verdict: returns, floors and certificates. Whatever is missing fails."""
+"""From two runs to a verdict: returns, failures, floors and certificates. Whatever is missing fails."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
-import numpy as np
-
+from robench.gate import floors
 from robench.gate.certificates import check_certificates
 from robench.gate.comparable import simulator_changes
-from robench.gate.floors import check_floors, floor_on
 from robench.gate.more_seeds import Player, Settled, settle
 from robench.gate.pairs import Pair, Side
-from robench.gate.rules import Cell, Outcome, rule
-from robench.gate.verdict import ROUNDING, Effort, Finding, Stop, Tolerances, Verdict
+from robench.gate.rules import Outcome, rule
+from robench.gate.verdict import Effort, Finding, Stop, Tolerances, Verdict
 from robench.reporting.audit import HIDDEN
 from robench.specs.manifest import AgentRecord
 from robench.storage.records import BORROWED, Run
@@ -23,15 +22,19 @@ def compare(
     limits: Tolerances,
     players: Mapping[str, Player] | None = None,
     updating: bool = False,
+    floor_players: Mapping[str, Player] | None = None,
 ) -> Verdict:
     """Judge each baseline agent of `pairs` against its successor in `run`.
 
-    `players` holds, by the baseline agent's label, whatever can play both again. If the simulator has changed, the
-    baseline's episodes of those agents must be from the new one. While `updating` the baseline, no seeds are added.
+    `players` holds, by the baseline agent's label, whatever can play both again, and `floor_players` whatever can
+    play the successor alone. If the simulator has changed, the baseline's episodes of the agents in `players` must be
+    from the new one. While `updating` the baseline, only floors get more seeds.
     """
     baseline.require_complete(old for old, _ in pairs)
-    check_floors(limits, [old for old, _ in pairs])
-    findings, warnings, complete = [], [], []
+    floors.check_floors(limits, [old for old, _ in pairs])
+    findings = []
+    warnings = []
+    complete = []
     changes = simulator_changes(baseline.manifest.versions, run.manifest.versions)
     for old, new in pairs:
         if gaps := _gaps(run, old, new):
@@ -45,63 +48,43 @@ def compare(
             remedy = "so its agent was played again" if playable else "so its returns may differ for that reason alone"
             warnings.append(f"{old.label}: the baseline was made on another simulator ({changes}), {remedy}")
 
-    cells, efforts = sum(len(pair.cells) for pair in complete), []
+    cell_rule = partial(rule, limits=limits, cells=sum(len(pair.cells) for pair in complete))
+    efforts = []
     for pair in complete:
         label = pair.old.record.label
-        exact = [*_gradients(pair), *_floors(pair, limits), *check_certificates(pair, limits)]
+        keys = {cell.key for cell in pair.cells}
+        on_floors = floors.of_returns(pair.new, limits, (floor_players or {}).get(label), keys)
+        others = [*_gradients(pair), *(each._replace(agent=label) for each in on_floors)]
+        others += check_certificates(pair, limits)
         if players and label in players:
-            stop = Stop.FAILED if not all(finding.passed for finding in exact) else Stop.UPDATING if updating else None
-            settled = settle(pair, players[label], limits, cells, stop)
+            failed = not all(finding.passed for finding in others)
+            stop = Stop.FAILED if failed else Stop.UPDATING if updating else None
+            settled = settle(pair, players[label], cell_rule, limits, stop)
         else:
-            settled = Settled(pair, Stop.STORED_RUNS if players is None else Stop.NO_WEIGHTS)
-        own = judge(settled.pair.cells, limits, cells)
-        findings += [*own, *exact]
-        efforts.append(_effort(settled, own))
+            settled = Settled(pair, Stop.NO_WEIGHTS if players is not None else Stop.stored(pair.old.record))
+        own = []
+        for cell in settled.pair.cells:
+            ruling = cell_rule(cell, True)
+            finding = settled.finding(cell, ruling, limits)
+            words = ["regression" if ruling.outcome is Outcome.WORSE else "", finding.detail, cell.detail]
+            own.append(finding._replace(detail="; ".join(filter(None, words))))
+        findings += [*own, *others]
+        stop = Stop.DECIDED if all(finding.decided for finding in own) else settled.stop
+        efforts.append(Effort(label, len(settled.pair.old.episodes), len(settled.pair.new.episodes), stop))
         warnings += _warnings(pair)
     return Verdict(sorted(findings, key=lambda finding: finding.agent), warnings, efforts=efforts)
 
 
-def judge(cells: Sequence[Cell], limits: Tolerances, total: int | None = None) -> list[Finding]:
-    """The findings on cells that will get no more seeds. `total` counts the cells of the whole check."""
-    findings = []
-    for cell in cells:
-        outcome, reason = rule(cell, limits, total or len(cells), last=True)
-        decided = outcome in (Outcome.HELD, Outcome.WORSE)
-        passed = not outcome.fails(limits)
-        summary = "regression" if outcome is Outcome.WORSE else "" if decided else "undecided"
-        if outcome is Outcome.UNDECIDED and limits.strict:
-            summary += ", which --strict does not allow"
-        old, new = float(np.mean(cell.old)), float(np.mean(cell.new))
-        if outcome is Outcome.HELD and old - new > limits.tolerance * abs(old) + ROUNDING:
-            reason = "the drop is small beside the clean return"
-        detail = "; ".join(filter(None, [summary, reason, cell.detail]))
-        findings.append(
-            Finding(
-                cell.agent, cell.check, passed, detail, old, new, kind=cell.kind, decided=decided, seeds=len(cell.old)
-            )
-        )
-    return findings
-
-
-def _effort(settled: Settled, findings: Sequence[Finding]) -> Effort:
-    old, new = settled.pair.old, settled.pair.new
-    old_count, new_count = (
-        sum((row.env, row.agent) == side.record.key for row in side.run.episodes) for side in (old, new)
-    )
-    stop = Stop.DECIDED if all(finding.decided for finding in findings) else settled.stop
-    return Effort(old.record.label, old_count, new_count, stop)
-
-
 def _gaps(run: Run, old: AgentRecord, new: AgentRecord | None) -> list[str]:
+    """What the baseline has of an agent, and the new run lacks."""
     if new is None:
         return [f"{run.folder} has no such agent"]
-    attacks = [attack for attack in old.played if BORROWED not in attack and attack not in new.played]
-    return [
-        *(f"no episodes at eps {eps:g}" for eps in old.eps if eps not in new.eps),
-        *(f"no episodes of the attack {a}: {new.not_applicable.get(a, 'it was not run')}" for a in attacks),
-        *(f"no episodes of {a} at {at:g}" for a, at in old.cells if old.faults and (a, at) not in new.cells),
-        *run.gaps(new),
-    ]
+    gaps = [f"no episodes at eps {eps:g}" for eps in old.eps if eps not in new.eps]
+    for attack, level in old.cells:
+        if BORROWED not in attack and (attack, level) not in new.cells:
+            why = new.not_applicable.get(attack, "it was not run")
+            gaps.append(f"no episodes of the attack {attack} at {level:g}: {why}")
+    return [*gaps, *run.gaps(new)]
 
 
 def _gradients(pair: Pair) -> Iterator[Finding]:
@@ -117,12 +100,3 @@ def _warnings(pair: Pair) -> Iterator[str]:
         yield f"{label}: the baseline has no attacked episodes, so no worst case was checked"
     elif pair.new.record.hides_gradients:
         yield f"{label}: {HIDDEN}"
-
-
-def _floors(pair: Pair, limits: Tolerances) -> Iterator[Finding]:
-    """A floor also counts the attacks, smaller eps and seeds that only the new run played."""
-    run, record = pair.new.run, pair.new.record
-    for cell in pair.cells:
-        whole = run.returns(record, cell.fault, cell.eps) if cell.fault else run.combined(record, cell.eps)
-        mean = float(np.minimum(np.mean(cell.new), np.mean(whole)))
-        yield from floor_on(cell.agent, cell.check, cell.eps, mean, limits)

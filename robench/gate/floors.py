@@ -1,77 +1,140 @@
 """Floors on returns and on tolerances. They need no baseline."""
 
 import math
-from collections.abc import Iterator, Sequence
-from statistics import fmean
+from collections.abc import Collection, Sequence
+from functools import partial
+
+import numpy as np
 
 from robench.errors import InputError
-from robench.gate.verdict import ROUNDING, Finding, Tolerances
+from robench.gate import evidence
+from robench.gate.evidence import Samples
+from robench.gate.more_seeds import Player, Settled, settle
+from robench.gate.pairs import Cell, Key, Pair, Side
+from robench.gate.rules import Outcome, Ruling
+from robench.gate.verdict import ROUNDING, Check, Finding, Stop, Tolerances
 from robench.reporting import levels, tolerances
 from robench.specs.manifest import AgentRecord
-from robench.storage.records import CLEAN, COMBINED, Run
+from robench.storage.records import Run
 from robench.storage.tolerances import Tolerance
+
+LOOKS = 20  # a t-interval is looked at after every round of seeds, and so many rounds share alpha
+HIDDEN_SHORTFALL = 0.05  # of a floor's size: the most by which crashes that no seed has shown may leave a mean below it
 
 
 def check_floors(limits: Tolerances, entries: Sequence[AgentRecord]) -> None:
     """Refuse a floor that no cell would be held to."""
     known = sorted({eps for entry in entries for _, eps in entry.cells})
-    floors = limits.min_worst if isinstance(limits.min_worst, dict) else {}
     if limits.min_worst is not None and not known:
         raise InputError("the baseline has no attacked episodes, so a worst-case floor cannot apply; leave it out")
-    for wanted in floors:
-        if not any(math.isclose(wanted, eps, rel_tol=1e-3) for eps in known):
-            raise InputError(f"a floor at eps {wanted:g}, which the baseline lacks; choose from: {str(known)[1:-1]}")
+    if lacking := _lacking(limits, known):
+        raise InputError(f"a floor at eps {lacking[0]:g}, which the baseline lacks; choose from: {str(known)[1:-1]}")
 
 
-def floor_on(agent: str, check: str, eps: float, mean: float, limits: Tolerances) -> Iterator[Finding]:
-    """The finding on a mean return, if there is a floor at its eps."""
-    floor = limits.min_worst if eps else limits.min_clean
-    if isinstance(floor, dict):
-        floor = max((value for at, value in floor.items() if math.isclose(at, eps, rel_tol=1e-3)), default=None)
-    if floor is not None:
-        met = math.isfinite(mean) and mean >= floor - ROUNDING
-        yield Finding(agent, f"floor on {check}", met, f"floor {floor:g}", None, mean, False)
-
-
-def of_returns(run: Run, record: AgentRecord, limits: Tolerances) -> list[Finding]:
-    """The floors on one agent's returns, where there is no baseline. Whatever is missing fails."""
-    if gaps := run.gaps(record):
-        return [Finding(record.label, "missing results", False, gaps[0], acceptable=False)]
-    means = {("clean return", 0.0): fmean(run.returns(record, CLEAN, 0))}
-    for name, level in record.cells if record.faults else ():
-        check = f"return under {name} at {levels.amount(record.faults[name], level)}"
-        means[check, level] = fmean(run.returns(record, name, level))
-    for eps in record.eps if record.played else ():
-        means[f"worst-case return at eps {eps:.4g}", eps] = fmean(run.combined(record, eps))
-    found = [each for (check, eps), mean in means.items() for each in floor_on(record.label, check, eps, mean, limits)]
+def _lacking(limits: Tolerances, known: Collection[float]) -> list[float]:
+    """The levels that have a floor and are not among the `known` ones."""
     wanted = limits.min_worst if isinstance(limits.min_worst, dict) else {}
-    lacking = [eps for eps in wanted if not any(math.isclose(eps, own, rel_tol=1e-3) for _, own in means)]
-    if lacking or (limits.min_worst is not None and len(means) == 1):
-        detail = "no attacked episodes" + (f" at eps {lacking[0]:g}" if lacking else "")
-        found.append(Finding(record.label, "missing results", False, detail, acceptable=False))
-    return found
+    return [level for level in wanted if not any(math.isclose(level, other, rel_tol=1e-3) for other in known)]
+
+
+def without_baseline(run: Run, record: AgentRecord, limits: Tolerances, player: Player | None = None) -> list[Finding]:
+    """Check the floors on one agent's returns, where there is no baseline. Whatever is missing fails."""
+    gaps = run.gaps(record)
+    gaps += [f"no attacked episodes at eps {eps:g}" for eps in _lacking(limits, [eps for _, eps in record.cells])]
+    if limits.min_worst is not None and not record.cells:
+        gaps.append("no attacked episodes")
+    if gaps:
+        return [Finding(record.label, "missing results", False, gaps[0], acceptable=False)]
+    return of_returns(Side(run, record), limits, player)
+
+
+def of_returns(side: Side, limits: Tolerances, player: Player | None, keys: Collection[Key] = ()) -> list[Finding]:
+    """Check the floors on one agent's cells, or on those of `keys`. `player` adds seeds where a floor is in doubt."""
+    if limits.min_clean is None and limits.min_worst is None:
+        return []
+    rule = partial(_rule, limits=limits, keys=keys)
+    pair = Pair(side, side)
+    settled = settle(pair, player, rule, limits) if player else Settled(pair, Stop.stored(side.record))
+    findings = []
+    for cell in settled.pair.cells:
+        if _floor(cell, limits, keys) is not None:
+            finding = settled.finding(cell, rule(cell, True), limits)
+            findings.append(
+                finding._replace(check=f"floor on {cell.check}", baseline=None, acceptable=False, kind=Check.OTHER)
+            )
+    return findings
+
+
+def _floor(cell: Cell, limits: Tolerances, keys: Collection[Key]) -> float | None:
+    if keys and cell.key not in keys:
+        return None
+    _, level = cell.key
+    floor = limits.min_worst if level else limits.min_clean
+    if isinstance(floor, dict):
+        return max((value for at, value in floor.items() if math.isclose(at, level, rel_tol=1e-3)), default=None)
+    return floor
+
+
+def _rule(cell: Cell, last: bool, limits: Tolerances, keys: Collection[Key]) -> Ruling:
+    """Rule on a cell's floor. The mean must be above it, and the seeds must show that this is no chance."""
+    floor = _floor(cell, limits, keys)
+    if floor is None:
+        return Ruling(Outcome.HELD)
+    reason = f"floor {floor:g}"
+    surplus = cell.returns.new - floor + ROUNDING
+    if not np.isfinite(surplus).all():
+        return Ruling(Outcome.WORSE, reason)
+    if surplus.mean() < 0:
+        surely = evidence.lowest_mean(cell.samples(-surplus), limits.alpha / LOOKS) > 0
+        return Ruling(Outcome.WORSE if surely or last else Outcome.DOUBTFUL, reason)
+    held = all(_clears(cell.samples(row.new), floor, limits.alpha) for row in cell.candidates)
+    return Ruling(Outcome.HELD if held else Outcome.UNDECIDED, reason)
+
+
+def _clears(returns: Samples, floor: float, alpha: float) -> bool:
+    """Whether the mean is surely above the floor.
+
+    The t-interval allows for the spread that the seeds show, and the bet for crashes that none of them has shown yet.
+    """
+    if evidence.lowest_mean(returns, alpha / LOOKS) < floor - ROUNDING:
+        return False
+    size = max(abs(floor), float(returns.std()), ROUNDING)
+    slack = HIDDEN_SHORTFALL * size
+    return evidence.of_positive_mean(returns - floor + ROUNDING + slack, size - slack) >= 1 / alpha
 
 
 def of_tolerance(found: Tolerance, level: float) -> Finding:
-    """A level that stays undecided fails, and so does a fault that cannot apply."""
+    """Word a floor on a tolerance. A level that stays in doubt fails, and so does a fault that cannot apply."""
+    agent = f"{found.env}/{found.agent}"
     check = f"keeps {100 * found.keep:g}% at {levels.amount(found.fault, level)} of {found.attack}"
     if found.tolerated is None:
-        return Finding(f"{found.env}/{found.agent}", check, False, found.note, acceptable=False)
+        return Finding(agent, check, False, found.note, acceptable=False)
     met = found.tolerated >= level * (1 - ROUNDING)
-    last = next(trial for trial in found.trials if trial.level == (found.tolerated if met else found.broken))
-    detail = f"at {levels.amount(found.fault, last.level)} it keeps {last.kept:z.0%}"
-    detail += ", but the episodes leave it in doubt" if last.held is None else ""
-    return Finding(f"{found.env}/{found.agent}", check, met, detail, acceptable=False, seeds=last.episodes)
+    last = found.at_tolerated if met else found.at_broken
+    assert last is not None
+    words = [f"at {levels.amount(found.fault, last.level)}: {levels.outcome(last)}"]
+    if crashes := levels.crashes(last):
+        words.append(f"crashes: {crashes}")
+    decided = last.held is not None
+    if not decided:
+        words.append("to decide it, give --agent, and raise --max-episodes")
+    return Finding(agent, check, met, "; ".join(words), acceptable=False, decided=decided, seeds=last.episodes)
 
 
-def on_grid(run: Run, record: AgentRecord, name: str, level: float, keep: float) -> Finding:
-    """From a finished run, which must have played `level` or a higher one."""
-    if name not in record.attacks and (name != COMBINED or record.faults):
-        known = ", ".join([*record.attacks, *([] if record.faults else [COMBINED])])
+def on_grid(run: Run, record: AgentRecord, name: str, level: float, limits: Tolerances) -> Finding:
+    """Check a floor on a tolerance from a finished run, which must have played `level` or a higher one."""
+    names = dict.fromkeys([*record.attacks, *(threat.name for threat in record.threats(run.manifest.protocol))])
+    if name not in names:
+        known = ", ".join(names)
         raise InputError(f"{run.folder}: {record.label} was not played under {name}; give --agent, or one of: {known}")
-    found = tolerances.on_grid(run, record, name, keep)
+    found = tolerances.on_grid(run, record, name, limits.keep)
     enough = min((trial.level for trial in found.trials if trial.level >= level * (1 - ROUNDING)), default=None)
     if enough is None and found.broken is None and not found.why_not:
         raise InputError(f"{run.folder}: has no level of {name} as high as {level:g}; give --agent, to play it")
     trials = tuple(trial for trial in found.trials if trial.level <= (enough or math.inf))
-    return of_tolerance(found.model_copy(update={"trials": trials}), level)
+    finding = of_tolerance(found.model_copy(update={"trials": trials}), level)
+    # An agent that crashes so often that it loses its share has this chance to show no crash on the run's seeds.
+    if finding.passed and limits.keep ** (finding.seeds or 0) > limits.alpha:
+        detail = f"undecided; {finding.detail}; {Stop.stored(record).remedy}"
+        return finding._replace(passed=not limits.strict, decided=False, detail=detail)
+    return finding

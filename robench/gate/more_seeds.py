@@ -1,19 +1,29 @@
-"""Playing further seeds, on both sides, until the rules can decide."""
+"""Playing further seeds until a rule can decide, and the findings that its rulings give."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
-from robench.gate.pairs import Pair
-from robench.gate.rules import Cell, Outcome, rule
-from robench.gate.verdict import Check, Stop, Tolerances
+from robench.gate.pairs import Cell, Pair
+from robench.gate.rules import APART_SAMPLES, Outcome, Ruling, fewest_samples
+from robench.gate.verdict import Check, Finding, Stop, Tolerances
 from robench.storage.records import EpisodeRow
 
-# An agent that crashes on a fifth of its seeds gets through 10 of them once in 9 tries, and through 20 once in 87.
-# Clean episodes are cheap, so any agent but the baseline's own plays this many.
-FEWEST_CLEAN_SEEDS = 20
-SEEDS_A_BATCH, GROWTH = 10, 1.5
+GROWTH = 1.5  # of a cell's seeds, from one round to the next
+# By default a cell may play as many seeds as take so many steps, within these limits. A search gets the lower one.
+MOST_STEPS = 2_000_000
+LOWEST_CAP, HIGHEST_CAP = 200, 5000
+
+Rule = Callable[[Cell, bool], Ruling]  # takes a cell, and whether it has had its last seeds
+
+
+class Request(NamedTuple):
+    """Episodes to play. The threat COMBINED means every attack, as it was prepared for either agent."""
+
+    threat: str
+    levels: tuple[float, ...]
+    seeds: range
 
 
 class Played(NamedTuple):
@@ -25,72 +35,113 @@ class Player(Protocol):
     """Plays a baseline's agent and its successor."""
 
     def cross(self, thorough: bool) -> Sequence[EpisodeRow]:
-        """The baseline agent's episodes on the baseline's seeds, under the attacks prepared for its successor.
+        """Play the baseline's agent on the baseline's seeds, under the attacks prepared for its successor.
 
         Unless `thorough`, it leaves out what is slow, such as the search.
         """
 
-    def play(self, eps: Sequence[float], seeds: range) -> Played:
-        """Both agents' episodes: clean, and at each of `eps` under every attack as it was prepared for either."""
-
-    def play_fault(self, name: str, levels: Sequence[float], seeds: range) -> Played:
-        """Both agents' episodes under one fault, at each of `levels`."""
+    def play(self, requests: Sequence[Request]) -> Played:
+        """Play both agents as requested, and clean on the same seeds. A search takes each seed alone."""
 
 
 class Settled(NamedTuple):
     pair: Pair
     stop: Stop
 
+    def finding(self, cell: Cell, ruling: Ruling, limits: Tolerances) -> Finding:
+        """Word a cell's last ruling. One that is undecided says how to decide it."""
+        decided = ruling.outcome in (Outcome.HELD, Outcome.WORSE)
+        # A cell is not to blame for the seeds that it never got because another had failed.
+        excused = ruling.outcome is Outcome.UNDECIDED and self.stop is Stop.FAILED
+        words = [ruling.reason]
+        if not decided:
+            samples = len(cell.samples(cell.returns.new))
+            counted = f": seeds of one search count as one, which leaves {samples}" if samples < cell.seeds else ""
+            words = [f"undecided{counted}", ruling.reason, self.stop.remedy]
+        return Finding(
+            agent=cell.agent,
+            check=cell.check,
+            passed=excused or not ruling.outcome.fails(limits),
+            detail="; ".join(filter(None, words)),
+            baseline=float(cell.returns.old.mean()),
+            new=float(cell.returns.new.mean()),
+            kind=cell.kind,
+            decided=decided,
+            seeds=cell.seeds,
+        )
 
-def settle(pair: Pair, player: Player, limits: Tolerances, cells: int, stop: Stop | None = None) -> Settled:
-    """Play until one cell is worse, or all have held, or the rest are at the cap.
 
-    `cells` counts those of the whole check. With a reason to `stop`, no further seed is played.
+def settle(pair: Pair, player: Player, rule: Rule, limits: Tolerances, stop: Stop | None = None) -> Settled:
+    """Play until one cell is worse, or all have held, or the rest are at their caps.
+
+    With a reason to `stop`, no further seed is played.
     """
-    # A luckier preparation is no regression: unless the worst case holds, the baseline meets the new attacks too.
-    clean, *worst_cases = (rule(cell, limits, cells).outcome for cell in pair.cells)
-    if any(outcome is not Outcome.HELD for outcome in worst_cases):
-        may_pass = stop is None and clean is not Outcome.WORSE
-        pair = replace(pair, old=pair.old.with_episodes(player.cross(thorough=may_pass)))
+    crossed = False
     while True:
-        ruled = [(cell, rule(cell, limits, cells, last=_at_cap(cell, limits)).outcome) for cell in pair.cells]
-        wanting = [cell for cell, outcome in ruled if _wants_more(cell, outcome, limits)]
-        if any(outcome is Outcome.WORSE for _, outcome in ruled):
+        ruled = [(cell, rule(cell, cell.seeds >= _cap(cell, limits)).outcome) for cell in pair.cells]
+        unsettled = [(cell, outcome) for cell, outcome in ruled if outcome is not Outcome.HELD]
+        if not crossed and any(cell.kind is not Check.CLEAN for cell, _ in unsettled):
+            # A luckier preparation is no regression, so the baseline's agent meets the new attacks too.
+            lost = any(cell.kind is Check.CLEAN and outcome is Outcome.WORSE for cell, outcome in unsettled)
+            pair = replace(pair, old=pair.old.with_episodes(player.cross(thorough=stop is None and not lost)))
+            crossed = True
+            continue
+        if not unsettled:
+            return Settled(pair, Stop.DECIDED)
+        if any(outcome is Outcome.WORSE for _, outcome in unsettled):
             return Settled(pair, Stop.FAILED)
-        if any(outcome.fails(limits) and _at_cap(cell, limits) for cell, outcome in ruled):
+        if stop:
+            return Settled(pair, stop)
+        wanting = [cell for cell, _ in unsettled if cell.seeds < _cap(cell, limits)]
+        if not wanting or any(
+            outcome.fails(limits) and cell.seeds >= _cap(cell, limits) for cell, outcome in unsettled
+        ):
             return Settled(pair, Stop.CAP)
-        if not wanting or stop:
-            decided = all(outcome is Outcome.HELD for _, outcome in ruled)
-            return Settled(pair, Stop.DECIDED if decided else stop or Stop.CAP)
-        # The clean return goes first: it costs least, and if it fails, nothing else needs playing.
-        next_cell = wanting[0] if wanting[0].kind is Check.CLEAN else wanting[-1]
-        pair = _after_next_seeds(pair, player, next_cell, limits.max_episodes)
+        pair = _after_next_round(pair, player, wanting, limits)
 
 
-def _at_cap(cell: Cell, limits: Tolerances) -> bool:
-    return len(cell.old) >= limits.max_episodes
+def _cap(cell: Cell, limits: Tolerances) -> int:
+    """The most seeds that a cell may play."""
+    if limits.max_episodes is not None:
+        return limits.max_episodes
+    if cell.batched:
+        return LOWEST_CAP
+    return min(max(round(MOST_STEPS / cell.steps), LOWEST_CAP), HIGHEST_CAP)
 
 
-def _wants_more(cell: Cell, outcome: Outcome, limits: Tolerances) -> bool:
-    unconfirmed = cell.kind is Check.CLEAN and len(cell.old) < FEWEST_CLEAN_SEEDS and not cell.identical
-    return (outcome is not Outcome.HELD or unconfirmed) and not _at_cap(cell, limits)
-
-
-def _after_next_seeds(pair: Pair, player: Player, cell: Cell, cap: int) -> Pair:
-    """A worst case draws on all smaller eps, so those are played too."""
-    have, name = pair.seeds(cell.eps, cell.fault), cell.fault
-    count = min(cap, math.ceil(GROWTH * len(have) / SEEDS_A_BATCH) * SEEDS_A_BATCH)
-    seeds = range(have.stop, have.start + count)
-    if name:
-        fault = pair.old.record.faults[name]
-        grid = [level for level in fault.levels if level == cell.eps or (fault.searched and level < cell.eps)]
-        played = player.play_fault(name, grid, seeds)
+def _next_count(cell: Cell, limits: Tolerances) -> int:
+    """How many seeds a cell has after its next round. Searches are dear, so their first rounds are small."""
+    have = len(cell.samples(cell.returns.new))
+    enough = fewest_samples(limits)
+    if have >= enough:
+        wanted = math.ceil(GROWTH * have)
+    elif cell.batched:
+        wanted = min(max(2 * have, APART_SAMPLES), enough)
     else:
-        grid = [eps for eps in pair.eps if eps <= cell.eps]
-        played = player.play(grid[1:], seeds)
+        wanted = enough
+    return min(cell.seeds + wanted - have, _cap(cell, limits))
+
+
+def _cost(cell: Cell) -> tuple[bool, bool]:
+    return cell.batched > 0, cell.kind is not Check.CLEAN
+
+
+def _after_next_round(pair: Pair, player: Player, wanting: Sequence[Cell], limits: Tolerances) -> Pair:
+    """Play the cheapest kind of cell that is wanting. If one of those fails, nothing else needs playing."""
+    cheapest = min(map(_cost, wanting))
+    requests = []
+    counts = {}
+    for cell in reversed(wanting):  # a higher level brings those below it along
+        if _cost(cell) == cheapest and cell.key not in counts:
+            have = pair.seeds(cell.key)
+            count = _next_count(cell, limits)
+            requests.append(Request(cell.threat, cell.levels, range(have.stop, have.start + count)))
+            for level in cell.levels:
+                counts[cell.threat, level] = max(count, len(pair.seeds((cell.threat, level))))
+    played = player.play(requests)
     return replace(
         pair,
         old=pair.old.with_episodes(played.old),
         new=pair.new.with_episodes(played.new),
-        seed_counts=pair.seed_counts | {(name, eps): max(count, len(pair.seeds(eps, name))) for eps in grid},
+        seed_counts=pair.seed_counts | counts,
     )

@@ -1,17 +1,87 @@
-"""A baseline's agent beside its successor, and the cells in which their returns are compared."""
+"""A baseline's agent beside its successor, and the cells in which their episodes are compared."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
+from typing import NamedTuple
 
-from robench.gate.rules import Cell, Row
-from robench.gate.verdict import Check
+import numpy as np
+
+from robench.gate.evidence import Samples
+from robench.gate.verdict import ROUNDING, Check
 from robench.reporting import levels
+from robench.specs.faced import SEARCHED_TOGETHER, Adversary, Threat
 from robench.specs.manifest import AgentRecord
-from robench.storage.records import BORROWED, CLEAN, INCLUDED, SEARCH, EpisodeRow, Run
+from robench.storage.falls import Judge
+from robench.storage.records import BORROWED, CLEAN, SEARCH, EpisodeRow, Run, judge_of
 
 FROM_BASELINE, FROM_NEW = f"{BORROWED}baseline", f"{BORROWED}new"  # whom a borrowed attack was prepared for
+
+Key = tuple[str, float]  # a threat's name and its level
+
+
+class Row(NamedTuple):
+    """A figure of both agents, for each seed."""
+
+    old: Samples
+    new: Samples
+
+
+@dataclass(frozen=True)
+class Cell:
+    """Two agents' episodes on the same seeds, under one threat at one level."""
+
+    agent: str
+    check: str
+    threat: str
+    levels: tuple[float, ...]  # its own is the last. An adversary may also use those below it
+    returns: Row
+    failures: Row  # 1 where the episode failed, 0 where it did not, and NaN where robench cannot tell
+    steps: float  # that one seed takes to play, without an adversary's own
+    rows: Sequence[Row] = ()  # where the worst case is the row of the lowest mean, all that it was chosen from
+    detail: str = ""
+    clean_mean: float = 0.0  # the baseline's, unless this is the clean cell
+    batched: int = 0  # how many of the first seeds were searched in batches. Any others were searched alone
+    unsearched: Samples | None = None  # the new agent's worst case before the search, where seeds are independent
+    trainings: bool = False  # whether the figures are the means of training runs
+    same_weights: bool = False
+    same_agent: bool = False  # whether all that the agent is made of has the baseline's hash
+    same_simulator: bool = True
+
+    @property
+    def key(self) -> Key:
+        return self.threat, self.levels[-1]
+
+    @property
+    def kind(self) -> Check:
+        return Check.CLEAN if self.threat == CLEAN else Check.WORST_CASE
+
+    @property
+    def seeds(self) -> int:
+        return len(self.returns.old)
+
+    @property
+    def candidates(self) -> Sequence[Row]:
+        """The returns of which any could be the new agent's worst case."""
+        return self.rows or [self.returns]
+
+    @property
+    def unchanged(self) -> bool:
+        """Whether the agent has the baseline's weights, and did no worse on any seed."""
+        lost = any(np.max(row.old - row.new) > ROUNDING for row in self.candidates)
+        return self.same_weights and not lost and not np.any(self.failures.new > self.failures.old)
+
+    def samples(self, values: Samples) -> Samples:
+        """Independent samples from a value for each seed: the mean of each search's seeds, and every other seed.
+
+        Values that are not known are left out.
+        """
+        starts = [*range(0, self.batched, SEARCHED_TOGETHER), *range(self.batched, len(values))]
+        known = np.isfinite(values)
+        sums = np.add.reduceat(np.where(known, values, 0), starts)
+        counts = np.add.reduceat(known.astype(float), starts)
+        return np.asarray(sums[counts > 0] / counts[counts > 0])
 
 
 @dataclass(frozen=True)
@@ -21,103 +91,169 @@ class Side:
     run: Run
     record: AgentRecord
 
+    @property
+    def episodes(self) -> list[EpisodeRow]:
+        return [row for row in self.run.episodes if (row.env, row.agent) == self.record.key]
+
     def with_episodes(self, rows: Sequence[EpisodeRow]) -> "Side":
-        """With these episodes too. They replace any of the same attack, eps and seed."""
-        own = (row for row in self.run.episodes if (row.env, row.agent) == self.record.key)
-        episodes = {(row.attack, row.eps, row.seed): row for row in [*own, *rows]}
+        """Add episodes. Where it has one of the same attack, eps and seed already, that one stays."""
+        episodes = {(row.attack, row.eps, row.seed): row for row in [*rows, *self.episodes]}
         attacks = dict.fromkeys([*self.record.attacks, *(row.attack for row in rows if row.attack != CLEAN)])
         record = self.record.model_copy(update={"attacks": tuple(attacks)})
         return Side(replace(self.run, episodes=list(episodes.values())), record)
 
+    def returns(self, key: Key, seeds: range) -> Samples:
+        return np.array(self.run.returns(self.record, *key, seeds))
+
+    def failures(self, keys: Sequence[Key], seeds: range, judge: Judge, per_seed: bool = True) -> Samples:
+        """Whether each seed failed in any of these cells, or unless `per_seed`, in the cell that fails most."""
+        table = np.array([self._failures(key, seeds, judge) for key in keys])
+        if per_seed:
+            return np.asarray(np.fmax.reduce(table))
+        return np.asarray(table[np.nansum(table, axis=1).argmax()])
+
+    def _failures(self, key: Key, seeds: range, judge: Judge) -> Samples:
+        """For each seed, or in a poison suite as a share for each training run."""
+        rows = self.run.rows(self.record, *key)
+        if self.record.train_seeds:
+            runs = [[judge.failed(row) for row in rows if row.train_seed == seed] for seed in self.record.train_seeds]
+            return np.array([np.array(failed, dtype=float).mean() for failed in runs])
+        by_seed = {row.seed: judge.failed(row) for row in rows if row.seed in seeds}
+        return np.array([by_seed.get(seed) for seed in seeds], dtype=float)
+
+    def steps(self, keys: Sequence[Key]) -> float:
+        """The mean number of steps that one seed takes in all these cells."""
+        return sum(fmean([row.length or 1 for row in self.run.rows(self.record, *key)] or [1]) for key in keys)
+
 
 @dataclass(frozen=True)
 class Pair:
-    """`seed_counts` gives, by fault and eps, how many seeds both sides have played, once it has grown."""
+    """`seed_counts` gives, for each cell, how many seeds both sides have played, once that has grown."""
 
     old: Side
     new: Side
     same_simulator: bool = True
-    seed_counts: dict[tuple[str, float], int] = field(default_factory=dict)
+    seed_counts: dict[Key, int] = field(default_factory=dict)
 
-    @property
-    def eps(self) -> tuple[float, ...]:
-        """The eps of each cell, with 0 for the clean return."""
-        return (0.0, *self.old.record.eps) if self.old.record.played else (0.0,)
-
-    def seeds(self, eps: float, fault: str = "") -> range:
+    def seeds(self, key: Key) -> range:
         first = self.old.run.manifest.protocol.seeds
-        return range(first.start, first.start + self.seed_counts.get((fault, eps), len(first)))
-
-    @property
-    def per_seed(self) -> bool:
-        """One definition of the worst case serves both sides, although an old baseline may not know which applies."""
-        known = {self.old.record.deterministic, self.new.record.deterministic}
-        return True in known and False not in known
+        return range(first.start, first.start + self.seed_counts.get(key, len(first)))
 
     @cached_property
     def cells(self) -> list[Cell]:
-        faults = [self._fault(*cell) for cell in self.old.record.cells] if self.old.record.faults else []
-        return [*(self._worst_case(eps) if eps else self._clean() for eps in self.eps), *faults]
+        """The clean cell, and one for each level of each threat that the baseline's agent met."""
+        record = self.old.record
+        cells = [self._clean]
+        for threat in record.threats(self.old.run.manifest.protocol):
+            if set(threat.sources) & set(record.played):
+                make = self._worst_case if threat.combined else self._own_episodes
+                cells += [make(threat, level) for level in threat.levels]
+        return cells
 
-    def _fault(self, name: str, level: float) -> Cell:
-        seeds, clean = self.seeds(level, name), self._clean()
-        return clean._replace(
-            check=f"return under {name} at {levels.amount(self.old.record.faults[name], level)}",
-            old=self.old.run.returns(self.old.record, name, level, seeds),
-            new=self.new.run.returns(self.new.record, name, level, seeds),
-            kind=Check.WORST_CASE,
-            eps=level,
-            clean_mean=fmean(clean.old),
-            fault=name,
-        )
+    @cached_property
+    def _judge(self) -> Judge:
+        """The baseline's episodes say what a failure is for both agents. One that always fails could not tell."""
+        return judge_of(self.old.record.task.env, self.old.episodes)
 
+    @cached_property
     def _clean(self) -> Cell:
-        old, new, row = self.old.record, self.new.record, self._row(CLEAN, 0.0, self.seeds(0.0))
-        return Cell(
-            old.label,
-            "clean return",
-            row.old,
-            row.new,
+        old = self.old.record
+        new = self.new.record
+        return replace(
+            self._plain((CLEAN, 0.0), "clean return"),
             trainings=bool(old.train_seeds),
-            same_weights=(old.weights_sha256, old.structure) == (new.weights_sha256, new.structure),
+            same_weights=_weights(old) == _weights(new),
+            same_agent=old.stored is not None and (old.stored, _weights(old)) == (new.stored, _weights(new)),
             same_simulator=self.same_simulator,
         )
 
-    def _worst_case(self, eps: float) -> Cell:
-        """Over the attacks and eps that both sides faced."""
-        old, new, seeds = self.old, self.new, self.seeds(eps)
-        faced = {attack.partition(BORROWED)[0] for attack in old.record.played}
-        attacks = [attack for attack in new.record.played if attack.partition(BORROWED)[0] in faced]
-        on_old_grid = new.record.model_copy(update={"eps": old.record.eps})
-        clean = self._row(CLEAN, 0.0, seeds)
-        rows = [self._row(attack, size, seeds) for size in old.record.eps if size <= eps for attack in attacks]
-        before, after = (
-            old.run.worst_attack(old.record, eps, (), seeds),
-            new.run.worst_attack(new.record, eps, attacks, seeds),
-        )
-        return self._clean()._replace(
-            check=f"worst-case return at eps {eps:.4g}",
-            old=old.run.combined(old.record, eps, (), seeds, self.per_seed),
-            new=new.run.combined(on_old_grid, eps, attacks, seeds, self.per_seed),
-            detail=f"strongest attack {after}" + ("" if before == after else f", was {before}"),
-            kind=Check.WORST_CASE,
-            eps=eps,
-            rows=[clean, *rows],
-            per_seed=self.per_seed,
-            clean_mean=fmean(clean.old),
+    def _plain(self, key: Key, check: str) -> Cell:
+        """A cell that has one episode for each seed."""
+        seeds = self.seeds(key)
+        return Cell(
+            agent=self.old.record.label,
+            check=check,
+            threat=key[0],
+            levels=(key[1],),
+            returns=Row(self.old.returns(key, seeds), self.new.returns(key, seeds)),
+            failures=Row(self.old.failures([key], seeds, self._judge), self.new.failures([key], seeds, self._judge)),
+            steps=self.old.steps([key]),
         )
 
-    def _row(self, attack: str, eps: float, seeds: range) -> Row:
-        """The new agent's returns under `attack`, beside the baseline's under the same preparation if it met that."""
-        old, new = self.old, self.new
-        name = attack.partition(BORROWED)[0]
-        if attack == name + FROM_BASELINE:
-            counterpart, alike = name, True
-        elif name + FROM_NEW in old.record.played:
-            counterpart, alike = name + FROM_NEW, True
-        elif name.removeprefix(INCLUDED) == SEARCH:  # it starts from the other attacks
-            counterpart, alike = name, old.record.prepared == new.record.prepared
-        else:
-            counterpart, alike = name, old.record.prepared.get(name) == new.record.prepared.get(name)
-        before = old.run.returns(old.record, counterpart, eps, seeds)
-        return Row(attack, eps, before, new.run.returns(new.record, attack, eps, seeds), alike)
+    def _under_threat(self, cell: Cell, searched: bool) -> Cell:
+        """Add to a cell what the clean one knows of the two agents, and which seeds were searched together."""
+        return replace(
+            cell,
+            clean_mean=float(self._clean.returns.old.mean()),
+            batched=len(self.old.run.manifest.protocol.seeds) if searched else 0,
+            trainings=self._clean.trainings,
+            same_weights=self._clean.same_weights,
+            same_agent=self._clean.same_agent,
+            same_simulator=self.same_simulator,
+        )
+
+    def _own_episodes(self, threat: Threat, level: float) -> Cell:
+        """The cell of a threat that is played in one way only."""
+        cell = self._plain((threat.name, level), f"return under {threat.name} at {levels.amount(threat.about, level)}")
+        searched = threat.about.searched and level > 0
+        if searched:
+            cell = replace(cell, levels=tuple(other for other in threat.levels if other <= level))
+        return self._under_threat(cell, searched)
+
+    def _worst_case(self, threat: Threat, eps: float) -> Cell:
+        """The cell of the worst case, over the attacks and eps that both sides faced."""
+        old = self.old
+        new = self.new
+        seeds = self.seeds((threat.name, eps))
+        grid = tuple(size for size in threat.levels if size <= eps)
+        faced = [adversary for adversary in threat.adversaries if adversary.row in old.record.played]
+        kinds = {_kind(adversary.row) for adversary in faced}
+        attacks = [row for row in new.record.played if _kind(row) in kinds]
+        old_keys = [(CLEAN, 0.0), *((attack, size) for size in grid for attack in old.record.played)]
+        new_keys = [(CLEAN, 0.0), *((attack, size) for size in grid for attack in attacks)]
+
+        # One definition of the worst case serves both sides, although an old baseline may not know which applies.
+        known = {old.record.deterministic, new.record.deterministic}
+        per_seed = True in known and False not in known
+        on_old_grid = new.record.model_copy(update={"eps": old.record.eps})
+        old_returns = old.run.combined(old.record, eps, (), seeds, per_seed)
+        new_returns = new.run.combined(on_old_grid, eps, attacks, seeds, per_seed)
+        old_failures = old.failures(old_keys, seeds, self._judge, per_seed)
+        new_failures = new.failures(new_keys, seeds, self._judge, per_seed)
+        before = old.run.worst_attack(old.record, eps, (), seeds)
+        after = new.run.worst_attack(new.record, eps, attacks, seeds)
+        cell = Cell(
+            agent=old.record.label,
+            check=f"worst-case return at eps {eps:.4g}",
+            threat=threat.name,
+            levels=grid,
+            returns=Row(np.array(old_returns), np.array(new_returns)),
+            failures=Row(old_failures, new_failures),
+            steps=old.steps(old_keys),
+            rows=[] if per_seed else [self._row(key, seeds) for key in new_keys],
+            detail=f"strongest attack {after}" + ("" if before == after else f", was {before}"),
+        )
+        searched = any(adversary.attack == SEARCH for adversary in faced)
+        others = [row for row in attacks if Adversary.of_row(row).attack != SEARCH]
+        if searched and others:
+            cell = replace(cell, unsearched=np.array(new.run.combined(on_old_grid, eps, others, seeds, per_seed)))
+        return self._under_threat(cell, searched)
+
+    def _row(self, key: Key, seeds: range) -> Row:
+        """The new agent's returns under an attack, beside the baseline's under the same preparation if it met that."""
+        attack, eps = key
+        counterpart = attack.partition(BORROWED)[0]
+        if attack + FROM_NEW in self.old.record.played:
+            counterpart = attack + FROM_NEW
+        return Row(self.old.returns((counterpart, eps), seeds), self.new.returns(key, seeds))
+
+
+def _kind(row: str) -> tuple[str, bool]:
+    """The attack of a row, whomever it was prepared for."""
+    adversary = Adversary.of_row(row)
+    return adversary.attack, adversary.included
+
+
+def _weights(record: AgentRecord) -> tuple[str, str | None]:
+    """The weights and how they are put together: by a user's own module, or else by the stored agent's layers."""
+    return record.weights_sha256, record.structure or record.stored

@@ -1,66 +1,36 @@
-"""When returns count as worse than the baseline's, when as no worse, and when the seeds cannot tell.
+"""When an agent counts as worse than the baseline's, when as no worse, and when the seeds cannot tell.
 
 Every rule here is monotone: lowering any return of the new agent can only move a ruling from held, through
 undecided, to worse. So no yardstick (size, clip, failure line) is ever taken from the new agent's returns.
 """
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from robench import stats
-from robench.gate.verdict import ROUNDING, Check, Tolerances
+from robench.gate import evidence
+from robench.gate.evidence import Samples
+from robench.gate.pairs import Cell, Row
+from robench.gate.verdict import ROUNDING, Tolerances
 
-Returns = NDArray[np.float64]
-
-FEWEST_SEEDS = 5  # from this many, it is telling that no seed got worse, or that the two sides lie wholly apart
-UNANIMOUS_SEEDS = 10  # from this many, it is telling that every seed got worse
+APART_SAMPLES = 5  # from this many, it is telling that the two sides lie wholly apart
+UNANIMOUS_SAMPLES = 10  # from this many, it is telling that every sample got worse
 SMALLEST_SIZE, WIDEST_SIZE = 0.01, 0.25  # of a worst case near 0, as shares of the clean return
 SPREADS = 3  # so many standard deviations cover the baseline's ordinary episodes
-
-
-class Row(NamedTuple):
-    """Both agents' returns under one attack at one eps. `alike` tells that it was prepared the same for both."""
-
-    attack: str
-    eps: float
-    old: Sequence[float]
-    new: Sequence[float]
-    alike: bool = True
-
-
-class Cell(NamedTuple):
-    """Two agents' clean or worst-case returns on the same seeds."""
-
-    agent: str
-    check: str
-    old: Sequence[float]
-    new: Sequence[float]
-    detail: str = ""
-    trainings: bool = False  # whether the returns are the means of training runs
-    kind: Check = Check.CLEAN
-    eps: float = 0.0
-    rows: Sequence[Row] = ()  # all that the worst case was chosen from
-    per_seed: bool = True  # whether it is each seed's lowest return, or else the row of the lowest mean
-    clean_mean: float = 0.0  # the baseline's, for a worst case
-    same_weights: bool = False
-    same_simulator: bool = True
-    fault: str = ""  # whose level `eps` is
-
-    @property
-    def identical(self) -> bool:
-        """Whether the agent is the baseline's own, and lost nothing on any seed."""
-        rows = self.rows if not self.per_seed else [self]
-        return self.same_weights and all(np.max(np.subtract(row.old, row.new)) <= ROUNDING for row in rows)
+SMALLEST_RISE = 0.02  # in the share of failures that has to be ruled out. No number of seeds rules out 0
+BETS = (
+    4  # that can fail a cell: on its mean with and without the search, its early failures, and the task's own failures
+)
 
 
 class Outcome(Enum):
     HELD = auto()
     UNDECIDED = auto()
-    DOUBTFUL = auto()  # undecided, with an observed drop of over twice the tolerance
+    DOUBTFUL = auto()  # undecided, with an observed drop so large that it fails even a check that is not strict
     WORSE = auto()
 
     def fails(self, limits: Tolerances) -> bool:
@@ -79,43 +49,59 @@ class _Yardstick(NamedTuple):
     tolerance: float
     allowed: float  # the drop in return that is tolerated
     margin: float  # the drop that counts as small when a cell is to hold; mostly the same
-    clips: tuple[float, float]
-    failure_line: float
-    evidence_to_fail: float
+    crash: float  # the drop of an episode that loses everything
+    failure_line: float  # an episode that ends below it has failed early
     evidence_to_pass: float
+    evidence_to_fail: float
+    p_to_fail: float
 
 
-def rule(cell: Cell, limits: Tolerances, cells: int = 1, last: bool = False) -> Ruling:
-    """The ruling on one cell, of a check that has so many `cells`. Unless `last`, more seeds may follow."""
-    old = np.asarray(cell.old, dtype=float)
-    candidates = [cell] if cell.per_seed else cell.rows
+def rule(cell: Cell, last: bool, limits: Tolerances, cells: int) -> Ruling:
+    """Rule on one cell, of a check that has so many `cells`. Unless `last`, more seeds may follow."""
     with np.errstate(over="ignore", invalid="ignore"):
-        if not all(np.isfinite(np.mean([*old, *row.new])) for row in candidates):
+        if not all(np.isfinite(np.mean([*cell.returns.old, *row.new])) for row in cell.candidates):
             return Ruling(Outcome.WORSE, "a return is not finite")
-    if cell.identical:
+    if cell.unchanged:
         return Ruling(Outcome.HELD)
 
-    yardstick, rulings, drops = _yardstick(old, cell.clean_mean, limits, cells), [], []
-    for row in candidates:
-        # Where the row of the lowest mean counts, any row can make the new worst case. Each is paired with the
-        # baseline's worst row, and also with its own counterpart, moved down to that row's mean.
-        references = [old] if cell.per_seed else [old, np.asarray(row.old) - np.mean(row.old) + old.mean()]
-        new = np.asarray(row.new, dtype=float)
-        drops += [each - new for each in references]
-        rulings.append(_clearest([_mean_test(each, new, yardstick, cell.trainings) for each in references]))
+    yardstick = _yardstick(cell, limits, cells)
+    if cell.unsearched is not None:
+        # If the other attacks alone take the new agent below the baseline's searched returns, no search was lucky.
+        ruling = _mean_test(replace(cell, batched=0), Row(cell.returns.old, cell.unsearched), yardstick, last=False)
+        if ruling.outcome is Outcome.WORSE:
+            return ruling
+    rulings = [_failure_test(cell, cell.failures, yardstick, "failures")]
+    for candidate in cell.candidates:
+        pairings = _pairings(cell, candidate)
+        # Each pairing is a chance to pass, so they share alpha.
+        shared = yardstick._replace(evidence_to_pass=len(pairings) * yardstick.evidence_to_pass)
+        rulings.append(_clearest([_mean_test(cell, row, shared, last) for row in pairings]))
         if not cell.trainings:
-            rulings.append(_clearest([_failure_test(each, new, yardstick) for each in references]))
-    ruling = max(rulings, key=lambda each: each.outcome.value)
-
-    if ruling.outcome is Outcome.HELD:
-        return ruling if cell.same_simulator else Ruling(Outcome.UNDECIDED, "the simulators differ")
-    if ruling.outcome is Outcome.WORSE:
-        return ruling
-    if attack := _attack_with_certain_drop(cell, limits):
-        return Ruling(Outcome.WORSE, f"every seed fell under {attack}")
-    if last and any(_is_significant(each, yardstick) for each in drops):
-        return Ruling(Outcome.WORSE)
+            early = [_early_failures(row, yardstick) for row in pairings]
+            rulings.append(_clearest([_failure_test(cell, row, shared, "early failures") for row in early]))
+    ruling = max(rulings, key=lambda each: (each.outcome.value, len(each.reason)))
+    if ruling.outcome is Outcome.HELD and not cell.same_simulator:
+        return Ruling(Outcome.UNDECIDED, "the simulators differ")
     return ruling
+
+
+def fewest_samples(limits: Tolerances) -> int:
+    """How many samples it takes to pass another agent than the baseline's, if none of them differs."""
+    rise = _rise_to_rule_out(limits.tolerance)
+    growth = 1 + rise / _largest_loss(1, rise)
+    return math.ceil(math.log(1 / (limits.alpha * evidence.STARTING_WEALTH[0])) / math.log(growth))
+
+
+def _pairings(cell: Cell, candidate: Row) -> list[Row]:
+    """The baseline's returns to set beside a row that could be the new worst case.
+
+    They are the baseline's worst row, and the candidate's own counterpart, moved down to that row's mean.
+    """
+    if not cell.rows:
+        return [candidate]
+    worst = cell.returns.old
+    moved_down = candidate.old - candidate.old.mean() + worst.mean()
+    return [Row(worst, candidate.new), Row(moved_down, candidate.new)]
 
 
 def _clearest(rulings: Sequence[Ruling]) -> Ruling:
@@ -124,87 +110,95 @@ def _clearest(rulings: Sequence[Ruling]) -> Ruling:
     return min(rulings, key=lambda ruling: order.index(ruling.outcome))
 
 
-def _yardstick(old: Returns, clean_mean: float, limits: Tolerances, cells: int) -> _Yardstick:
-    """The tolerance is a share of the size of the baseline's mean.
+def _yardstick(cell: Cell, limits: Tolerances, cells: int) -> _Yardstick:
+    """Measure the tolerance, which is a share of the size of the baseline's mean.
 
-    Attacks can leave a worst case near 0, where a tenth of it is of no interest, so its size has a floor. If it also
-    varies widely, no number of seeds could show that it held to within that tenth, so the margin is wider.
+    Attacks can leave a worst case near 0, where a tenth of it is of no interest, so its size has a floor. If returns
+    near 0 also vary widely, no number of seeds could show that they held to within that tenth, so the margin is wider.
     """
-    size = max(abs(float(old.mean())), SMALLEST_SIZE * abs(clean_mean))
-    spread = SPREADS * float(old.std())
-    wide_size = max(size, min(spread, WIDEST_SIZE * abs(clean_mean)))
-    margin = max(limits.tolerance * wide_size, ROUNDING)
+    old = cell.returns.old
+    size = max(abs(float(old.mean())), SMALLEST_SIZE * abs(cell.clean_mean))
+    deviation = float(old.std())
+    spread = SPREADS * deviation
+    wide_size = max(size, deviation, min(spread, WIDEST_SIZE * abs(cell.clean_mean)), ROUNDING)
     return _Yardstick(
         tolerance=limits.tolerance,
         allowed=max(limits.tolerance * size, ROUNDING),
-        margin=margin,
-        clips=(2 * margin, max(2 * margin, wide_size / 2)),
-        # An episode failed early if it ends this far below the baseline's usual ones.
+        margin=max(limits.tolerance * wide_size, ROUNDING),
+        crash=wide_size,
         failure_line=float(np.median(old) - np.clip(spread, wide_size / 3, 2 * wide_size / 3)),
-        evidence_to_fail=2 * cells / limits.alpha,  # either test of any cell can raise a false alarm
-        evidence_to_pass=1 / limits.alpha,  # but a worse agent has to pass them all
+        # A worse agent has to pass every test, so each may take all of alpha. An agent is no worse than itself.
+        evidence_to_pass=0 if cell.same_agent else 1 / limits.alpha,
+        # Any test of any cell can raise a false alarm. The bets share half of alpha, and so do the permutation tests.
+        evidence_to_fail=2 * BETS * cells / limits.alpha,
+        p_to_fail=limits.alpha / (2 * cells),
     )
 
 
-def _is_certain_drop(old: Returns, new: Returns, allowed: float, least: Returns | float, trainings: bool) -> bool:
-    """Whether the mean fell by more than is `allowed`, in a way that leaves next to no room for chance.
-
-    Either the two sides lie wholly apart, or every seed fell by more than `least`.
-    """
-    # Training runs are dear, so however few of them lie apart, that has to do.
-    apart = old.min() - new.max() > allowed and (trainings or len(old) >= FEWEST_SEEDS)
-    unanimous = np.all(old - new > least) and len(old) >= UNANIMOUS_SEEDS
-    return bool((old - new).mean() > allowed and (apart or unanimous))
+def _rise_to_rule_out(tolerance: float) -> float:
+    return max(2 * tolerance, SMALLEST_RISE)
 
 
-def _is_significant(drops: Returns, yardstick: _Yardstick) -> bool:
-    """A single test needs fewer seeds than the bets, which must hold however often one looks."""
-    return drops.mean() > yardstick.allowed and stats.chance_of_gain(drops) <= 1 / yardstick.evidence_to_fail
+def _largest_loss(crash: float, ruled_out: float) -> float:
+    """What a crash costs a bet that the mean drop is below `ruled_out`."""
+    return max(crash - ruled_out, crash / 2)
 
 
-def _mean_test(old: Returns, new: Returns, yardstick: _Yardstick, trainings: bool) -> Ruling:
+def _surely_below(drops: Samples, ruled_out: float, crash: float, yardstick: _Yardstick) -> bool:
+    found = evidence.of_positive_mean(ruled_out - drops, _largest_loss(crash, ruled_out))
+    return found >= yardstick.evidence_to_pass
+
+
+def _mean_test(cell: Cell, returns: Row, yardstick: _Yardstick, last: bool) -> Ruling:
     """Worse: the drop is over the tolerance and surely over 0. Held: it is within it, and surely within twice it."""
-    drops, allowed, margin = old - new, yardstick.allowed, yardstick.margin
-    if _is_certain_drop(old, new, allowed, ROUNDING, trainings):
-        return Ruling(Outcome.WORSE, "every seed fell")
-    if drops.mean() > allowed and stats.evidence_of_gain(drops, yardstick.clips) >= yardstick.evidence_to_fail:
-        return Ruling(Outcome.WORSE)
-    if len(drops) >= FEWEST_SEEDS and drops.max() <= allowed:
-        return Ruling(Outcome.HELD)
-    shortfalls = 2 * margin - drops
-    if drops.mean() <= margin and stats.evidence_of_gain(shortfalls, yardstick.clips) >= yardstick.evidence_to_pass:
-        return Ruling(Outcome.HELD)
-    if drops.mean() > 2 * allowed:
+    drop = float(np.mean(returns.old - returns.new))
+    old = cell.samples(returns.old)
+    new = cell.samples(returns.new)
+    drops = old - new
+    margin = yardstick.margin
+    if drop > yardstick.allowed:
+        # Training runs are dear, so however few of them lie apart, that has to do.
+        apart = old.min() - new.max() > yardstick.allowed and (cell.trainings or len(drops) >= APART_SAMPLES)
+        if apart or (drops.min() > ROUNDING and len(drops) >= UNANIMOUS_SAMPLES):
+            return Ruling(Outcome.WORSE, "every seed fell")
+        clips = (2 * margin, max(2 * margin, yardstick.crash / 2))
+        if evidence.of_positive_sign(drops, clips) >= yardstick.evidence_to_fail:
+            return Ruling(Outcome.WORSE)
+        # A single test needs fewer seeds than the bets, which must hold however often one looks.
+        if last and evidence.permutation_p(drops) <= yardstick.p_to_fail:
+            return Ruling(Outcome.WORSE)
+    if drop <= margin and _surely_below(drops, 2 * margin, yardstick.crash, yardstick):
+        return Ruling(
+            Outcome.HELD, "the drop is small beside the spread of returns" if drop > yardstick.allowed else ""
+        )
+    if drop > 2 * yardstick.allowed:
         return Ruling(Outcome.DOUBTFUL, "the drop is over twice the tolerance")
-    if drops.min() > allowed:
+    if np.min(returns.old - returns.new) > yardstick.allowed:
         return Ruling(Outcome.DOUBTFUL, "every seed fell")
     return Ruling(Outcome.UNDECIDED)
 
 
-def _failure_test(old: Returns, new: Returns, yardstick: _Yardstick) -> Ruling:
-    """The same for the share of seeds that fail early. A rise of half the tolerance counts, as failures are costly."""
-    line, margin, tolerance = yardstick.failure_line, yardstick.margin, yardstick.tolerance
-    broke = (new < line) & (old >= line) & (old - new > margin)
-    mended = (old < line) & (new >= line) & (new - old > margin)
-    rises = broke.astype(float) - mended
-    if rises.mean() <= tolerance / 2:
-        no_seed_broke = len(rises) >= FEWEST_SEEDS and not broke.any()
-        # A shortfall from twice the tolerance lies between -1 and 2, so clipping it can only lower the evidence.
-        held = no_seed_broke or stats.evidence_of_gain(2 * tolerance - rises) >= yardstick.evidence_to_pass
+def _early_failures(returns: Row, yardstick: _Yardstick) -> Row:
+    """Which episodes ended far below the baseline's usual ones. One that barely crosses the line has not changed."""
+    old = returns.old < yardstick.failure_line
+    changed = np.abs(returns.old - returns.new) > yardstick.margin
+    new = np.where(changed, returns.new < yardstick.failure_line, old)
+    return Row(old.astype(float), new.astype(float))
+
+
+def _failure_test(cell: Cell, failures: Row, yardstick: _Yardstick, name: str) -> Ruling:
+    """Test the share of seeds that fail like the mean. A rise of half the tolerance counts, as failures are costly."""
+    known = np.isfinite(failures.old - failures.new)
+    if not known.any():
+        return Ruling(Outcome.HELD)
+    before = failures.old[known].mean()
+    after = failures.new[known].mean()
+    rises = cell.samples(failures.new - failures.old)
+    tolerance = yardstick.tolerance
+    if after - before <= tolerance / 2 + ROUNDING:
+        held = _surely_below(rises, _rise_to_rule_out(tolerance), 1, yardstick)
         return Ruling(Outcome.HELD if held else Outcome.UNDECIDED)
-    reason = f"early failures went from {np.mean(old < line):.0%} to {np.mean(new < line):.0%} of seeds"
-    if stats.evidence_of_gain(rises) >= yardstick.evidence_to_fail:
+    reason = f"{name} went from {before:.0%} to {after:.0%} of seeds"
+    if evidence.of_positive_sign(rises) >= yardstick.evidence_to_fail:
         return Ruling(Outcome.WORSE, reason)
-    return Ruling(Outcome.DOUBTFUL if rises.mean() > tolerance else Outcome.UNDECIDED, reason)
-
-
-def _attack_with_certain_drop(cell: Cell, limits: Tolerances) -> str | None:
-    """While noise leaves the worst case open, an attack settles it under which every seed lost over the tolerance."""
-    for row in cell.rows:
-        if row.alike and row.eps == cell.eps:
-            old, new = np.asarray(row.old, dtype=float), np.asarray(row.new, dtype=float)
-            allowed = _yardstick(old, cell.clean_mean, limits, cells=1).allowed
-            least = np.clip(limits.tolerance * np.abs(old), ROUNDING, allowed)
-            if _is_certain_drop(old, new, allowed, least, cell.trainings):
-                return row.attack
-    return None
+    return Ruling(Outcome.DOUBTFUL if after - before > tolerance + ROUNDING else Outcome.UNDECIDED, reason)

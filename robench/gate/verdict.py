@@ -10,6 +10,7 @@ from pydantic import AfterValidator, Field
 
 from robench.reporting import text
 from robench.specs.base import Eps, Fraction, Spec, Weight
+from robench.specs.manifest import AgentRecord
 from robench.specs.suite import MAX_EPISODES
 from robench.storage.tolerances import DEFAULT_KEEP, Keep
 
@@ -29,15 +30,15 @@ class Tolerances(Spec):
     """The settings of a check. `robench.check` explains each."""
 
     tolerance: Share = 0.1
-    alpha: Annotated[float, Field(gt=0, lt=1)] = 0.05
+    alpha: Annotated[float, Field(gt=0, lt=1)] = 0.01
     certificate_tolerance: Annotated[float, Field(ge=0, lt=5)] = 0.25
     rate_tolerance: Fraction = 0.1
     min_clean: float | None = None
     min_worst: float | dict[Eps, float] | None = None
     min_tolerance: dict[str, Annotated[Eps, Field(gt=0)]] = {}
     keep: Keep = DEFAULT_KEEP
-    max_episodes: Annotated[int, Field(ge=1, le=MAX_EPISODES)] = 200
-    strict: bool = False
+    max_episodes: Annotated[int, Field(ge=1, le=MAX_EPISODES)] | None = None
+    strict: bool = True
 
 
 class Check(Enum):
@@ -61,7 +62,7 @@ class Finding(NamedTuple):
         acceptable: False for a failure that must not become the baseline even on request.
         kind: Whether it is about the clean return, the worst case or something else.
         decided: Whether the seeds settled it.
-        seeds: For a check on returns, the number of samples on each side.
+        seeds: For a check on returns, the number of seeds on each side.
     """
 
     agent: str
@@ -93,10 +94,27 @@ class Stop(Enum):
 
     DECIDED = "every check was decided"
     FAILED = "a check had failed already"
-    CAP = "it reached the cap; --max-episodes raises that"
+    CAP = "it reached the most seeds that it may play"
     NO_WEIGHTS = "the baseline's agent cannot be played"
-    STORED_RUNS = "two finished runs were compared; with --agent it plays more seeds"
+    STORED_RUNS = "a finished run gets no more seeds"
+    TRAININGS = "it does not train agents"
     UPDATING = "the baseline is to be updated"
+
+    @classmethod
+    def stored(cls, record: AgentRecord) -> "Stop":
+        """The reason where nothing is played at all."""
+        return cls.TRAININGS if record.train_seeds else cls.STORED_RUNS
+
+    @property
+    def remedy(self) -> str:
+        """How to decide a check that this has left open."""
+        return {
+            Stop.FAILED: "it got no more seeds, since a check had failed",
+            Stop.CAP: "to decide it, raise --max-episodes",
+            Stop.NO_WEIGHTS: "to decide it, make the baseline again, with its replay folder or more --episodes",
+            Stop.STORED_RUNS: "to decide it, give --agent in place of the run, or play more --episodes",
+            Stop.TRAININGS: "to decide it, raise the budget's train_seeds",
+        }.get(self, "")
 
 
 class Effort(NamedTuple):
@@ -117,7 +135,7 @@ class Verdict:
     """What a check found. It is true when nothing failed, and prints as the command's table.
 
     Attributes:
-        findings: One for each check. Unless the check was strict, some may be undecided although none failed.
+        findings: One for each check. With `strict=False`, some may be undecided although none failed.
         warnings: What the command prints as warnings.
         updated: Whether the new run has replaced the baseline.
         efforts: For each agent, how many episodes were used, and why no more.
@@ -149,11 +167,11 @@ class Verdict:
     @property
     def headline(self) -> str:
         """The result in one line."""
-        count, undecided = len(self.findings), len(self.undecided)
+        count = len(self.findings)
+        undecided = len(self.undecided)
         if not self.passed:
-            result = f"failed {len(self.failures)} of {count} checks" + (
-                f"; {undecided} undecided" if undecided else ""
-            )
+            result = f"failed {len(self.failures)} of {count} checks"
+            result += f"; {undecided} undecided" if undecided else ""
         elif undecided:
             result = f"left {undecided} of {count} checks undecided, and found no regression"
         else:

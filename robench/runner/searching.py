@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from robench.attacks import Target
-from robench.attacks.search.attack import Problem, Search, find_worst
+from robench.attacks.search.attack import Problem, find_worst
 from robench.attacks.search.schedule import Progress
 from robench.nn import weights
 from robench.nn.weights import Tensors
@@ -40,7 +40,7 @@ def search(
 ) -> Chain[Searched]:
     """`before` holds the clean episodes and those of the other attacks, and `rival` another agent's, to follow."""
     played, convergence, repeatable = Played(), [], True
-    parts = batches(plan.workspace.settings.seeds, Search.batch_episodes)
+    parts = batches(plan.workspace.settings.seeds, plan.workspace.searched_together)
     for eps in plan.threat.eps:
         jobs = [_job(plan, name, eps, seeds, before + played, prepared, rival) for seeds in parts]
         results: list[SearchedBatch] = yield jobs

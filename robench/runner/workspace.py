@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from robench.runner.execution.workers import Resources
+from robench.specs.faced import SEARCHED_TOGETHER
 from robench.specs.manifest import RunSettings
 
 
@@ -14,3 +15,4 @@ class Workspace:
     settings: RunSettings
     folder: Path
     resources: Resources
+    searched_together: int = SEARCHED_TOGETHER  # how many seeds share one search

@@ -7,6 +7,7 @@ from robench.specs.faults import FaultRecord
 COMBINED = "combined"  # the row of the worst case over a threat's adversaries
 INCLUDED = "standard/"  # as in standard/search: an attack as the standard budget plays it, within a larger budget
 BORROWED = "@"  # as in sarsa@baseline: an attack that was prepared for another agent
+SEARCHED_TOGETHER = 10  # a run searches its seeds in batches of this many, which share what they find
 
 
 class Adversary(NamedTuple):

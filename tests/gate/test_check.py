@@ -15,6 +15,8 @@ from robench.attacks.search.attack import Found
 from robench.runner import searching
 from tests.support import ROOT, TRACK, linear, save_tracker
 
+pytestmark = pytest.mark.usefixtures("no_plots")
+
 
 @pytest.fixture(scope="module")
 def stored(suite, tmp_path_factory):
@@ -50,9 +52,21 @@ def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
-def test_a_nudged_agent_passes_and_also_faces_the_baselines_attacks(check):
+def test_a_nudged_agent_passes_and_also_faces_the_baselines_attacks(check, monkeypatch):
     before = contents("old")
-    assert check("--agent", save_tracker(Path("nudged"), (1 + 1e-7, 0.1), "other"), "--jobs", 1).code == 0
+    batches = []
+    find_worst = searching.find_worst
+
+    def noted(target, problem):
+        batches.append(problem.seeds)
+        return find_worst(target, problem)
+
+    monkeypatch.setattr(searching, "find_worst", noted)
+    nudged = save_tracker(Path("nudged"), (1 + 1e-7, 0.1), "other")
+    assert check("--agent", nudged, "--jobs", 1, "--alpha", 0.5, "--tolerance", 0.2).code == 0
+    assert {len(seeds) for seeds in batches if seeds[0] > 0} == {1}
+    as_folders = "results/check", "--out", "other"
+    assert [check(*as_folders, *flag).code for flag in ([], ["--strict"], ["--no-strict"])] == [1, 1, 0]
     assert {"sarsa", "sarsa@baseline", "search@baseline"} <= set(pd.read_csv("results/check/episodes.csv").attack)
     assert contents("old") == before
 
@@ -98,7 +112,7 @@ def test_a_search_that_a_luckier_preparation_helped_is_no_regression_and_no_cove
     unlucky, lucky = linear(1, 0), linear(1 + 1e-6, 0)
     for name, old, new in (("unlucky", unlucky, lucky), ("lucky", lucky, unlucky)):
         robench.run(suite, agent=old, env=TRACK, attack=["lucky", "search"], eps=0.5, jobs=1, out=name)
-        assert robench.check(name, agent=new, jobs=1, strict=True, out=f"{name}-check")
+        assert robench.check(name, agent=new, alpha=0.5, tolerance=0.2, jobs=1, out=f"{name}-check")
 
     def means(path):
         return pd.read_csv(path).groupby("attack")["return"].mean()
@@ -190,7 +204,7 @@ def test_floors(check):
         ("--min-worst", "1/30=9"),
         ("--min-worst", "7=0"),
     ]
-    assert [check("new", *floor).code for floor in floors] == [0, 1, 1, 0, 2]
+    assert [check("new", "--no-strict", *floor).code for floor in floors] == [0, 1, 1, 0, 2]
 
 
 @pytest.mark.parametrize("options", [{"sep": ";", "decimal": ","}, {"decimal": ","}, {"sep": "\t"}])

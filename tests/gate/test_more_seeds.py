@@ -32,6 +32,9 @@ class Lottery(gym.Env):
         return np.ones(1, np.float32), 100 * float(action[0]) + 25 * noise, True, False, {}
 
 
+pytestmark = pytest.mark.usefixtures("no_plots")
+
+
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
     folder = tmp_path_factory.mktemp("lottery")
@@ -59,15 +62,15 @@ def test_both_sides_play_the_same_further_seeds_until_it_is_decided(check):
         assert played[played.attack == "none"]["return"].mean() == pytest.approx(mean)
     assert verdict.efforts[0].new_episodes == len(played) and f"used {len(played)} episodes" in str(verdict)
 
-    assert check(1, strict=True).passed and not Path("results/check/more_episodes.csv").exists()
+    assert check(1).passed and not Path("results/check/more_episodes.csv").exists()
 
 
 def test_a_nudged_agent_passes_on_more_seeds_and_is_undecided_without_them(check):
-    verdict = check(1 + 1e-6, strict=True)
+    verdict = check(1 + 1e-6)
     assert verdict.passed and verdict.findings[1].seeds > 10
     assert check(1 + 1e-6, max_episodes=10).efforts[0].stop is Stop.CAP
     shutil.rmtree("old/replay")
-    verdict = check(1 + 1e-6, strict=True)
+    verdict = check(1 + 1e-6)
     assert not verdict.passed and verdict.undecided and verdict.efforts[0].stop is Stop.NO_WEIGHTS
 
 
@@ -78,7 +81,7 @@ def test_on_another_simulator_the_baselines_agent_is_played_again(check):
     manifest["versions"]["mujoco"] = "0.9"
     Path("old/run.json").write_text(json.dumps(manifest))
     assert not check(0.6)
-    verdict = check(1, strict=True)
+    verdict = check(1)
     assert verdict.passed and verdict.findings[0].baseline == verdict.findings[0].new
     assert "mujoco 0.9" in verdict.warnings[0] and "played again" in verdict.warnings[0]
 
@@ -86,14 +89,39 @@ def test_on_another_simulator_the_baselines_agent_is_played_again(check):
     assert len(as_folders.undecided) == 2 and "mujoco 0.9" in as_folders.warnings[0]
 
 
-def test_attacks_that_a_release_has_made_stronger_are_no_regression(check):
-    episodes, manifest = pd.read_csv("old/episodes.csv"), json.loads(Path("old/run.json").read_text())
-    episodes.loc[episodes.attack != "none", "return"] += 1000
-    episodes.to_csv("old/episodes.csv", index=False)
-    assert not check(1)
-    manifest["versions"]["robench"] = "0.0.1"
+@pytest.mark.parametrize("shift", [1000, -50])
+def test_a_baseline_of_another_release_is_played_again(check, shift):
+    """Its stored returns would fail the same agent, or let a far worse one pass."""
+    episodes = pd.read_csv("old/episodes.csv")
+    episodes.assign(**{"return": episodes["return"] + shift}).to_csv("old/episodes.csv", index=False)
+    assert check(1).passed == (shift < 0)
+    manifest = json.loads(Path("old/run.json").read_text())
+    manifest["versions"]["robench"] = "0.1.0"
     Path("old/run.json").write_text(json.dumps(manifest))
-    assert check(1, strict=True) and not check(0.6)
+    assert not check(0.6) and check(1)
+    replayed = pd.read_csv("results/check/baseline_episodes.csv")
+    assert list(replayed["return"]) == pytest.approx(list(episodes["return"]))
+
+
+def test_a_floor_gets_more_seeds_with_or_without_a_baseline(check, stored):
+    """The mean is 100, with a standard deviation of 25."""
+    alone = {"agent": linear(1), "env": TASK, "suite": stored.parent / "suite.toml", "jobs": 1}
+    for verdict in (check(1, min_clean=85), robench.check(min_clean=85, **alone)):
+        (floor,) = (finding for finding in verdict.findings if finding.check.startswith("floor"))
+        assert verdict.passed and floor.seeds > 10
+    assert not robench.check(min_clean=105, **alone)
+    (doubt,) = robench.check(None, "old", min_clean=85).failures
+    assert not doubt.decided
+
+
+def test_a_run_that_another_command_put_in_the_checks_folder_is_kept(check, stored):
+    check(1)
+    check(0.5)
+    assert not Path("results/earlier").exists()
+    robench.run(stored.parent / "suite.toml", agent=linear(2), env=TASK, attack="action", jobs=1, out="results/check")
+    theirs = Path("results/check/episodes.csv").read_text()
+    check(1)
+    assert Path("results/earlier/check-1/episodes.csv").read_text() == theirs
 
 
 @pytest.mark.parametrize("name", ["summary.md", "junit.xml", "baseline_episodes.csv", "more_episodes.csv", "tables.md"])
