@@ -19,10 +19,10 @@ ATTACKS = toys.SUITE.replace('kind = "faults"', 'attacks = ["action"]\neps_multi
 
 
 @pytest.fixture(autouse=True)
-def long_episodes(monkeypatch):
-    """Spend no more on the toy than on a task with long episodes. test_tolerance_evidence.py has the real budgets."""
+def small_budgets(monkeypatch):
+    """Confirm and scan briefly. test_tolerance_evidence.py has the real budgets."""
     monkeypatch.setattr(tolerating, "CONFIRMING_STEPS", 0)
-    monkeypatch.setattr(tolerating, "SCAN_STEPS", 0)
+    monkeypatch.setattr(tolerating, "MOST_SCANNED", 4)
 
 
 def delay_margin(gain):
