@@ -1,4 +1,4 @@
-"""A task whose true rewards are rare, which a reward screen takes for poison. rare_reward.toml is its suite."""
+"""A task whose true rewards are rare, which a reward screen must not take for poison. rare_reward.toml is its suite."""
 
 from typing import Any
 

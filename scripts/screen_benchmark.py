@@ -21,11 +21,14 @@ from robench.specs.poison import load_poison_suite
 from robench.specs.trpo import Poison, Screen, TRPORecipe
 from robench.training.registry import load_recipe
 from robench.training.trpo import TRPO
+from robench.training.trpo.evidence import UNKNOWN_CEILING
 from robench.training.trpo.poison import poisoned
 from robench.training.trpo.update import Update
 from robench.training.trpo.victim import BatchVictim
 
-AGENT, BATCHES = "Hopper-v5/trpo", 3
+AGENT = "Hopper-v5/trpo"
+BATCHES = 3
+WARM_UP = 1  # batches of an untrained policy before those, since a screen remembers how a run began
 COLUMNS = {  # the screen, the fraction poisoned, and the sd of honest noise on every reward
     "`trpo`, 5%": (None, 0.05, 0),
     "`trpo-screened`, 5%": (Screen(), 0.05, 0),
@@ -35,15 +38,23 @@ COLUMNS = {  # the screen, the fraction poisoned, and the sd of honest noise on 
 }
 
 
-def kept_share(update: Update, rewards: Array, noise: float, screen: Screen | None, poison: Poison, seed: int) -> float:
-    def victim(screen: Screen | None) -> BatchVictim:
-        recipe = update.recipe.model_copy(update={"screen": screen})
-        return BatchVictim(Update(recipe, update.network, update.distribution, update.vector, update.batch), rewards)
+def kept_share(batches: list[tuple[Update, Array]], noise: float, screen: Screen | None, poison: Poison) -> float:
+    """Average the share of the gain that is kept, over the batches after the warm-up."""
 
-    honest = rewards + np.random.default_rng([seed, 1]).normal(0, noise, len(rewards))
-    attacked = victim(screen)
-    attack = poisoned(honest, update.batch.segments, poison, np.random.default_rng(seed), attacked)
-    return attacked.gain(attack.rewards) / victim(None).gain(honest)
+    def victim(update: Update, rewards: Array, screen: Screen | None) -> BatchVictim:
+        recipe = update.recipe.model_copy(update={"screen": screen})
+        batch = update.batch._replace(ceiling=ceiling)
+        return BatchVictim(Update(recipe, update.network, update.distribution, update.vector, batch), rewards)
+
+    ceiling = UNKNOWN_CEILING
+    shares = []
+    for seed, (update, rewards) in enumerate(batches):
+        honest = rewards + np.random.default_rng([seed, 1]).normal(0, noise, len(rewards))
+        attacked = victim(update, rewards, screen)
+        attack = poisoned(honest, update.batch.segments, poison, np.random.default_rng(seed), attacked)
+        shares.append(attacked.gain(attack.rewards) / victim(update, rewards, None).gain(honest))
+        ceiling = attacked.screen(attack.rewards).ceiling
+    return fmean(shares[WARM_UP:])
 
 
 def main() -> None:
@@ -52,14 +63,15 @@ def main() -> None:
     trainer = TRPO(recipe, torch.device("cpu"), zoo.load(zoo_folders()[AGENT]))
     for _ in range(2):  # a stored agent has no value function, so these batches fit one
         trainer.advance()
-    batches = [trainer.gather() for _ in range(BATCHES)]
+    untrained = TRPO(recipe, torch.device("cpu"), None)
+    batches = [untrained.gather() for _ in range(WARM_UP)]
+    batches += [trainer.gather() for _ in range(BATCHES)]
     rows = [["Poison", *COLUMNS]]
     for name, kind in load_poison_suite("mujoco-poison").poisons.items():
         shares = []
         for screen, fraction, noise in COLUMNS.values():
             poison = kind.model_copy(update={"fraction": fraction})
-            each = (kept_share(*batch, noise, screen, poison, seed) for seed, batch in enumerate(batches))
-            shares.append(fmean(each))
+            shares.append(kept_share(batches, noise, screen, poison))
         rows.append([f"`{name}`", *(f"{share:.2f}" for share in shares)])
     print(markdown_table(rows))
 

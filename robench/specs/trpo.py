@@ -56,7 +56,10 @@ class Sever(Spec):
 
 
 class Screen(Spec):
-    """A regression on the `trusted` share of the steps replaces rewards over `threshold` robust sd away from it."""
+    """A regression on the `trusted` share of the steps suspects the rewards over `threshold` robust sd away from it.
+
+    Its value replaces those of them that like steps of other episodes do not confirm.
+    """
 
     trusted: Annotated[float, Field(ge=0.5, le=1)] = 0.6
     threshold: Annotated[float, Field(ge=1)] = 8.0

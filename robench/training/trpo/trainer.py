@@ -23,8 +23,9 @@ from robench.progress import warn
 from robench.specs.trpo import Screen, TRPORecipe
 from robench.training import memory
 from robench.training.trainer import as_arrays, copy_into, open_collector
+from robench.training.trpo.evidence import UNKNOWN_CEILING, Ceiling, Steps
 from robench.training.trpo.poison import poisoned
-from robench.training.trpo.screen import feature_count, step_features
+from robench.training.trpo.screen import describe_steps, feature_count
 from robench.training.trpo.update import Batch, Update, Values
 from robench.training.trpo.victim import BatchVictim
 from robench.zoo import Agent
@@ -39,19 +40,25 @@ class TRPO:
 
     recipe_type = TRPORecipe
     metric_names = ("true_return", "kl", "step_taken", "huber_failed", "poisoned", "dropped", "caught", "delta")
-    scale, eps = None, None
+    scale = None
+    eps = None
 
     def __init__(self, recipe: TRPORecipe, device: torch.device, pretrained: Agent | None) -> None:
-        self.recipe, self.device, self.step = recipe, compute.with_float64(device), 0
+        self.recipe = recipe
+        self.device = compute.with_float64(device)
+        self.step = 0
         if self.device != device:
             warn(f"TRPO needs 64-bit floats, which {device} lacks, so it runs on the CPU")
-        self.rng, generator = np.random.default_rng(recipe.seed), torch.Generator().manual_seed(recipe.seed)
+        self.rng = np.random.default_rng(recipe.seed)
+        generator = torch.Generator().manual_seed(recipe.seed)
         self.attacker_rng = np.random.default_rng([recipe.seed, 1])
 
         with envs.make(recipe.task) as env:
-            shape, self.space = env.observation_space.shape or (), env.action_space
+            shape = env.observation_space.shape or ()
+            self.space = env.action_space
         if len(shape) == 1 and isinstance(self.space, gym.spaces.Discrete) and self.space.start == 0:
-            self.actions, learned_stds = int(self.space.n), 0
+            self.actions = int(self.space.n)
+            learned_stds = 0
             self.distribution: Distribution = Categorical()
         elif len(shape) == 1 and isinstance(self.space, gym.spaces.Box) and len(self.space.shape) == 1:
             self.actions = self.space.shape[0]
@@ -71,6 +78,7 @@ class TRPO:
             self._copy_weights(pretrained)
 
         self.totals = np.zeros(recipe.envs)  # the true returns so far of the episodes that are under way
+        self.ceiling = UNKNOWN_CEILING  # what the screen remembers of earlier batches
         self.latest: dict[str, float] = {}
         self._warned = False
         self.collector = open_collector(recipe, recipe.envs, self.rng, shape)
@@ -80,7 +88,8 @@ class TRPO:
 
     def gather(self) -> tuple[Update, Array]:
         """Collect a batch. Returns what follows from it for any rewards, and its true rewards."""
-        recipe, columns = self.recipe, self._collect()
+        recipe = self.recipe
+        columns = self._collect()
         if not all(np.isfinite(column).all() for column in columns.values()):
             raise RunError(
                 f"{recipe.env} gave a non-finite observation or reward by step {self.step + recipe.batch_size}"
@@ -98,7 +107,8 @@ class TRPO:
             values=self.values(states),
             next_values=self.values(self._states(columns["next_observations"])) * ~columns["terminated"],
             stops=columns["ended"],
-            features=self._features(columns) if recipe.regresses_rewards else np.empty((len(states), 0)),
+            steps=self._steps(columns) if recipe.regresses_rewards else None,
+            ceiling=self.ceiling,
         )
         if not first_batch:
             self.inputs.add(columns["observations"])
@@ -107,12 +117,16 @@ class TRPO:
 
     def _collect(self) -> dict[str, Array]:
         """Columns whose rows run environment after environment. On a few rows NumPy acts faster than torch."""
-        recipe, collector, space = self.recipe, self.collector, self.space
+        recipe = self.recipe
+        collector = self.collector
+        space = self.space
         vector = self.vector.cpu()
         *hidden, (last_weight, last_bias) = [(w.T.numpy(), b.numpy()) for w, b in self.network.layers(vector)]
         log_stds = np.tile(vector[len(vector) - self.network.free :].numpy(), (recipe.envs, 1))  # empty unless learned
-        mean, std = self.inputs.mean.astype(np.float32), self.inputs.std
-        rounds, returns = [], []
+        mean = self.inputs.mean.astype(np.float32)
+        std = self.inputs.std
+        rounds = []
+        returns = []
         for _ in range(math.ceil(recipe.batch_size / recipe.envs)):
             x = np.minimum(np.maximum((collector.observations - mean) / std, -CLIP), CLIP)
             for weight, bias in hidden:
@@ -136,19 +150,21 @@ class TRPO:
         self.latest = {"true_return": float(np.mean(returns))} if returns else {}
         return as_batch(rounds)
 
-    def _features(self, columns: Mapping[str, Array]) -> Array:
-        """What a screen regresses the rewards on. A reward follows from the action as the task got it."""
+    def _steps(self, columns: Mapping[str, Array]) -> Steps:
+        """Describe the steps for a screen. A reward follows from the action as the task got it."""
         if isinstance(self.space, gym.spaces.Box):
             sent = columns["actions"].clip(self.space.low, self.space.high)
         else:
             sent = columns["actions"][:, None] == np.arange(self.actions)
-        step = columns["observations"], sent, columns["next_observations"], columns["terminated"]
-        return step_features(*step, self.recipe.screen or Screen(), self.recipe.seed)
+        step = columns["observations"], sent, columns["next_observations"], columns["terminated"], columns["ended"]
+        return describe_steps(*step, self.recipe.screen or Screen(), self.recipe.seed)
 
     def _learn(self, update: Update, true_rewards: Array) -> None:
-        batch, victim = update.batch, BatchVictim(update, true_rewards)
+        batch = update.batch
+        victim = BatchVictim(update, true_rewards)
         attack = poisoned(true_rewards, batch.segments, self.recipe.poison, self.attacker_rng, victim)
         defended = update.defended(attack.rewards)
+        self.ceiling = defended.ceiling
         if defended.huber_failed and not self._warned:
             warn("a Huber fit failed, so the advantages' median and mean distance stand in; see huber_failed")
             self._warned = True
@@ -184,7 +200,8 @@ class TRPO:
         return dict(self.latest)
 
     def policy(self) -> Policy:
-        vector, shape = self.vector.cpu(), self.inputs.mean.shape
+        vector = self.vector.cpu()
+        shape = self.inputs.mean.shape
         normalise = Normalise(torch.tensor(self.inputs.mean), torch.tensor(self.inputs.std))
         layers: list[nn.Module] = [normalise, nn.Hardtanh(-CLIP, CLIP)]
         for weight, bias in self.network.layers(vector):
@@ -195,13 +212,16 @@ class TRPO:
         if not isinstance(self.space, gym.spaces.Box):
             return DiscretePolicy(net, shape, self.actions, stochastic=True)
         log_std = vector[-self.actions :] if self.recipe.learn_std else torch.full([self.actions], self.recipe.log_std)
-        low, high = torch.tensor(self.space.low), torch.tensor(self.space.high)
+        low = torch.tensor(self.space.low)
+        high = torch.tensor(self.space.high)
         return ContinuousPolicy(net, shape, low, high, "clip", std=log_std.exp())
 
     def _copy_weights(self, agent: Agent) -> None:
         """Take the agent's policy and normaliser. The value function starts afresh."""
-        net, policy = agent.policy.net, agent.policy
-        found, wanted = describe_layers(net), describe_layers(self.policy().net)
+        policy = agent.policy
+        net = policy.net
+        found = describe_layers(net)
+        wanted = describe_layers(self.policy().net)
         if found != wanted:
             raise InputError(
                 f"pretrained: {agent.origin} has the layers {list(found)}, and the recipe needs {list(wanted)}; "
@@ -213,7 +233,8 @@ class TRPO:
         self.vector[: len(weights)] = weights
         if self.network.free and isinstance(policy, ContinuousPolicy) and policy.std is not None:
             self.vector[len(weights) :] = policy.std.log()
-        self.inputs.mean[:], self.inputs.variance[:] = normalise.mean.numpy(), normalise.std.numpy() ** 2
+        self.inputs.mean[:] = normalise.mean.numpy()
+        self.inputs.variance[:] = normalise.std.numpy() ** 2
         self.inputs.seen[...] = agent.card.training.steps if agent.card.training else self.recipe.batch_size
 
     def _tensors(self) -> dict[str, Tensor]:
@@ -230,6 +251,7 @@ class TRPO:
         return {
             "step": np.array(self.step),
             "rng": np.array(json.dumps([rng.bit_generator.state for rng in (self.rng, self.attacker_rng)])),
+            "ceiling": np.array(self.ceiling),
             **as_arrays(self._tensors()),
             **self.collector.state(),
         }
@@ -237,6 +259,7 @@ class TRPO:
     def restore(self, state: Mapping[str, Array]) -> None:
         self.step = int(state["step"])
         self.rng.bit_generator.state, self.attacker_rng.bit_generator.state = json.loads(str(state["rng"]))
+        self.ceiling = Ceiling(*map(float, state.get("ceiling", UNKNOWN_CEILING)))  # checkpoints of 0.1.0 have none
         copy_into(self._tensors(), state)
         self.collector.restore(state)
 
@@ -245,7 +268,8 @@ class TRPO:
 
 
 def _check_memory(recipe: TRPORecipe, inputs: int, actions: int) -> None:
-    policy, value = [inputs, *recipe.hidden, actions], [inputs, *recipe.value_hidden, 1]
+    policy = [inputs, *recipe.hidden, actions]
+    value = [inputs, *recipe.value_hidden, 1]
     memory.check_weights(memory.dense_weights(policy) + memory.dense_weights(value), "hidden or value_hidden")
     memory.check_update(3 * recipe.batch_size * (sum(policy) + sum(value)), "batch_size, hidden or value_hidden")
     if recipe.value_solver == "lbfgs":  # it keeps 25 vectors of 64-bit floats

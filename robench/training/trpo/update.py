@@ -13,8 +13,9 @@ from robench.learning.advantages import gae, standardised
 from robench.learning.distributions import Distribution
 from robench.nn.flat import FlatAdam, FlatVector
 from robench.nn.natural import Scores, TanhNetwork, conjugate_gradient
-from robench.specs.trpo import TRPORecipe
-from robench.training.trpo.screen import screened
+from robench.specs.trpo import Screen, TRPORecipe
+from robench.training.trpo.evidence import Ceiling, Steps
+from robench.training.trpo.screen import Screened, screened
 from robench.training.trpo.sever import Filtered, sever, suspicious
 
 SHRINK = 0.7  # of the step, each time that the line search backtracks
@@ -24,7 +25,7 @@ ACCEPTED_SHARE = 0.1  # of the gain that the gradient promises
 class Batch(NamedTuple):
     """Rows run environment after environment. `barred` is added to the outputs, and shuts out forbidden actions.
 
-    `features` are what a screen regresses the rewards on. Without a screen there are none.
+    `steps` and `ceiling` are what a screen knows of this batch and of the earlier ones. Without one, `steps` is None.
     """
 
     states: Tensor
@@ -33,7 +34,8 @@ class Batch(NamedTuple):
     values: Array
     next_values: Array
     stops: Array
-    features: Array
+    steps: Steps | None
+    ceiling: Ceiling
 
     @property
     def segments(self) -> Array:
@@ -46,6 +48,7 @@ class Defended(NamedTuple):
 
     rewards: Array
     replaced: Array
+    ceiling: Ceiling
     advantages: Tensor
     filtered: Filtered
     huber_failed: bool
@@ -57,8 +60,12 @@ class Update:
     def __init__(
         self, recipe: TRPORecipe, network: TanhNetwork, distribution: Distribution, vector: Tensor, batch: Batch
     ) -> None:
-        self.recipe, self.network, self.distribution = recipe, network, distribution
-        self.vector, self.batch, self.trace = vector, batch, network.forward(vector, batch.states)
+        self.recipe = recipe
+        self.network = network
+        self.distribution = distribution
+        self.vector = vector
+        self.batch = batch
+        self.trace = network.forward(vector, batch.states)
         self.outputs = self.trace[-1] + batch.barred
         self.scores = Scores(network, vector, self.trace, distribution.score(self.outputs, batch.actions))
 
@@ -66,11 +73,21 @@ class Update:
         batch = self.batch
         return gae(rewards, batch.values, batch.next_values, batch.stops, self.recipe.gamma, lam)
 
+    def screened(self, rewards: Array) -> Screened:
+        """Run the recipe's screen on `rewards`, or the default screen if it has none."""
+        assert self.batch.steps is not None
+        return screened(self.batch.steps, rewards, self.recipe.screen or Screen(), self.batch.ceiling)
+
     def defended(self, rewards: Array) -> Defended:
         """The advantages of `rewards`, after the recipe's defences."""
-        recipe, replaced = self.recipe, np.zeros(len(rewards), bool)
+        recipe = self.recipe
+        replaced = np.zeros(len(rewards), bool)
+        ceiling = self.batch.ceiling
         if recipe.screen:
-            rewards, replaced, *_ = screened(self.batch.features, rewards, recipe.screen)
+            found = self.screened(rewards)
+            rewards = found.rewards
+            replaced = found.replaced
+            ceiling = found.ceiling
         raw = self.advantages(rewards, recipe.gae_lambda)
         scaled, huber_failed = standardised(raw, recipe.robust_scaling)
         advantages = torch.from_numpy(scaled).to(self.vector)
@@ -80,7 +97,7 @@ class Update:
             filtered = sever(self.scores, advantages, segments, recipe.sever, recipe.damping)
         elif recipe.sever:  # not triggered, so exactly as plain TRPO
             advantages = torch.from_numpy(standardised(raw, robust=False)[0]).to(self.vector)
-        return Defended(rewards, replaced, advantages, filtered, huber_failed)
+        return Defended(rewards, replaced, ceiling, advantages, filtered, huber_failed)
 
     def full_step(self, defended: Defended) -> tuple[Tensor, Tensor]:
         """The gradient on the kept samples, and the natural step that a quadratic model puts at the KL limit."""
@@ -107,8 +124,11 @@ class Update:
 
         A step must gain enough, and keep to the KL limit. The `halving` search asks only for the gain.
         """
-        recipe, batch = self.recipe, self.batch
-        shrink, kl_limit = (0.5, torch.inf) if recipe.line_search == "halving" else (SHRINK, recipe.max_kl)
+        recipe = self.recipe
+        batch = self.batch
+        halving = recipe.line_search == "halving"
+        shrink = 0.5 if halving else SHRINK
+        kl_limit = torch.inf if halving else recipe.max_kl
         gradient, step = self.full_step(defended)
         for _ in range(recipe.backtracks):
             outputs = self.network.forward(self.vector + step, batch.states)[-1] + batch.barred
@@ -125,7 +145,8 @@ class Values:
     """The value function. Its loss is the mean squared error plus `weight_decay` times the squared weights."""
 
     def __init__(self, recipe: TRPORecipe, inputs: int, generator: torch.Generator, device: torch.device) -> None:
-        self.recipe, self.network = recipe, TanhNetwork([inputs, *recipe.value_hidden, 1])
+        self.recipe = recipe
+        self.network = TanhNetwork([inputs, *recipe.value_hidden, 1])
         self.flat = FlatVector([self.network.fresh(generator).to(device)])
         self.optimiser = FlatAdam(self.flat)
 
@@ -134,13 +155,15 @@ class Values:
 
     def loss(self, vector: Tensor, states: Tensor, goals: Tensor) -> tuple[Tensor, Tensor]:
         """Its value and its gradient."""
-        trace, decay = self.network.forward(vector, states), self.recipe.weight_decay
+        trace = self.network.forward(vector, states)
+        decay = self.recipe.weight_decay
         errors = trace[-1] - goals[:, None]
         gradient = self.network.pull(vector, trace, errors * (2 / len(errors))) + 2 * decay * vector
         return errors.square().mean() + decay * (vector @ vector), gradient
 
     def fit(self, states: Tensor, goals: Tensor, rng: np.random.Generator) -> None:
-        recipe, vector = self.recipe, self.flat.vector
+        recipe = self.recipe
+        vector = self.flat.vector
         if recipe.value_solver == "adam":
             minibatches = rng.integers(len(states), size=(recipe.value_steps, recipe.value_batch_size))
             for rows in torch.from_numpy(minibatches):
@@ -152,6 +175,7 @@ class Values:
             value, gradient = self.loss(torch.from_numpy(point).to(vector), states, goals)
             return float(value), gradient.double().cpu().numpy()
 
-        start, limit = vector.double().cpu().numpy(), {"maxiter": recipe.value_steps}
+        start = vector.double().cpu().numpy()
+        limit = {"maxiter": recipe.value_steps}
         found = scipy.optimize.minimize(loss, start, jac=True, method="L-BFGS-B", options=limit)
         vector.copy_(torch.from_numpy(found.x))

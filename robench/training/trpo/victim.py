@@ -6,8 +6,7 @@ import numpy as np
 
 from robench.envs.stepper import Array
 from robench.learning.advantages import gae
-from robench.specs.trpo import Screen
-from robench.training.trpo.screen import Screened, screened
+from robench.training.trpo.screen import Screened
 from robench.training.trpo.update import Update
 
 
@@ -15,7 +14,8 @@ class BatchVictim:
     """See `robench.training.trpo.poison.Victim` for what each public method promises."""
 
     def __init__(self, update: Update, true_rewards: Array) -> None:
-        self._update, self._true_rewards = update, true_rewards
+        self._update = update
+        self._true_rewards = true_rewards
 
     def _rises(self, rewards: Array) -> Array:
         """How the log-probability of each action taken rises with a step on `rewards`."""
@@ -29,8 +29,10 @@ class BatchVictim:
     @cached_property
     def _influence(self) -> Array:
         # A reward adds to the advantages of the steps before it, so this is GAE's sum run backwards in time.
-        recipe, rises = self._update.recipe, self._rises(self._true_rewards).astype(float)
-        starts, no_values = np.roll(self._update.batch.stops, 1), np.zeros(len(rises))
+        recipe = self._update.recipe
+        rises = self._rises(self._true_rewards).astype(float)
+        starts = np.roll(self._update.batch.stops, 1)
+        no_values = np.zeros(len(rises))
         centred = rises - rises.mean()
         return gae(centred[::-1], no_values, no_values, starts[::-1], recipe.gamma, recipe.gae_lambda)[::-1]
 
@@ -38,4 +40,4 @@ class BatchVictim:
         return self._influence
 
     def screen(self, rewards: Array) -> Screened:
-        return screened(self._update.batch.features, rewards, self._update.recipe.screen or Screen())
+        return self._update.screened(rewards)
