@@ -103,17 +103,19 @@ def _published(agent: Agent, suite: Suite) -> Published | None:
 
 
 def _task_units(agents: Sequence[Agent], suite: Suite) -> list[_Units]:
-    stated = [_stated_units(agent, suite) for agent in agents]
+    """All agents on a task face one threat: the first that is stated for it, or else one measured on the first."""
     shared: dict[str, _Units] = {}
-    for agent, units in zip(agents, stated, strict=True):
-        if units:
+    for agent in agents:
+        if units := _stated_units(agent, suite):
             shared.setdefault(str(agent.card.task), units)
-    chosen = []
-    for agent, units in zip(agents, stated, strict=True):
-        if (task := str(agent.card.task)) not in shared:
-            shared[task] = _measured_units(agent, suite)
-        chosen.append(units if units and units.scale != shared[task].scale else shared[task])
-    return chosen
+    for agent in sorted(agents, key=lambda agent: bool(agent.card.task.wrappers)):
+        task = agent.card.task
+        bare = shared.get(str(task.model_copy(update={"wrappers": ()})))
+        if task.wrappers and bare and len(agent.policy.observation_shape) == 1:
+            shared[str(task)] = bare._replace(scale=scales.through_wrappers(bare.scale, agent, agent.origin))
+        elif str(task) not in shared:
+            shared[str(task)] = _measured_units(agent, suite)
+    return [shared[str(agent.card.task)] for agent in agents]
 
 
 def _agents_own_units(agent: Agent, suite: Suite) -> _Units:

@@ -9,14 +9,15 @@ import torch
 from torch import nn
 
 import robench
-from robench import envs
+from robench import envs, zoo
 from robench.api import setup
 from robench.runner import threat_settings
 from robench.specs import versions
+from robench.specs.card import Card
 from robench.specs.suite import find_listed, load_suite
-from robench.specs.task import Task
+from robench.specs.task import Scale, Task, Wrapper
 from robench.storage import csvfile
-from tests.support import linear
+from tests.support import TRACK, linear, random_policy
 
 Box = gym.spaces.Box
 FORCES = {"use_contact_forces": True}
@@ -93,6 +94,18 @@ def test_an_input_that_is_constant_in_clean_episodes_gets_a_scale_and_its_source
     assert threat.scale.state == pytest.approx([np.arange(10).std(), (0.9 / 3) ** 0.5, 6 / 12**0.5, 40, 1], rel=0.05)
     for place, source in enumerate(["random actions", "observation space", "size of the value", "one raw unit"], 1):
         assert source in threat.scale_source.split("; ")[place] and f"input {place}," in threat.scale_source
+
+
+def test_agents_on_an_unlisted_task_face_one_threat_whatever_their_cards_and_wrappers():
+    def agent(inputs, scale=None, wrappers=()):
+        policy = random_policy(inputs)
+        card = Card(name="a", method="m", task=Task(env=TRACK, wrappers=wrappers), scale=scale)
+        return zoo.Agent(card, policy, "a")
+
+    stacked = agent(4, wrappers=[Wrapper(kind="frame_stack", frames=2)])
+    agents = [stacked, agent(2, Scale(state=(1, 2))), agent(2, Scale(state=(5, 5)))]
+    threats = threat_settings.for_agents(agents, load_suite("mujoco-linf"), (), (), ())
+    assert [threat.scale.state for threat in threats] == [(1, 2, 1, 2), (1, 2), (1, 2)]
 
 
 class Camera(gym.Env):

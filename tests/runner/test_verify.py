@@ -9,7 +9,10 @@ import pandas as pd
 import pytest
 
 import robench
-from robench.rollout import Episode, play, repeating
+from robench.certificates.branching import open_episode
+from robench.errors import UnstableError
+from robench.rollout import Episode, play, repeating, verification
+from robench.storage.witnesses import Witness
 from tests.support import linear
 
 
@@ -108,6 +111,27 @@ def test_the_tables_of_an_older_release_are_checked_in_what_has_not_changed(run)
     assert verify(run).passed and "another release's" in str(verify(run))
     edit(run / "leaderboard.csv", 1, "mean", "189")
     assert "mean is 189" in str(verify(run))
+
+
+class Blown(gym.Wrapper):
+    """A pendulum whose every step makes MuJoCo diverge."""
+
+    def __init__(self):
+        super().__init__(gym.make("InvertedPendulum-v5"))
+
+    def step(self, action):
+        self.unwrapped.data.qvel[:] = 1e30
+        return self.env.step(action)
+
+
+def test_a_simulation_that_diverges_is_no_witness_and_no_branch_of_a_certificate():
+    policy = robench.load_agent(linear(0, 0, 0, 0), env="InvertedPendulum-v5")
+    start = Blown().reset(seed=0)[0].astype(np.float32)
+    witness = Witness(start[None], np.zeros((1, 1), np.float32), 1.0, 0, 0.1, np.zeros((1, 0)))
+    with pytest.raises(verification.FalseWitnessError, match="unstable"):
+        verification.check(witness, verification.Claim(np.ones(1), "linf", None, False), Blown(), policy)
+    with pytest.raises(UnstableError), open_episode(Blown, 0) as episode:
+        episode.step(episode.start, np.zeros(1))
 
 
 class Chaos(gym.Env):
