@@ -158,7 +158,8 @@ class LuckyAtTheLeft(Walk):
 def test_outside_state_that_one_job_meets_costs_every_seed_and_eps_its_certificate(suite, monkeypatch):
     monkeypatch.setattr("robench.runner.certifying.CERTIFIED_EPISODES", 2)
     agent = replace(walker(0), env_factory=lambda **_: LuckyAtTheLeft())
-    assert not returns.certify(agent, THREAT, 0.01, range(12), ["ibp"], None, 1000).hidden_state
+    alone = returns.certify(agent, THREAT, 0.01, range(12), ["ibp"], None, 1000)
+    assert not alone.hidden_state and len([row["certified_return"] for row in alone.rows]) == 12
     results = robench.run(suite, agent=agent, attack="random", eps=[0.01, 100], episodes=12, jobs=1)
     assert results.certified_returns.certified_return.isna().all()
     assert results.certified_returns.note.str.contains("global random generator").all()

@@ -1,0 +1,38 @@
+"""The search must stay strong on real agents.
+
+Each limit lies between what the search reaches and what it reaches when it keeps branches at random, or makes no moves.
+The room is for other CPUs, whose last bits lead a search another way.
+"""
+
+import pytest
+
+import robench
+
+pytestmark = pytest.mark.usefixtures("no_plots")
+
+
+def worst_mean(suite, agent, attack, level, **options):
+    results = robench.run(suite, agent=agent, attack=attack, eps=level, budget="quick", episodes=2, jobs=1, **options)
+    return results.episodes.query("attack == @attack")["return"].mean()
+
+
+@pytest.mark.parametrize(
+    ("agent", "eps", "limit"),
+    [
+        ("Hopper-v5/plain", 0.075, 350),  # it reaches 252, of a clean 3365
+        ("Reacher-v5/plain", 1.5, -20),  # -22.0, of -4.6
+    ],
+)
+def test_the_search_of_observations_gets_below_a_limit(agent, eps, limit):
+    assert worst_mean("mujoco-linf", agent, "search", eps, bounds="ibp") < limit
+
+
+@pytest.mark.parametrize(
+    ("agent", "fault", "level", "limit"),
+    [
+        ("Hopper-v5/convex", "push", 0.5, 100),  # it reaches 50, of a clean 3312
+        ("Reacher-v5/plain", "action_attack", 0.2, -11.5),  # -12.2, of -4.6
+    ],
+)
+def test_the_search_of_a_fault_gets_below_a_limit(agent, fault, level, limit):
+    assert worst_mean("mujoco-faults", agent, fault, level) < limit
