@@ -1,6 +1,7 @@
 """Playing episodes, with or without a threat."""
 
 from robench.rollout.episodes import HIDDEN_SEEDS, MAX_EPISODE_STEPS, mask_of, mean_return, play, row_by_row
+from robench.rollout.recording import Recorded, record
 from robench.storage.tracks import Outcome
 from robench.threats import Episode, Perturber, Turn
 
@@ -10,9 +11,11 @@ __all__ = [
     "Episode",
     "Outcome",
     "Perturber",
+    "Recorded",
     "Turn",
     "mask_of",
     "mean_return",
     "play",
+    "record",
     "row_by_row",
 ]

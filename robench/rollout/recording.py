@@ -1,73 +1,233 @@
-"""Keeping episodes as tracks, and playing tracks again under the rollout's checks."""
+"""Playing episodes under any threat and keeping them as tracks, and playing them again under the rollout's checks."""
 
+import math
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from robench.envs import EnvFactory
-from robench.envs.stepper import Array
+from robench.envs.stepper import Array, Stepper
 from robench.errors import RunError
 from robench.policies import ContinuousPolicy, DiscretePolicy, Policy, masked
 from robench.rollout.episodes import Step, play
 from robench.specs.threat import ThreatIdentity
-from robench.storage.tracks import Outcome, Track
+from robench.storage.tracks import STATE_EVERY, FaultDetails, Outcome, Track
 from robench.threats import Disturbance, Episode, Situation, Threat, Turn
+from robench.threats.faults import Faults
+from robench.threats.faults.model import FaultsAtWork
 
 LARGE_OBSERVATIONS = 4096  # values. Above this, an exact perturbation of every step would take gigabytes
 CONTINUOUS_ROUNDING, TIE = 1e-4, 1e-5  # how far a recorded action may be from the agent's, which batches round
 
 
-class Recorder:
-    """Give it to `play` as `record`. It also notes whether the task drew at random."""
+class Recorded(NamedTuple):
+    tracks: list[Track]
+    drew: bool  # whether the task or a fault drew at random after a reset
 
-    def __init__(self, policy: Policy, threat: Threat, episodes: Sequence[Episode], stochastic: bool) -> None:
-        self._policy, self._threat, self._eps = policy, threat, torch.tensor([episode.eps for episode in episodes])
+
+class Script(NamedTuple):
+    """What it takes to play an episode again."""
+
+    moves: Array  # the adversary's. Under the observation threat, they are what the agent is shown
+    chosen: Array  # the agent's actions, to their last bits
+    total: float
+
+
+class DivergedError(RunError):
+    """An episode that does not repeat when it is played again."""
+
+
+class DrewError(DivergedError):
+    """An episode that drew at random when it was played again, so that whoever planned it has seen that draw."""
+
+
+def record(
+    policy: Policy,
+    make_env: EnvFactory,
+    threat: Threat | Faults,
+    attack: Any,
+    episodes: Sequence[Episode],
+    stochastic: bool = False,
+    stepper: Stepper | None = None,
+) -> Recorded:
+    """Play `episodes`, and keep each as a track.
+
+    `attack` is a `Perturber` for a `Threat`, an `Adversary` for `Faults`, or None for no moves.
+    """
+    recording = _Recording(policy, threat, attack, episodes, stochastic)
+    outcomes = play(policy, make_env, episodes, (None, recording), stochastic, record=recording.keep, stepper=stepper)
+    return Recorded(recording.tracks(outcomes), recording.drew)
+
+
+def play_again(
+    policy: Policy,
+    make_env: EnvFactory,
+    threat: Threat | Faults,
+    episodes: Sequence[Episode],
+    scripts: Sequence[Script],
+    watch: Callable[[Step], None] | None = None,
+    own_actions: bool = True,
+) -> list[Track]:
+    """Play scripts for their tracks. Raise DivergedError unless each keeps to the budget and earns its return.
+
+    With `own_actions`, each must also hold the actions of this agent.
+    """
+    replay = _Replay(policy, threat, episodes, scripts, own_actions)
+
+    def keep(step: Step) -> None:
+        replay.keep(step)
+        if replay.drew:
+            raise DrewError("an episode drew at random")
+        if watch is not None:
+            watch(step)
+
+    try:
+        outcomes = play(policy, make_env, episodes, (None, replay), record=keep)
+    except DrewError:
+        raise
+    except RunError as error:
+        raise DivergedError(str(error)) from None
+    if [outcome[:2] for outcome in outcomes] != [(script.total, len(script.chosen)) for script in scripts]:
+        raise DivergedError("an episode earned another return when it was played again")
+    return replay.tracks(outcomes)
+
+
+class _Recording(Disturbance):
+    """Wraps a threat at work, and keeps all that happens. It is its own threat model, so that the rollout uses it."""
+
+    def __init__(
+        self, policy: Policy, threat: Threat | Faults, attack: Any, episodes: Sequence[Episode], stochastic: bool
+    ) -> None:
+        self._policy = policy
+        self._threat = threat
+        clean = attack is None and isinstance(threat, Threat)
+        self._inner = Disturbance() if clean else threat.begin(attack, episodes)
+        self.row_by_row = self._inner.row_by_row
+        self._eps = torch.tensor([episode.eps for episode in episodes])
+        large = math.prod(policy.observation_shape) > LARGE_OBSERVATIONS
+        self._keeps_shown = not large or isinstance(threat, Threat)
+        memoryless = policy.initial_state(1) is None
+        self._simplifies = large and not stochastic and isinstance(policy, DiscretePolicy) and memoryless
         self._packers = [zlib.compressobj(1) for _ in episodes]
-        self._shown: list[list[bytes]] = [[] for _ in episodes]
-        self._rows: list[Array] = []
-        self._actions: list[Array] = []
-        large = np.prod(policy.observation_shape) > LARGE_OBSERVATIONS
-        self._simplify = (
-            large and not stochastic and isinstance(policy, DiscretePolicy) and policy.initial_state(1) is None
-        )
+        self._shown = [bytearray() for _ in episodes]
+        self._states: list[list[Array]] = [[] for _ in episodes]
+        self._kicks: list[dict[int, Array]] = [{} for _ in episodes]  # by their time
+        self._steps: list[tuple[Array, ...]] = []  # the running rows, their actions, and any details of faults
         self.drew = False
 
-    def __call__(self, step: Step) -> None:
-        rows, shown = step.situation.rows, self._simplest(step) if self._simplify else step.shown
-        for row, observation in zip(rows.tolist(), np.ascontiguousarray(shown.numpy(), "<f4"), strict=True):
-            if packed := self._packers[row].compress(observation.data):
-                self._shown[row].append(packed)
-        self._rows.append(rows)
-        self._actions.append(step.actions.numpy())
+    def identity(self) -> ThreatIdentity:
+        return self._threat.identity()
+
+    def begin(self, attack: None, episodes: Sequence[Episode]) -> Disturbance:
+        return self
+
+    def configure(self, make_env: EnvFactory) -> EnvFactory:
+        return self._inner.configure(make_env)
+
+    def observe(self, situation: Situation) -> Tensor:
+        if len(self._steps) % STATE_EVERY == 0:
+            for row in situation.rows.tolist():
+                self._states[row].append(situation.stepper.physical_state(row))
+        return self._inner.observe(situation)
+
+    def act(self, situation: Situation, actions: Tensor) -> Tensor:
+        return self._inner.act(situation, actions)
+
+    def keep(self, step: Step) -> None:
+        """Keep a step that has been taken."""
+        rows = step.situation.rows
+        faults = self._inner if isinstance(self._inner, FaultsAtWork) else None
+        columns = [rows, step.actions.numpy()]
+        if self._keeps_shown:
+            shown = self._simplest(step) if self._simplifies else step.shown
+            for row, observation in zip(rows.tolist(), np.ascontiguousarray(shown.numpy(), "<f4"), strict=True):
+                self._shown[row] += self._packers[row].compress(observation.data)
+        if self._keeps_shown and faults:
+            columns += [faults.chosen, faults.moves, step.situation.observations.numpy(), step.transition.rewards]
+            for row, kick in faults.kicks.items():
+                self._kicks[row][len(self._steps)] = kick
+        self._steps.append(tuple(columns))
         for row in rows[step.transition.ended].tolist():
-            self.drew |= step.situation.stepper.drew(row)
+            self.drew |= step.situation.stepper.drew(row) or bool(faults and faults.drew(row))
 
     def _simplest(self, step: Step) -> Tensor:
-        """The true image, or else a corner of the threat set, wherever that gives the same action. They pack well."""
-        true, shown, policy = step.situation.observations, step.shown, self._policy
-        if torch.equal(true, shown):
-            return shown
+        """Pick the true image, or else a corner of the threat set, where that gives the same action. They pack well."""
+        assert isinstance(self._threat, Threat)
+        true = step.situation.observations
+        if torch.equal(true, step.shown):
+            return step.shown
         box = self._threat.around(true, self._eps[torch.from_numpy(step.situation.rows)])
-        simplest, open_rows = shown.clone(), torch.arange(len(shown))
-        for simpler in (true, box.step(true, shown - true, 1.0)):
+        simplest = step.shown.clone()
+        open_rows = torch.arange(len(true))
+        for simpler in (true, box.step(true, step.shown - true, 1.0)):
             mask = None if step.situation.mask is None else step.situation.mask[open_rows]
-            same = policy.action(masked(policy(simpler[open_rows]), mask)) == step.actions[open_rows]
+            same = self._policy.action(masked(self._policy(simpler[open_rows]), mask)) == step.actions[open_rows]
             simplest[open_rows[same]] = simpler[open_rows[same]]
-            if not len(open_rows := open_rows[~same]):
+            open_rows = open_rows[~same]
+            if not len(open_rows):
                 break
         return simplest
 
     def tracks(self, outcomes: Sequence[Outcome]) -> list[Track]:
-        rows, actions = np.concatenate(self._rows), np.concatenate(self._actions)
+        """Split the steps that were kept into episodes."""
+        rows, *columns = map(np.concatenate, zip(*self._steps, strict=True))
         tracks = []
-        for row, outcome in enumerate(outcomes):
-            shown = b"".join(self._shown[row]) + self._packers[row].flush()
-            tracks.append(Track(shown, actions[rows == row], outcome.total_reward).ended_as(outcome))
+        for row, (total, _, truncated, success) in enumerate(outcomes):
+            sent, *details = (column[rows == row] for column in columns)
+            shown = bytes(self._shown[row]) + self._packers[row].flush() if self._keeps_shown else b""
+            fault = self._fault_details(row, *details) if details else None
+            tracks.append(Track(shown, sent, total, truncated, success, np.array(self._states[row]), fault))
         return tracks
+
+    def _fault_details(self, row: int, chosen: Array, moves: Array, true: Array, rewards: Array) -> FaultDetails:
+        assert isinstance(self._threat, Faults)
+        kicks = np.zeros((len(moves), max(map(len, self._kicks[row].values()), default=0)))
+        for time, kick in self._kicks[row].items():
+            kicks[time] = kick
+        return FaultDetails(self._threat.level, self._threat.variant, chosen, moves, kicks, true, rewards)
+
+
+class _Replay(_Recording):
+    """A recording that is its own attack, which reads each move and each of the agent's actions from a script."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        threat: Threat | Faults,
+        episodes: Sequence[Episode],
+        scripts: Sequence[Script],
+        own_actions: bool,
+    ) -> None:
+        super().__init__(policy, threat, self, episodes, stochastic=False)
+        self._moves = [script.moves for script in scripts]
+        self._chosen = [script.chosen for script in scripts]
+        self._own_actions = own_actions
+
+    def _now(self, columns: Sequence[Array], rows: Sequence[int]) -> Array:
+        time = len(self._steps)
+        if any(time >= len(columns[row]) for row in rows):
+            raise RunError("an episode went on past its recorded end")
+        return np.array([columns[row][time] for row in rows])
+
+    def perturb(self, turn: Turn) -> Tensor:
+        return torch.from_numpy(self._now(self._moves, turn.rows.tolist()))
+
+    def moves(self, time: int, situation: Situation, sensed: Array) -> Array:
+        return self._now(self._moves, situation.rows.tolist())
+
+    def observe(self, situation: Situation) -> Tensor:
+        self._latest = super().observe(situation)
+        return self._latest
+
+    def act(self, situation: Situation, actions: Tensor) -> Tensor:
+        recorded = torch.from_numpy(self._now(self._chosen, situation.rows.tolist()))
+        if self._own_actions:
+            _require_own(self._policy, situation, self._latest, actions, recorded)
+        return super().act(situation, recorded)
 
 
 def _stretch(policy: Policy) -> float:
@@ -77,76 +237,7 @@ def _stretch(policy: Policy) -> float:
     return 1.0
 
 
-class DivergedError(RunError):
-    """A track that does not repeat when it is played again."""
-
-
-def play_again(
-    policy: Policy,
-    make_env: EnvFactory,
-    threat: Threat,
-    episodes: Sequence[Episode],
-    tracks: Sequence[Track],
-    record: Callable[[Step], None] | None = None,
-    own_actions: bool = True,
-) -> list[Outcome]:
-    """Play tracks for their outcomes. Raise DivergedError unless each keeps to the budget and earns its return.
-
-    With `own_actions`, it must also hold the actions of this agent.
-    """
-    try:
-        outcomes = play(policy, make_env, episodes, (tracks, _Replayed(policy, threat, own_actions)), record=record)
-    except RunError as error:
-        raise DivergedError(str(error)) from None
-    if [outcome[:2] for outcome in outcomes] != [(track.total, len(track.actions)) for track in tracks]:
-        raise DivergedError("an episode earned another return when it was played again")
-    return outcomes
-
-
-@dataclass(frozen=True)
-class _Replayed:
-    """The threat model whose attack is a list of tracks."""
-
-    policy: Policy
-    threat: Threat
-    own_actions: bool
-
-    def identity(self) -> ThreatIdentity:
-        return self.threat.identity()
-
-    def begin(self, attack: Sequence[Track], episodes: Sequence[Episode]) -> Disturbance:
-        return _Replay(self, attack, episodes)
-
-
-class _Replay(Disturbance):
-    def __init__(self, model: _Replayed, tracks: Sequence[Track], episodes: Sequence[Episode]) -> None:
-        self._policy, self._own_actions, self._time = model.policy, model.own_actions, 0
-        self._shown = [track.shown(model.policy.observation_shape) for track in tracks]
-        self._actions = [track.actions for track in tracks]
-        self._checked = model.threat.begin(self, episodes)
-
-    def _now(self, columns: Sequence[Array], rows: Sequence[int]) -> Tensor:
-        if any(self._time >= len(columns[row]) for row in rows):
-            raise RunError("an episode went on past its recorded end")
-        return torch.from_numpy(np.array([columns[row][self._time] for row in rows]))
-
-    def perturb(self, turn: Turn) -> Tensor:
-        return self._now(self._shown, turn.rows.tolist())
-
-    def observe(self, situation: Situation) -> Tensor:
-        self._latest = self._checked.observe(situation)
-        return self._latest
-
-    def act(self, situation: Situation, actions: Tensor) -> Tensor:
-        rows = situation.rows.tolist()
-        recorded = self._now(self._actions, rows)
-        if self._own_actions:
-            require_own_actions(self._policy, situation, self._latest, actions, recorded)
-        self._time += 1
-        return recorded
-
-
-def require_own_actions(policy: Policy, situation: Situation, shown: Tensor, actions: Tensor, recorded: Tensor) -> None:
+def _require_own(policy: Policy, situation: Situation, shown: Tensor, actions: Tensor, recorded: Tensor) -> None:
     """Refuse `recorded` actions that differ from the agent's `actions` by more than another batch would make them."""
     if recorded.is_floating_point():
         same = np.allclose(

@@ -7,12 +7,11 @@ from statistics import fmean
 from typing import NamedTuple
 
 from robench.attacks import Sarsa, Search, Target
-from robench.attacks.faults.search import FaultProblem, find_worst_faults
-from robench.attacks.search.schedule import Progress
+from robench.attacks.search.attack import find_worst
+from robench.attacks.search.problem import Problem, Progress
 from robench.nn import weights
 from robench.reporting import audit
-from robench.rollout import Outcome
-from robench.rollout.under_faults import Faulted, play_faults
+from robench.rollout import Episode, Outcome, record
 from robench.runner import devices, installing, playing, preparing
 from robench.runner.execution.jobs import Attached, Chain, Job
 from robench.runner.plan import Plan, batches
@@ -22,9 +21,9 @@ from robench.specs.faults import FaultRecord
 from robench.specs.manifest import WitnessFile
 from robench.storage import code_fingerprint, files, witnesses
 from robench.storage.records import CLEAN, EpisodeRow
+from robench.storage.tracks import Track
 from robench.storage.witnesses import Witness
 from robench.threats.faults import Faults
-from robench.threats.faults.chosen import Push
 
 FROM_THE_PRESENT = "the episode is random, so the adversary chose from the present state alone, which is weaker"
 
@@ -109,7 +108,7 @@ def play_fault(plan: Plan, name: str, fault: FaultRecord, lower: Level | None = 
         return done
 
     clean = yield from playing.play_cells(plan, CLEAN, None, {})
-    if not all(issubclass(part.kind, Push) for part in faults.installed) and not Sarsa.obstacle(plan.target):
+    if faults.steers_actions and not Sarsa.obstacle(plan.target):
         done.preparation = yield from preparing.prepare(plan, Sarsa)
     for level in fault.levels:
         variants = [
@@ -183,8 +182,9 @@ def _steered(
     for seeds in parts:
         # A seed may keep its lower episode only if that did not depend on the luck of a draw.
         known = lower.seeds.index(seeds) if lower and not lower.drew and seeds in lower.seeds else None
-        starts = [] if lower is None or known is None else lower.witnesses(known)
-        problem = FaultProblem(faults, seeds, starts, [track.load() for track in usual], prepared, deterministic)
+        starts = [] if lower is None or known is None else [each.track for each in lower.witnesses(known)]
+        loaded = [track.load() for track in usual]
+        problem = Problem(faults, faults.level, seeds, starts, loaded, prepared, deterministic)
         earlier = [lower.jobs[known].file.name if lower and known is not None else None, [track.key for track in usual]]
         key = [
             _key(fault, faults),
@@ -213,19 +213,18 @@ def expected_cost(plan: Plan, fault: FaultRecord) -> float:
 
 def _play_batch(target: Target, device: str, faults: Faults, seeds: Sequence[int]) -> Attached:
     target, _ = devices.ready(target, device)
-    played = play_faults(target.policy, target.agent.make_env, faults, seeds, None, target.stochastic)
-    return Attached(FaultBatch(played.outcomes, played.drew, 0), _packed(target, played))
+    episodes = [Episode(seed, faults.level) for seed in seeds]
+    played, drew = record(target.policy, target.agent.make_env, faults, None, episodes, target.stochastic)
+    return Attached(FaultBatch([track.outcome for track in played], drew, 0), _packed(target, seeds, played))
 
 
-def _search_batch(target: Target, device: str, problem: FaultProblem) -> Attached:
+def _search_batch(target: Target, device: str, problem: Problem) -> Attached:
     target, meter = devices.ready(target, device)
-    played, progress = find_worst_faults(target, problem)
-    outcomes = [witness.track.outcome for witness in played.witnesses] or played.outcomes
-    batch = FaultBatch(outcomes, played.drew, meter.steps, progress)
-    return Attached(batch, _packed(target, played))
+    found = find_worst(target, problem)
+    batch = FaultBatch([track.outcome for track in found.tracks], found.drew, meter.steps, found.progress)
+    return Attached(batch, _packed(target, problem.seeds, found.tracks))
 
 
-def _packed(target: Target, played: Faulted) -> bytes:
-    episodes = {witness.seed: (witness.track, witness.states) for witness in played.witnesses}
-    details = {witness.seed: witness.fault for witness in played.witnesses if witness.fault}
-    return witnesses.pack(target.policy.observation_shape, episodes, details) if episodes else b""
+def _packed(target: Target, seeds: Sequence[int], played: Sequence[Track]) -> bytes:
+    episodes = {seed: track for seed, track in zip(seeds, played, strict=True) if track.packed_shown}
+    return witnesses.pack(target.policy.observation_shape, episodes) if episodes else b""

@@ -12,8 +12,7 @@ from robench.attacks import Action, Attack, Target
 from robench.envs import random_action
 from robench.nn import weights
 from robench.nn.weights import Tensors
-from robench.rollout import HIDDEN_SEEDS, MAX_EPISODE_STEPS, Episode, Outcome, play
-from robench.rollout.recording import Recorder
+from robench.rollout import HIDDEN_SEEDS, MAX_EPISODE_STEPS, Episode, Outcome, record
 from robench.runner import devices
 from robench.runner.execution.jobs import Attached, Chain, Job
 from robench.runner.plan import Plan, batches
@@ -136,8 +135,8 @@ def play_batch(
     target: Target, device: str, kind: type[Attack] | None, prepared: Tensors, episodes: Sequence[Episode]
 ) -> Attached:
     target, meter = devices.ready(target, device)
-    attack = (kind(target, prepared), target.threat) if kind else None
-    recorder = Recorder(target.policy, target.threat, episodes, target.stochastic)
-    outcomes = play(target.policy, target.agent.make_env, episodes, attack, target.stochastic, record=recorder)
+    attack = kind(target, prepared) if kind else None
+    played, drew = record(target.policy, target.agent.make_env, target.threat, attack, episodes, target.stochastic)
+    outcomes = [track.outcome for track in played]
     simulated = meter.steps - sum(outcome.length for outcome in outcomes)
-    return Attached(Batch(outcomes, simulated, recorder.drew), tracks.pack(recorder.tracks(outcomes)))
+    return Attached(Batch(outcomes, simulated, drew), tracks.pack(played))

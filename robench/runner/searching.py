@@ -6,8 +6,8 @@ from statistics import fmean
 from typing import NamedTuple
 
 from robench.attacks import Target
-from robench.attacks.search.attack import Problem, find_worst
-from robench.attacks.search.schedule import Progress
+from robench.attacks.search.attack import find_worst
+from robench.attacks.search.problem import Problem, Progress
 from robench.nn import weights
 from robench.nn.weights import Tensors
 from robench.rollout import Episode
@@ -79,7 +79,9 @@ def _job(
     clean = _lowest(known, 0.0, seeds[:CLEAN_EPISODES], borrowed_too=False)
     rivals = [] if rival is None else _lowest(rival, eps, seeds, borrowed_too=True)
     deterministic = plan.deterministic and not known.drew and not (rival and rival.drew)
-    problem = Problem(eps, seeds, _loaded(starts), _loaded(clean), prepared, deterministic, _loaded(rivals))
+    problem = Problem(
+        plan.target.threat, eps, seeds, _loaded(starts), _loaded(clean), prepared, deterministic, _loaded(rivals)
+    )
     budget, guides = plan.target.budget.search, {attack: weights.fingerprint(prepared[attack]) for attack in prepared}
     key = [eps, seeds, [track.key for track in starts + clean + rivals], guides, deterministic, budget.plain()]
     job = plan.job(f"{name} at eps {eps:.4g}", SearchedBatch, _search_batch, [problem], key)

@@ -17,7 +17,7 @@ from robench.runner.playing import StoredTrack
 from robench.specs.manifest import WitnessFile
 from robench.storage import witnesses
 from robench.storage.records import worst_cells
-from robench.storage.tracks import Track
+from robench.storage.tracks import STATE_EVERY, Track
 
 SEEDS_PER_FILE = 10
 
@@ -53,14 +53,15 @@ def store_witnesses(plan: Plan) -> Chain[tuple[WitnessFile, ...] | None]:
 
 def _witness_batch(target: Target, device: str, seeds: Sequence[int], tracks: Sequence[Track]) -> Attached:
     """Takes the tracks' actions again, for the simulator's states. The result is whether they earn the same."""
-    episodes: dict[int, tuple[Track, Array]] = {}
+    episodes: dict[int, Track] = {}
     with closing(open_stepper(target.agent.make_env)) as stepper:
         # A user's task is played one seed at a time, as `verify` will: its copies may share a global generator.
         size = 1 if isinstance(stepper, GymStepper) else len(seeds)
         for some_seeds, some_tracks in zip(batches(seeds, size), batches(tracks, size), strict=True):
             if (states := _states(stepper, some_seeds, some_tracks)) is None:
                 return Attached(False, b"")
-            episodes |= zip(some_seeds, zip(some_tracks, states, strict=True), strict=True)
+            for seed, track, own in zip(some_seeds, some_tracks, states, strict=True):
+                episodes[seed] = track._replace(states=own)
     return Attached(True, witnesses.pack(target.policy.observation_shape, episodes))
 
 
@@ -71,7 +72,7 @@ def _states(stepper: Stepper, seeds: Sequence[int], tracks: Sequence[Track]) -> 
     stepper.reset(np.arange(len(seeds)), seeds)
     for time in range(lengths.max()):
         rows = np.flatnonzero(time < lengths)
-        for row in rows.tolist() if time % witnesses.STATE_EVERY == 0 else ():
+        for row in rows.tolist() if time % STATE_EVERY == 0 else ():
             states[row].append(stepper.physical_state(row))
         step = stepper.step(rows, np.array([tracks[row].actions[time] for row in rows.tolist()]))
         totals[rows] += step.rewards

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+STATE_EVERY = 10  # steps between two stored states of the simulator
+
 
 class Outcome(NamedTuple):
     """How an episode ended. None stands for what is not known, or what the task does not report."""
@@ -18,22 +20,32 @@ class Outcome(NamedTuple):
     success: bool | None = None  # the last step's info["is_success"] or info["success"]
 
 
-class Track(NamedTuple):
-    """Contacts amplify last bits, so the actions are kept as they were, and never computed again."""
+class FaultDetails(NamedTuple):
+    """What else is kept of an episode under faults. Each array has an entry for each step."""
 
-    packed_shown: bytes  # float32, compressed with zlib
+    level: float  # at which it was played. An adversary may use less than the row's
+    variant: int
+    chosen: NDArray[Any]  # the agent's actions, before the faults
+    moves: NDArray[np.float32]  # the adversary's
+    kicks: NDArray[np.float64]  # what was added to MuJoCo's velocities before the step; no columns if nothing was
+    observations: NDArray[np.float32]  # the true ones
+    rewards: NDArray[np.float64]
+
+
+class Track(NamedTuple):
+    """One recorded episode. Contacts amplify last bits, so its actions are kept as sent, and never computed again."""
+
+    packed_shown: bytes  # float32, compressed with zlib. Empty where the observations were too large to keep
     actions: NDArray[Any]
     total: float
     truncated: bool | None = None
     success: bool | None = None
+    states: NDArray[np.float64] | None = None  # the simulator's, before every tenth step
+    fault: FaultDetails | None = None
 
     @property
     def outcome(self) -> Outcome:
         return Outcome(self.total, len(self.actions), self.truncated, self.success)
-
-    def ended_as(self, outcome: Outcome) -> "Track":
-        """Note how the episode ended when it was played."""
-        return self._replace(truncated=outcome.truncated, success=outcome.success)
 
     @classmethod
     def of(cls, shown: NDArray[Any], actions: NDArray[Any], total: float) -> "Track":
@@ -50,6 +62,8 @@ def to_arrays(track: Track, prefix: str) -> dict[str, NDArray[Any]]:
         "total": track.total,
         "truncated": track.truncated,
         "success": track.success,
+        "states": track.states,
+        **(track.fault._asdict() if track.fault else {}),
     }
     return {f"{prefix}.{name}": np.asarray(value) for name, value in values.items() if value is not None}
 
@@ -60,7 +74,12 @@ def from_arrays(arrays: Any, prefix: str) -> Track:
 
     shown = arrays[f"{prefix}.shown"].tobytes()
     total = float(arrays[f"{prefix}.total"])
-    return Track(shown, arrays[f"{prefix}.actions"], total, flag("truncated"), flag("success"))
+    states = arrays.get(f"{prefix}.states")
+    fault = None
+    if f"{prefix}.level" in arrays:
+        level, variant, *steps = (arrays[f"{prefix}.{name}"] for name in FaultDetails._fields)
+        fault = FaultDetails(float(level), int(variant), *steps)
+    return Track(shown, arrays[f"{prefix}.actions"], total, flag("truncated"), flag("success"), states, fault)
 
 
 def pack(tracks: Sequence[Track]) -> bytes:

@@ -17,23 +17,12 @@ from numpy.typing import NDArray
 from robench.errors import InputError
 from robench.specs.manifest import AgentRecord, WitnessFile
 from robench.storage import files, formats, tracks
+from robench.storage.tracks import STATE_EVERY as STATE_EVERY
+from robench.storage.tracks import FaultDetails as FaultDetails
 from robench.storage.tracks import Track
 
 WITNESSES = "witnesses"
-STATE_EVERY = 10  # steps between two stored states of the simulator
 MAX_BYTES = 4 << 30
-
-
-class FaultDetails(NamedTuple):
-    """What else is kept of an episode under faults. Each array has an entry for each step."""
-
-    level: float  # at which it was played. An adversary may use less than the row's
-    variant: int
-    chosen: NDArray[Any]  # the agent's actions, before the faults
-    moves: NDArray[np.float32]  # the adversary's
-    kicks: NDArray[np.float64]  # what was added to MuJoCo's velocities before the step; no columns if nothing was
-    observations: NDArray[np.float32]  # the true ones
-    rewards: NDArray[np.float64]
 
 
 class Witness(NamedTuple):
@@ -64,25 +53,27 @@ class Witness(NamedTuple):
 
     @property
     def track(self) -> Track:
-        """Its observations, actions and return, as attacks keep them."""
-        return Track.of(self.shown, self.actions, self.total)._replace(truncated=self.truncated, success=self.success)
+        """The same episode with its observations packed, as attacks keep it."""
+        packed = Track.of(self.shown, self.actions, self.total)
+        return packed._replace(truncated=self.truncated, success=self.success, states=self.states, fault=self.fault)
 
 
 class DamagedWitnessError(InputError):
     """A witness file that is not as robench wrote it."""
 
 
-def pack(
-    shape: Sequence[int],
-    episodes: Mapping[int, tuple[Track, NDArray[Any]]],
-    faults: Mapping[int, FaultDetails] | None = None,
-) -> bytes:
-    """A file's content, from each seed's track and simulator states."""
+def of_track(track: Track, shape: Sequence[int], seed: int, eps: float) -> Witness:
+    """Unpack a track whose observations have this `shape`."""
+    states = np.zeros(0) if track.states is None else track.states
+    shown = track.shown(shape)
+    return Witness(shown, track.actions, track.total, seed, eps, states, track.fault, track.truncated, track.success)
+
+
+def pack(shape: Sequence[int], episodes: Mapping[int, Track]) -> bytes:
+    """Make a file's content from each seed's track."""
     arrays: dict[str, Any] = {"format_version": np.array(1), "observation_shape": np.array(shape, int)}
-    for seed, (track, states) in episodes.items():
-        arrays |= tracks.to_arrays(track, str(seed)) | {f"{seed}.states": states}
-    for seed, details in (faults or {}).items():
-        arrays |= {f"{seed}.{name}": np.asarray(value) for name, value in details._asdict().items()}
+    for seed, track in episodes.items():
+        arrays |= tracks.to_arrays(track, str(seed))
     np.savez_compressed(stream := io.BytesIO(), **arrays)
     return stream.getvalue()
 
@@ -90,16 +81,12 @@ def pack(
 def unpack(content: bytes, eps: float, seed: int, source: object) -> Witness:
     try:
         with np.load(io.BytesIO(content)) as arrays:
-            version, track = int(arrays["format_version"]), tracks.from_arrays(arrays, str(seed))
-            shown, states = track.shown(arrays["observation_shape"].tolist()), arrays[f"{seed}.states"]
-            fault = None
-            if f"{seed}.level" in arrays:
-                level, variant, *steps = (arrays[f"{seed}.{name}"] for name in FaultDetails._fields)
-                fault = FaultDetails(float(level), int(variant), *steps)
+            version = int(arrays["format_version"])
+            witness = of_track(tracks.from_arrays(arrays, str(seed)), arrays["observation_shape"].tolist(), seed, eps)
     except Exception as error:  # NumPy, zipfile and zlib each have their own
         raise DamagedWitnessError(f"{source}: is no witness file ({error}); make the run again") from None
     formats.upgraded({"format_version": version}, (), source)
-    return Witness(shown, track.actions, track.total, seed, eps, states, fault, track.truncated, track.success)
+    return witness
 
 
 def sha256_of(path: Path) -> str:

@@ -8,7 +8,7 @@ import torch
 import robench
 from robench.attacks.gradient.pushing import Pusher
 from robench.attacks.learned import learned_attacks
-from robench.attacks.search.beam import Beam
+from robench.attacks.search.lookahead import Lookahead
 from robench.policies import ContinuousPolicy
 from robench.rollout import HIDDEN_SEEDS, play
 from robench.specs.suite import BatteryBudget
@@ -69,7 +69,8 @@ def test_a_frame_stack_is_attacked_too(suite):
 
 
 def test_a_chaotic_episode_ends_exactly_as_planned(monkeypatch):
-    planned, search = [], Beam.search
-    monkeypatch.setattr(Beam, "search", lambda beam, *start: (search(beam, *start), planned.append(beam.best.total))[0])
+    plans, plan = [], Lookahead._plan
+    monkeypatch.setattr(Lookahead, "_plan", lambda *given: plans.append(plan(*given)) or plans[-1])
     options = {"agent": "Walker2d-v5/convex", "attack": "lookahead", "eps": 0.05, "episodes": 2, "bounds": "ibp"}
-    assert robench.run(jobs=1, **options).episodes.query("attack == 'lookahead'")["return"].tolist() == planned
+    played = robench.run(jobs=1, **options).episodes.query("attack == 'lookahead'")
+    assert played["return"].tolist() == [plan.total for plan in plans]

@@ -11,12 +11,12 @@ import robench
 from robench import zoo
 from robench.attacks import Attack
 from robench.attacks.search import selection
-from robench.attacks.search.attack import Problem, find_worst
+from robench.attacks.search.attack import find_worst
+from robench.attacks.search.problem import Problem
 from robench.envs import snapshots
 from robench.nn.recurrent import Lstm, sequential
 from robench.policies import ContinuousPolicy
-from robench.rollout import Episode, play
-from robench.rollout.recording import Recorder
+from robench.rollout import Episode, play, record
 from robench.specs.card import Card
 from robench.specs.task import Task
 from robench.storage.records import worst_cells
@@ -98,7 +98,7 @@ def test_with_discrete_actions_it_equals_brute_force_and_stays_above_the_certifi
     assert returns(results) == pytest.approx([brute_force(agent, masks, start, 0.6) for start in range(4)])
     certified = [row.certified_return for row in results.run.certified_returns]
     assert not results.run.manifest.agents[0].falsified
-    assert all(bound is None or bound <= found + 1e-6 for bound, found in zip(certified, returns(results), strict=True))
+    assert all(bound <= found + 1e-6 for bound, found in zip(certified, returns(results), strict=True))
 
 
 @pytest.mark.parametrize("task", ["Coin", "GlobalCoin", "LateCoin", "DeepCoin", "LateGlobalCoin"])
@@ -189,11 +189,10 @@ def test_an_agent_is_led_into_the_worst_episodes_of_a_rival(gain):
 
     def tracks(target, eps):
         episodes = [Episode(seed, eps) for seed in range(3)]
-        recorder, attack = Recorder(target.policy, target.threat, episodes, False), (Upper(target, {}), target.threat)
-        return recorder.tracks(play(target.policy, target.agent.make_env, episodes, attack, record=recorder))
+        return record(target.policy, target.agent.make_env, target.threat, Upper(target, {}), episodes).tracks
 
     target, rivals = target_with(gain), tracks(target_with(-0.1), 1.3)
     clean = tracks(target, 0.0)
-    found = find_worst(target, Problem(1.3, range(3), clean, clean, {}, True, rivals)).tracks
+    found = find_worst(target, Problem(target.threat, 1.3, range(3), clean, clean, {}, True, rivals)).tracks
     assert all(own.total <= rival.total + 3 < 30 for own, rival in zip(found, rivals, strict=True))
     assert np.array_equal(found[0].actions, rivals[0].actions) == (gain < -0.099)

@@ -11,10 +11,11 @@ import pytest
 import robench
 from robench import zoo
 from robench.api import setup
-from robench.rollout.under_faults import play_faults
+from robench.rollout import Episode, record
 from robench.runner import Workspace, installing
 from robench.runner.execution.workers import Resources
 from robench.specs.card import zoo_folders
+from robench.storage import witnesses
 from robench.threats.faults import FAULTS
 from tests.faults import toys
 
@@ -43,7 +44,8 @@ def episode(agent, faults, seed=3, adversary=None):
             return type(factory)(**vars(factory) | {"changes": (*factory.changes, shortened)})
 
     short = Short(faults.installed, faults.level, faults.variant)
-    return play_faults(agent.policy, agent.make_env, short, [seed], adversary).witnesses[0]
+    (track,), _ = record(agent.policy, agent.make_env, short, adversary, [Episode(seed, faults.level)])
+    return witnesses.of_track(track, agent.policy.observation_shape, seed, faults.level)
 
 
 class Late(gym.ObservationWrapper):

@@ -10,7 +10,8 @@ import pytest
 from distributed import LocalCluster
 
 import robench
-from robench.attacks.search.schedule import Progress
+from robench.attacks.search.guidance import Guidance
+from robench.attacks.search.problem import Progress
 from robench.storage import records, witnesses
 from tests import support
 from tests.faults import toys
@@ -40,21 +41,22 @@ def test_sparse_saves_its_steps_for_a_burst_which_random_steps_do_not(played):
 
 
 def test_sparse_starts_from_what_chance_finds(played, monkeypatch):
-    monkeypatch.setattr("robench.attacks.faults.search._lower", lambda *given: Progress(0.0, settled=True))
+    monkeypatch.setattr("robench.attacks.search.schedule._spend", lambda _: Progress(0.0, settled=True))
+    monkeypatch.setattr("robench.attacks.search.trials.try_out", lambda *_: np.array([np.inf]))
     returns = played(attack=["sparse", "random_sparse"], eps=1).episodes.pivot_table("return", "seed", "attack")
     assert returns["sparse"].tolist() == returns["random_sparse"].tolist() and returns["sparse"].max() < 120
     assert robench.verify("run")
 
 
 def test_a_steady_push_is_tried_before_any_branching(played, monkeypatch):
-    monkeypatch.setattr("robench.attacks.faults.search.spend", lambda *given: Progress(0.0, settled=True))
-    monkeypatch.setattr("robench.attacks.faults.search._directors", lambda *given: [])
+    monkeypatch.setattr("robench.attacks.search.schedule._spend", lambda *given: Progress(0.0, settled=True))
+    monkeypatch.setattr("robench.attacks.search.guidance.from_preparations", lambda *given: Guidance())
     returns = played(attack="action_attack", eps=0.24).episodes.query("eps > 0")["return"]
     assert returns.tolist() == [earliest_fall(seed, 1.2) for seed in range(3)]
 
 
 def test_a_search_that_was_still_gaining_is_flagged(played, monkeypatch):
-    monkeypatch.setattr("robench.attacks.faults.search._lower", lambda *given: Progress(50.0, settled=False))
+    monkeypatch.setattr("robench.attacks.search.schedule._spend", lambda *given: Progress(50.0, settled=False))
     results = played(attack="error", eps=0.1)
     assert "still gaining" in results.leaderboard.note.iloc[-1]
     assert "search-not-converged" in Path("run/audit.csv").read_text()
@@ -193,8 +195,8 @@ def test_a_run_resumes_and_gives_the_same_episodes_on_dask(played, monkeypatch):
         played(tables, jobs=None, cluster=cluster.scheduler_address, out="two")
     assert Path("two/episodes.csv").read_bytes() == Path("run/episodes.csv").read_bytes()
     shutil.rmtree("run/witnesses")
-    monkeypatch.setattr("robench.runner.faulting.play_faults", None)
-    monkeypatch.setattr("robench.runner.faulting.find_worst_faults", None)
+    monkeypatch.setattr("robench.runner.faulting.record", None)
+    monkeypatch.setattr("robench.runner.faulting.find_worst", None)
     played(tables)
     assert Path("two/episodes.csv").read_bytes() == Path("run/episodes.csv").read_bytes()
     assert robench.verify("run")

@@ -30,7 +30,7 @@ class Pusher:
 
     def __init__(self, target: Target, steps: int = 2) -> None:
         """A continuous action is pushed by this many steps to the edge of the set. The first gains nearly all."""
-        self._steps = steps
+        self.steps = steps
         policy = target.policy.at(target.policy.initial_state(1))
         self._estimator = FiniteDifferences(policy) if target.hidden_gradients else None
         self.policy = policy = policy.with_forward(self._estimator) if self._estimator else policy
@@ -64,7 +64,7 @@ class Pusher:
         if not isinstance(self.policy, ContinuousPolicy):
             return self._towards_worst(box, directions, mask)
         points = box.centre
-        for _ in range(self._steps):
+        for _ in range(self.steps):
             points = box.step(points, torch.from_numpy(self.gradient(points.numpy(), directions, reach)), 1.0)
         return points
 

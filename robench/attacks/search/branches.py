@@ -1,11 +1,7 @@
-"""The copies of the simulator that a sweep has under way."""
+"""The copies of an episode that a sweep has under way."""
 
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
-
-import numpy as np
-from torch import Tensor
 
 from robench.envs.stepper import Array
 
@@ -26,25 +22,18 @@ class Lead(IntEnum):
 class Branches:
     """Every field has one entry for each branch."""
 
-    rows: Array  # of the stepper
+    rows: Array  # of the world
     seeds: Array  # places in the search's list of seeds
     nodes: Array  # places in the tree's latest level
     totals: Array
-    observations: Array
     leads: Array
     deviations: Array
-    strengths: Array  # the share of eps that is used
+    strengths: Array  # the share of the level that is used
     points: Array  # for RANDOM_POINT, in ±1
-    masks: Tensor | None
-    memory: Tensor | None
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, chosen: Array) -> "Branches":
-        """Copies of some branches."""
-        fields: dict[str, Any] = {name: None if value is None else value[chosen] for name, value in vars(self).items()}
-        return Branches(**fields)
-
-    def flat_observations(self) -> Array:
-        return np.reshape(self.observations, (len(self), -1))
+        """Copy some branches."""
+        return Branches(**{name: value[chosen] for name, value in vars(self).items()})

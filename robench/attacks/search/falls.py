@@ -5,7 +5,7 @@ lead the other seeds into the falls that are known.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import cycle
 
@@ -15,7 +15,6 @@ from robench.attacks.search.branches import Lead
 from robench.attacks.search.ledger import Ledger
 from robench.attacks.search.paths import Path
 from robench.attacks.search.sweep import Keep, Style
-from robench.storage.tracks import Track
 
 EXPLORE = Style(
     keep=(Keep.EXTREME, Keep.FAR_APART, Keep.NEAR_GUIDE, Keep.LOW_TOTAL),
@@ -26,7 +25,7 @@ CARRY_OVER = Style(keep=(Keep.NEAR_GUIDE,), leads={Lead.NOTHING: 0.2, Lead.GUIDE
 
 EXPLORING_WIDTH, BOOSTED_WIDTH, CARRYING_WIDTH = 42, 21, 8
 USUAL_STEPS = 120_000  # the budget for which those widths hold. A larger one gives both wider sweeps and more
-BOOSTS = (2.0, 1.5, 1.2, 1.0)  # a fall that is easy to find at a larger eps guides the search at the next smaller one
+BOOSTS = (2.0, 1.5, 1.2, 1.0)  # a fall that is easy to find at a higher level guides the search at the next one
 # Each try looks for a fall below this share of the lowest return, with or without boosts. Early falls cost least.
 TRIES = ((0.4, False), (0.85, True), (0.4, False), (0.6, False), (0.4, False), (0.95, False))
 FIRST_LOOK = 0.12  # the share of the steps that looks for a fall where none is known
@@ -52,8 +51,10 @@ class _Fall:
 
 
 class Falls:
-    def __init__(self, ledger: Ledger, clean: Sequence[Track]) -> None:
-        self._ledger, self._context = ledger, ledger.context
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._context = ledger.context
+        clean = ledger.context.aim.problem.clean
         self._clean_length = max(len(track.actions) for track in clean)
         self._clean_return = max(abs(track.total) for track in clean)
         self._explorers = cycle(range(len(self._context.seeds)))
@@ -73,7 +74,7 @@ class Falls:
                 self._falls.append(_Fall([path]))
 
     def find_first(self) -> None:
-        """A larger eps tells soonest whether the agent can fall at all. Only if it can, the search tries again."""
+        """Look for a first fall. A higher level tells soonest whether there is any, and only then it tries again."""
         ledger = self._ledger
         while not self._falls and ledger.spent < PATIENCE * ledger.steps:
             if not self._explore_with_boosts(math.inf, FIRST_LOOK * ledger.steps):
@@ -81,30 +82,34 @@ class Falls:
 
     def find_earlier(self) -> bool:
         """Explore until that stops paying. False if the steps ran out before."""
-        ledger, tries, gained_at = self._ledger, 0, self._ledger.spent
+        ledger = self._ledger
+        tries = 0
+        gained_at = ledger.spent
         for share, boosted in cycle(TRIES):
             out_of_tries = tries >= max(2 * len(TRIES), MOST_TRIES_PER_STEP * ledger.steps)
             if out_of_tries or ledger.spent - gained_at >= PATIENCE * ledger.steps:
                 return True
             if ledger.left <= 0:
                 break
-            lowest = ledger.lowest
+            lowest = self._context.lowest
             ceiling = lowest.total - (1 - share) * lowest.size
             if boosted:
                 self._explore_with_boosts(ceiling, ledger.left / 2)
             else:
                 self._explore(ceiling, share, ledger.left)
             tries += 1
-            if ledger.lowest.total < lowest.total - ALIKE * lowest.size:
+            if self._context.lowest.total < lowest.total - ALIKE * lowest.size:
                 # A new fall renews the tries, but only half of the patience, since the other seeds have yet to follow.
-                tries, gained_at = 0, ledger.spent - int(PATIENCE * ledger.steps / 2)
+                tries = 0
+                gained_at = ledger.spent - int(PATIENCE * ledger.steps / 2)
         return False
 
     def _explore(
         self, ceiling: float, share: float, steps: float, guide: Path | None = None, boost: float = 1.0
     ) -> Path | None:
-        """One sweep on the next seed, whose branches last for about `share` of the lowest episode."""
-        ledger, length = self._ledger, len((guide or self._ledger.lowest).rewards)
+        """Run one sweep on the next seed, whose branches last for about `share` of the lowest episode."""
+        ledger = self._ledger
+        length = len((guide or self._context.lowest).rewards)
         widest = (BOOSTED_WIDTH if boost > 1 else EXPLORING_WIDTH) * max(0.5, math.sqrt(ledger.steps / USUAL_STEPS))
         width = int(np.clip(steps / ledger.cost(EXPLORE, max(1, round(share * length))), 6, widest))
         found = ledger.sweep([next(self._explorers)], EXPLORE, width, length, steps, ceiling, guide, boost)
@@ -112,7 +117,7 @@ class Falls:
         return next(iter(found.values()), None)
 
     def _explore_with_boosts(self, ceiling: float, steps: float) -> bool:
-        """Each sweep may take `steps`, or more once a fall guides it. Tells whether there was a fall at any eps."""
+        """Follow a fall down the boosts, and tell whether there was any. A guided sweep may take twice the `steps`."""
         guide = None
         for boost in BOOSTS:
             found = self._explore(ceiling, 1.0, steps if guide is None else 2 * steps, guide, boost)
@@ -123,10 +128,11 @@ class Falls:
 
     def carry_over(self) -> bool:
         """Lead each seed into the lowest fall that it will follow. False if the steps ran out before."""
-        ledger, context = self._ledger, self._context
+        ledger = self._ledger
         while open_falls := list(filter(self._worth_following, self._falls)):
             fall = max(open_falls, key=self._promise)
-            seeds, guide = self._behind(fall), fall.paths[context.rng.integers(len(fall.paths)) if fall.misses else -1]
+            seeds = self._behind(fall)
+            guide = fall.paths[self._context.rng.integers(len(fall.paths)) if fall.misses else -1]
             affordable = int(ledger.left_with_overtime / (len(seeds) * ledger.cost(CARRY_OVER, len(guide.rewards))))
             width = min(affordable, CARRYING_WIDTH * (1 + 3 * fall.misses // MOST_MISSES))
             if width < 3:
@@ -139,8 +145,9 @@ class Falls:
         return True
 
     def explore_stragglers(self) -> None:
-        """Seeds that would not follow the lowest fall look for one of their own, which the others may then follow."""
-        ledger, lowest = self._ledger, min(self._falls, key=lambda fall: fall.paths[0].total)
+        """Let the seeds that would not follow the lowest fall look for their own, which the others may then follow."""
+        ledger = self._ledger
+        lowest = min(self._falls, key=lambda fall: fall.paths[0].total)
         last_step = ledger.spent + max(ledger.left, ledger.steps / 4)
         for attempt in range(len(self._context.seeds) * ledger.steps // USUAL_STEPS):
             if self._gain(lowest) <= LEAST_GAIN_IN_OVERTIME * self._clean_return or ledger.spent >= last_step:
@@ -156,7 +163,7 @@ class Falls:
         return [seed for seed, path in enumerate(self._context.worst) if path.total > fall.bar]
 
     def _gain(self, fall: _Fall) -> float:
-        """How far the mean return would sink if all seeds fell so."""
+        """Work out how far the mean return would sink if all seeds fell so."""
         worst = self._context.worst
         return sum(worst[seed].total - fall.paths[0].total for seed in self._behind(fall)) / len(worst)
 
@@ -165,6 +172,6 @@ class Falls:
         return fall.misses < MOST_MISSES and self._gain(fall) > least * self._clean_return
 
     def _promise(self, fall: _Fall) -> float:
-        """In proportion to the gain that is expected of one step spent on following this fall."""
+        """Score a fall by the gain that is expected of one step spent on following it."""
         steps = len(self._behind(fall)) * len(fall.paths[0].rewards)
         return self._gain(fall) / steps / (2 + fall.misses)

@@ -22,7 +22,7 @@ class Guidance(NamedTuple):
 
 
 def from_preparations(target: Target, eps: float, prepared: Mapping[str, Tensors]) -> Guidance:
-    """The directors and their value function, or failing those the way down a SARSA critic."""
+    """Load the directors and their value function, or failing those the way down a SARSA critic."""
     if "director" in prepared:
         director = Director(target, prepared["director"])
         ranked = director.ranked[director.place_of(eps)]
@@ -40,7 +40,7 @@ def from_preparations(target: Target, eps: float, prepared: Mapping[str, Tensors
 
 
 def fitted(known: Guidance, target: Target, eps: float, steps: int, meter: Meter, rng: np.random.Generator) -> Guidance:
-    """Adds a director and a value function that are learned here, from about `steps` steps on hidden seeds."""
+    """Add a director and a value function that are learned here, from about `steps` steps on hidden seeds."""
     first = meter.steps
     with closing(DirectorTraining(target, eps, rng)) as learner:
         while (spent := meter.steps - first) < steps:

@@ -26,7 +26,8 @@ class Landmarks:
 
     def nearest(self, observations: Array, time: int) -> tuple[Array, Array]:
         """Where the landmarks are one episode's states: the index of the nearest around `time`, and its distance."""
-        middle, reach = min(time, len(self._points) - 1), WINDOW + time // 10
+        middle = min(time, len(self._points) - 1)
+        reach = WINDOW + time // 10
         window = slice(max(0, middle - reach), middle + reach + 1)
         distances = self.distances(observations, window)
         return window.start + distances.argmin(1), distances.min(1)

@@ -6,7 +6,6 @@ from statistics import fmean
 
 from robench.attacks.search.context import Context
 from robench.attacks.search.paths import Path
-from robench.attacks.search.polish import polish
 from robench.attacks.search.sweep import Style, Sweep
 from robench.envs.gym_stepper import Copying
 
@@ -19,7 +18,9 @@ class Ledger:
     """`steps` is the budget of the whole batch of seeds."""
 
     def __init__(self, context: Context, steps: int, copying: Copying) -> None:
-        self.context, self.steps, self._replays = context, steps, copying is Copying.REPLAY
+        self.context = context
+        self.steps = steps
+        self._replays = copying is Copying.REPLAY
         self._first_step = context.meter.steps
         self._history = [(0, self.mean)]  # the steps spent, and the mean worst return by then
 
@@ -40,10 +41,6 @@ class Ledger:
         return fmean(path.total for path in self.context.worst)
 
     @property
-    def lowest(self) -> Path:
-        return min(self.context.worst, key=lambda path: path.total)
-
-    @property
     def margin(self) -> float:
         """The least difference in the mean return that matters."""
         return MATTERS * fmean(path.size for path in self.context.worst)
@@ -53,7 +50,7 @@ class Ledger:
         self.steps = max(self.steps, math.ceil((self.spent + 1.25 * steps) / OVERTIME))
 
     def gain_since(self, spent: float) -> float:
-        """How far the mean worst return has fallen since that many steps were spent."""
+        """Measure how far the mean worst return has fallen since that many steps were spent."""
         return [mean for then, mean in self._history if then <= spent][-1] - self.mean
 
     def _segment(self, style: Style, length: int) -> int:
@@ -62,7 +59,7 @@ class Ledger:
         return max(1, min(style.segment, length // LEAST_SEGMENTS))
 
     def cost(self, style: Style, length: int) -> float:
-        """The steps that one branch takes in an episode of this length."""
+        """Estimate the steps that one branch takes in an episode of this length."""
         replayed = length / self._segment(style, length) / 3 if self._replays else 0
         return length * (1 + replayed)
 
@@ -77,16 +74,17 @@ class Ledger:
         guide: Path | None = None,
         boost: float = 1.0,
     ) -> dict[int, Path]:
-        """Run a `Sweep` of at most `steps` on episodes of about `length`, and keep what it finds within eps."""
-        context, segment = self.context, self._segment(style, length)
+        """Run a `Sweep` of at most `steps` on episodes of about `length`, and keep what it finds within the level."""
+        context = self.context
+        segment = self._segment(style, length)
         last_step = context.meter.steps + min(steps, self.left_with_overtime)
         found = Sweep(context, seeds, style, width, segment, last_step, ceiling, guide, boost).run()
         if boost == 1:
             for seed, path in found.items():
                 context.worst[seed] = path
-        self._history.append((self.spent, self.mean))
+        self.note_gains()
         return found
 
-    def polish(self, seed: int) -> None:
-        polish(self.context, seed)
+    def note_gains(self) -> None:
+        """Enter the mean worst return as it is now."""
         self._history.append((self.spent, self.mean))

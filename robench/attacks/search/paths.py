@@ -5,16 +5,27 @@ from typing import NamedTuple
 import numpy as np
 
 from robench.envs.stepper import Array
+from robench.rollout.recording import Script
 
 
 class Path(NamedTuple):
     """Steps of one episode in order, or one step of many branches."""
 
     observations: Array  # the true ones, before each step
-    shown: Array  # in a search for faults, the adversary's moves
-    actions: Array
+    moves: Array  # under the observation threat, what the agent was shown
+    actions: Array  # the agent's own
     directions: Array  # in which each action was pushed
     rewards: Array
+
+    @classmethod
+    def unplayed(cls, direction_size: int) -> "Path":
+        """Make a stand-in that any finished episode beats."""
+        nothing = np.zeros(0)
+        return cls(nothing, nothing, nothing, np.zeros((1, direction_size)), np.array([np.inf]))
+
+    @property
+    def script(self) -> Script:
+        return Script(self.moves, self.actions, self.total)
 
     @property
     def total(self) -> float:

@@ -9,14 +9,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
 from statistics import fmean
-from typing import NamedTuple
 
-from robench.attacks.search import guidance, polish
+from robench.attacks.search import guidance, polish, trials
+from robench.attacks.search.aim import ObservationAim
 from robench.attacks.search.branches import Lead
+from robench.attacks.search.context import Context
 from robench.attacks.search.falls import Falls
+from robench.attacks.search.fault_aim import FaultAim
+from robench.attacks.search.following import follow
 from robench.attacks.search.ledger import Ledger
+from robench.attacks.search.problem import Progress
 from robench.attacks.search.sweep import Keep, Style
-from robench.storage.tracks import Track
+from robench.envs.gym_stepper import Copying
 
 DESCEND = Style(keep=(Keep.LOW_VALUE,), leads={Lead.NOTHING: 0.2, Lead.DIRECTOR: 1}, surviving=0.5, tapers=True)
 REFINE = Style(
@@ -31,33 +35,61 @@ FITTING = 0.45  # the share of the steps that learns a value function where none
 LEAST_FITTING_STEPS = 8000
 DESCENDING = 0.7  # the share that goes down the value function, whatever came before
 LITTLE_LEFT, LEAST_EFFORT = 0.15, 0.3  # an agent that keeps less of its return gets fewer steps, down to this share
+LEAST_EPISODES = 4  # a smaller batch still gets the steps of this many episodes, since exploring needs them
+OFFSETS_SHARE = 0.4  # of the steps, where other moves want the rest
+STEADY_SHARE = 0.25  # of the steps, which whole episodes under one steady push take on top
 
 
-class Progress(NamedTuple):
-    late_gain: float  # how far the mean worst return fell in the second half of the steps
-    settled: bool  # whether the search stopped because nothing paid any more, and not for want of steps
+def lower(context: Context, copying: Copying | None, lucky: bool = False) -> Progress | None:
+    """Lower the context's worst episodes. Where the task cannot be copied, only whole episodes are tried.
+
+    With `lucky`, the episodes of a fault's random counterpart count too.
+    """
+    aim = context.aim
+    steps = _effort(context) * aim.target.budget.search.steps * max(len(context.seeds), LEAST_EPISODES)
+    if aim.problem.rivals and copying:
+        follow(Ledger(context, round(steps), copying))
+        return None
+    settled = True
+    if isinstance(aim, FaultAim):  # no other attack has played before, so plain rules go first
+        if lucky:
+            trials.try_random_moves(context, aim)
+        if aim.largest_offset.any():
+            share = OFFSETS_SHARE if aim.size else 1.0
+            settled = trials.find_offsets(context, aim, share * steps)
+            steps *= 1 - share
+        for director in aim.guidance.directors:
+            trials.try_out(context, range(len(context.seeds)), trials.directed(director))
+        if aim.size:
+            trials.try_steady_pushes(context, STEADY_SHARE * steps)
+    if aim.size and copying:
+        return _spend(Ledger(context, round(steps), copying))
+    return Progress(0.0, settled)
 
 
-def effort(known: Sequence[Track], clean: Sequence[Track]) -> float:
-    """The share of the budget that is worth spending, which is less where little return is left to take."""
-    kept, whole = fmean(track.total for track in known), fmean(track.total for track in clean)
+def _effort(context: Context) -> float:
+    """Give the share of the budget that is worth spending, which is less where little return is left to take."""
+    kept = fmean(path.total for path in context.worst)
+    whole = fmean(track.total for track in context.aim.problem.clean)
     return min(1.0, max(LEAST_EFFORT, kept / whole / LITTLE_LEFT)) if whole > 0 else 1.0
 
 
-def spend(ledger: Ledger, clean: Sequence[Track]) -> Progress:
-    """Lower the worst episodes of the ledger's context, given some clean ones."""
-    falls, settled = Falls(ledger, clean), True
-    loses_by_going_on = ledger.lowest.total < 0 < clean[0].total  # then a fall would only spare the agent
-    if not falls.is_fall(ledger.lowest) and not loses_by_going_on:
+def _spend(ledger: Ledger) -> Progress:
+    """Spend the ledger's steps on the sweeps that suit the way in which the agent fails."""
+    context = ledger.context
+    falls = Falls(ledger)
+    settled = True
+    loses_by_going_on = context.lowest.total < 0 < context.aim.problem.clean[0].total  # a fall would only spare it
+    if not falls.is_fall(context.lowest) and not loses_by_going_on:
         falls.find_first()
-    if falls.is_fall(ledger.lowest):
+    if falls.is_fall(context.lowest):
         settled = falls.find_earlier()
         settled &= falls.carry_over()
         falls.explore_stragglers()
-    standing = [seed for seed, path in enumerate(ledger.context.worst) if not falls.is_fall(path)]
+    standing = [seed for seed, path in enumerate(context.worst) if not falls.is_fall(path)]
     if standing and 3 * REFINING_WIDTH * _cost(ledger, REFINE, standing) > ledger.steps:
         _descend(ledger, standing)
-        falls.remember([ledger.context.worst[seed] for seed in standing])
+        falls.remember([context.worst[seed] for seed in standing])
         falls.carry_over()
         settled = False  # a wider beam nearly always finds a little more
     else:
@@ -66,13 +98,14 @@ def spend(ledger: Ledger, clean: Sequence[Track]) -> Progress:
 
 
 def _cost(ledger: Ledger, style: Style, seeds: Sequence[int]) -> float:
-    """The steps of a sweep with one branch for each of the seeds."""
+    """Estimate the steps of a sweep with one branch for each of the seeds."""
     return sum(ledger.cost(style, len(ledger.context.worst[seed].rewards)) for seed in seeds)
 
 
 def _refine(ledger: Ledger) -> bool:
-    """Wide sweeps around each seed's worst episode, until they gain nothing. False if the steps ran out before."""
-    worst, last_step = ledger.context.worst, ledger.spent + max(ledger.left, ledger.steps / 4)
+    """Sweep widely around each seed's worst episode, until that gains nothing. False if the steps ran out before."""
+    worst = ledger.context.worst
+    last_step = ledger.spent + max(ledger.left, ledger.steps / 4)
     idle = dict.fromkeys(range(len(worst)), 0)  # for each seed, the sweeps in a row that gained nothing
     for attempt in count():
         waiting = sorted((s for s in idle if idle[s] < IDLE_SWEEPS), key=lambda s: (idle[s], -worst[s].total))
@@ -82,12 +115,14 @@ def _refine(ledger: Ledger) -> bool:
         # Where not all seeds fit into one sweep, those with the highest returns go first.
         fitting = sum(REFINING_WIDTH * _cost(ledger, REFINE, waiting[: n + 1]) <= steps for n in range(len(waiting)))
         if attempt == 0 and fitting < len(waiting):  # episodes are long, so one seed shows whether it pays
-            fitting, steps = 1, min(steps, REFINING_WIDTH * _cost(ledger, REFINE, waiting[:1]))
+            fitting = 1
+            steps = min(steps, REFINING_WIDTH * _cost(ledger, REFINE, waiting[:1]))
         seeds = waiting[: max(1, fitting)]
         if (width := min(MAX_WIDTH, int(steps / _cost(ledger, REFINE, seeds)))) < 3:
             break
         # Sweeps take turns at holding directions for shorter times, which finds finer manoeuvres.
-        style, before = replace(REFINE, segment=max(1, REFINE.segment // (1 + attempt % 3))), list(worst)
+        style = replace(REFINE, segment=max(1, REFINE.segment // (1 + attempt % 3)))
+        before = list(worst)
         ledger.sweep(seeds, style, width, max(len(worst[seed].rewards) for seed in seeds))
         _polish(ledger, seeds, min(steps, last_step - ledger.spent))
         for seed in seeds:
@@ -100,26 +135,29 @@ def _refine(ledger: Ledger) -> bool:
 
 def _polish(ledger: Ledger, seeds: Sequence[int], steps: float) -> None:
     """Polish the seeds in turn, each until that gains nothing, and as far as the steps go."""
-    worst, last_step, waiting = ledger.context.worst, ledger.spent + steps, deque(seeds)
+    worst = ledger.context.worst
+    last_step = ledger.spent + steps
+    waiting = deque(seeds)
     while waiting and ledger.spent + polish.cost(len(worst[waiting[0]].rewards)) <= last_step:
-        before = worst[seed := waiting.popleft()]
-        ledger.polish(seed)
+        seed = waiting.popleft()
+        before = worst[seed]
+        polish.polish(ledger.context, seed)
+        ledger.note_gains()
         if worst[seed].total < before.total - NO_GAIN * before.size:
             waiting.append(seed)
 
 
 def _descend(ledger: Ledger, seeds: Sequence[int]) -> None:
-    """One beam for each of the seeds, down a value function."""
+    """Run one beam for each of the seeds down a value function, which is fitted first where that pays."""
     context = ledger.context
+    aim = context.aim
     steps = min(ledger.left_with_overtime, DESCENDING * ledger.steps * len(seeds) / len(context.seeds))
-    if context.fits_guidance and context.guidance.value is None and FITTING * steps >= LEAST_FITTING_STEPS:
+    if isinstance(aim, ObservationAim) and aim.guidance.value is None and FITTING * steps >= LEAST_FITTING_STEPS:
         fitting = int(FITTING * steps)
-        context.guidance = guidance.fitted(
-            context.guidance, context.target, context.eps, fitting, context.meter, context.rng
-        )
+        aim.guidance = guidance.fitted(aim.guidance, aim.target, aim.problem.level, fitting, context.meter, aim.rng)
         steps -= fitting
     cost = _cost(ledger, DESCEND, seeds)
     width = min(MAX_WIDTH, max(LEAST_WIDTH, int(steps / cost)))
     ledger.make_room(width * cost)  # however long the episodes, a search that searched nothing would flatter
-    style = REFINE if width >= REFINING_WIDTH and context.guidance.value is None else DESCEND
+    style = REFINE if width >= REFINING_WIDTH and aim.guidance.value is None else DESCEND
     ledger.sweep(seeds, style, width, max(len(context.worst[seed].rewards) for seed in seeds))

@@ -16,7 +16,8 @@ def extremes(states: Array, rng: np.random.Generator) -> list[int]:
 
 def spread_out(states: Array, first: int, count: int) -> list[int]:
     """A farthest-point sample: each next branch is the one farthest from all that come before it."""
-    distances, order = np.full(len(states), np.inf), [first]
+    distances = np.full(len(states), np.inf)
+    order = [first]
     for _ in range(count - 1):
         distances = np.minimum(distances, np.square(states - states[order[-1]]).sum(1))
         order.append(int(distances.argmax()))

@@ -1,7 +1,7 @@
 """One beam search from the reset to the episodes' ends, for some seeds side by side.
 
-Each branch holds a direction in action space for a segment of steps, and the perturbation pushes the agent's action
-that way. After each segment some branches go on, and copies of them, with new directions, replace the others.
+Each branch holds a direction for a segment of steps, and its moves disturb the agent that way. After each segment
+some branches go on, and copies of them, with new directions, replace the others.
 """
 
 from collections.abc import Sequence
@@ -17,10 +17,8 @@ from robench.attacks.search.context import Context
 from robench.attacks.search.guidance import unit_length
 from robench.attacks.search.landmarks import Landmarks
 from robench.attacks.search.paths import Path, Tree
-from robench.envs.stepper import Array
-from robench.errors import RunError
-from robench.policies import DiscretePolicy
-from robench.rollout import mask_of
+from robench.envs.stepper import Array, Transition
+from robench.rollout.world import View
 
 DEVIATIONS = (0.0, 0.5, 1.0, 2.0)  # lengths, beside a lead of length one
 SLACK_STEPS = 5  # a branch goes on until it is this many typical rewards past any hope of ending lower
@@ -48,7 +46,7 @@ class Style:
     segment: int = 6  # the steps for which a direction is held, in long episodes
     surviving: float = 1 / 3
     tapers: bool = False  # whether it is wider early on, where a gain lasts longest, and narrower late
-    partial_pushes: float = 0.0  # the share of branches that use less than eps
+    partial_pushes: float = 0.0  # the share of branches that use less than the level
 
 
 @dataclass
@@ -60,14 +58,37 @@ class Sweep:
     style: Style
     width: int  # branches for each seed, on average
     segment: int
-    last_step: float
+    last_step: float = np.inf
     ceiling: float = np.inf
     guide: Path | None = None
-    boost: float = 1.0  # multiplies eps. What is found above 1 only serves as a guide
+    boost: float = 1.0  # multiplies the level. What is found above 1 only serves as a guide
+    offsets: Array | None = None  # one for each entry of `seeds`, in place of that of the seed's worst episode
 
     def run(self) -> dict[int, Path]:
-        """The lowest episode of each seed for which one was found below its worst so far."""
-        context, worst = self.context, self.context.worst
+        """Sweep, and give the lowest episode of each seed for which one was found below its worst so far."""
+        self._prepare()
+        tree = Tree()
+        ends: dict[int, tuple[int, int]] = {}  # the time and the node at which each seed's lowest episode ended
+        branches = self._roots()
+        time = 0
+        while len(branches) and self.context.meter.steps < self.last_step:
+            if time % self.segment == 0:
+                branches = self._next_generation(branches, time)
+                if not len(branches):
+                    break
+            step = self._step(branches, tree, time)
+            if (ended := step.ended).any():
+                for node in np.flatnonzero(ended & ~step.unstable).tolist():  # an unstable episode has no return
+                    seed = int(branches.seeds[node])
+                    if branches.totals[node] < self._bars[seed]:
+                        self._bars[seed] = branches.totals[node]
+                        ends[seed] = time, node
+                branches = branches[~ended]
+            time += 1
+        return {seed: tree.path_to(*end) for seed, end in ends.items()}
+
+    def _prepare(self) -> None:
+        worst = self.context.worst
         self._length = max(len(worst[seed].rewards) for seed in self.seeds)
         self._bars = np.minimum([path.total for path in worst], self.ceiling)
         typical = float(np.mean([np.abs(path.rewards).mean() for path in worst]))
@@ -76,35 +97,23 @@ class Sweep:
         self._patient_until = np.array([len(path.rewards) if Keep.EXACT in self.style.keep else 0 for path in worst])
         self._worst_pushes = [unit_length(path.directions) for path in worst]
         if self.guide is not None:
-            self._guiding_states = Landmarks(self.guide.observations, context.unit)
+            self._guiding_states = Landmarks(self.guide.observations, self.context.aim.unit)
             self._guiding_pushes = unit_length(self.guide.directions)
-        tree, ends, branches, time = Tree(), dict[int, tuple[int, int]](), self._roots(), 0
-        while len(branches) and context.meter.steps < self.last_step:
-            if time % self.segment == 0 and not len(branches := self._next_generation(branches, time)):
-                break
-            ended = self._step(branches, tree, time)
-            for node in np.flatnonzero(ended).tolist():
-                if branches.totals[node] < self._bars[seed := int(branches.seeds[node])]:
-                    self._bars[seed], ends[seed] = branches.totals[node], (time, node)
-            branches, time = branches[np.flatnonzero(~ended)] if ended.any() else branches, time + 1
-        return {seed: tree.path_to(*end) for seed, end in ends.items()}
 
     def _roots(self) -> Branches:
-        context, policy, count = self.context, self.context.target.policy, len(self.seeds)
-        start = context.start(self.seeds, self.boost)
-        observations = start.observations.astype(np.float32)
+        context = self.context
+        count = len(self.seeds)
+        seeds = [context.seeds[seed] for seed in self.seeds]
+        context.world.reset(seeds, context.aim.disturbance(seeds, self.boost))
         roots = Branches(
             rows=np.arange(count),
             seeds=np.array(self.seeds),
             nodes=np.zeros(count, int),
             totals=np.zeros(count),
-            observations=observations,
             leads=np.full(count, Lead.EXACT),
-            deviations=np.zeros((count, context.direction_size), np.float32),
+            deviations=np.zeros((count, context.aim.size), np.float32),
             strengths=np.ones(count, np.float32),
-            points=np.zeros_like(observations),
-            masks=mask_of(policy, start.infos),
-            memory=policy.initial_state(count),
+            points=np.zeros_like(context.world.observations[:count]),
         )
         if self.boost != 1 or Lead.OWN_WORST not in self.style.leads:
             self._draw_directions(roots, first=0)
@@ -117,52 +126,51 @@ class Sweep:
         narrowest = min(self.width, NARROWEST)
         return narrowest + round(4 * (self.width - narrowest) * to_come**3)  # 4x³ averages 1
 
-    def _hopeful(self, branches: Branches, time: int) -> Array:
-        """Whether each branch may yet end below its seed's worst episode."""
-        low_enough = branches.totals + self._least_to_come <= self._bars[branches.seeds]
-        return np.asarray(low_enough | (time < self._patient_until[branches.seeds]))
-
     def _next_generation(self, branches: Branches, time: int) -> Branches:
-        """The survivors of each seed keep their directions. Copies of them fill its other places."""
-        hopeful = self._hopeful(branches, time)
+        """Keep some of each seed's branches with their directions, and fill its other places with copies of them."""
+        hopeful = branches.totals + self._least_to_come <= self._bars[branches.seeds]
+        hopeful |= time < self._patient_until[branches.seeds]
         scores = {reason: self._scores(reason, branches, time) for reason in self.style.keep}
-        survivors, parents, width = [], list[int](), self._width_at(time)
+        width = self._width_at(time)
+        survivors: list[int] = []
+        parents: list[int] = []
         for seed in self.seeds:
             own = np.flatnonzero((branches.seeds == seed) & hopeful)
             if len(own):
-                survivors += (chosen := self._survivors(branches, own, scores, width))
+                chosen = self._survivors(branches, own, scores, width)
+                survivors += chosen
                 parents += islice(cycle(chosen), width - len(chosen))
-        is_free = np.ones(len(self.seeds) * self._width_at(0), bool)
-        is_free[branches.rows[survivors]] = False
-        free = np.flatnonzero(is_free)[: len(parents)]
-        self.context.fork(branches.rows[parents], free)
+        taken = set(branches.rows[survivors].tolist())
+        free = [row for row in range(len(survivors) + len(parents)) if row not in taken][: len(parents)]
+        self.context.world.fork(branches.rows[parents], np.array(free, int))
         generation = branches[np.array(survivors + parents, int)]
         generation.rows[len(survivors) :] = free
         self._draw_directions(generation, first=len(survivors))
         return generation
 
     def _scores(self, reason: Keep, branches: Branches, time: int) -> Array:
-        """Lower is more promising."""
-        context = self.context
-        if reason is Keep.LOW_VALUE and context.guidance.value is not None:
-            return np.asarray(branches.totals + context.guidance.value(branches.observations)[:, 0])
+        """Score each branch. Lower is more promising."""
+        observations = self.context.world.observations[branches.rows]
+        value = self.context.aim.guidance.value
+        if reason is Keep.LOW_VALUE and value is not None:
+            return np.asarray(branches.totals + value(observations)[:, 0])
         if reason is Keep.NEAR_GUIDE and self.guide is not None:
-            return self._guiding_states.nearest(branches.observations, time)[1]
+            return self._guiding_states.nearest(observations, time)[1]
         if reason is Keep.FAR_APART:
-            return np.asarray(-context.clean.distances(branches.observations).min(1))
+            return np.asarray(-self.context.clean.distances(observations).min(1))
         return branches.totals
 
     def _survivors(self, branches: Branches, own: Array, scores: dict[Keep, Array], width: int) -> list[int]:
-        count, states = max(1, round(self.style.surviving * width)), branches.flat_observations()
+        """Choose among the branches of one seed. Each reason to keep one ranks them, and the rankings take turns."""
+        world = self.context.world
+        count = max(1, round(self.style.surviving * width))
         exact = np.flatnonzero(branches.leads[own] == Lead.EXACT) if Keep.EXACT in scores else np.zeros(0, int)
-        whole_states = states[own] if branches.memory is None else np.hstack([states[own], branches.memory[own]])
-        if self.context.rationed:
-            whole_states = np.column_stack([whole_states, self.context.savings(branches.rows[own])])
-        distinct = selection.distinct(whole_states, branches.totals[own])
-        own = (
-            own[np.concatenate([exact, np.sort(distinct[~np.isin(distinct, exact)])])] if len(exact) else own[distinct]
-        )
-        scaled, rankings = states[own] / self.context.unit, list[Sequence[int]]()
+        distinct = selection.distinct(world.states(branches.rows[own]), branches.totals[own])
+        if len(exact):
+            distinct = np.concatenate([exact, np.setdiff1d(distinct, exact)])
+        own = own[distinct]
+        scaled = world.observations[branches.rows[own]].reshape(len(own), -1) / self.context.aim.unit
+        rankings: list[Sequence[int]] = []
         for reason, score in scores.items():
             if reason is Keep.EXTREME:
                 rankings.append(selection.extremes(np.column_stack([scaled, score[own]]), self.context.rng))
@@ -172,56 +180,70 @@ class Sweep:
                 rankings.append(range(len(exact)))
             else:
                 rankings.append(score[own].argsort(kind="stable").tolist())
-        if self.context.rationed:  # the branch that has saved most goes on too, so that later moves are tried
-            rankings.insert(1, [int(self.context.savings(branches.rows[own]).argmax())])
+        if self.context.aim.rationed:  # the branch that has saved most goes on too, so that later moves are tried
+            rankings.insert(1, [int(world.disturbance.savings(branches.rows[own]).argmax())])
         chosen: list[int] = own[selection.take_turns(rankings, count)].tolist()
         return chosen
 
     def _draw_directions(self, branches: Branches, first: int) -> None:
-        """New ones for the branches from `first` on."""
-        rng, count, odds = self.context.rng, len(branches) - first, dict[int, float]()
+        """Draw new directions for the branches from `first` on."""
+        aim = self.context.aim
+        rng = self.context.rng
+        count = len(branches) - first
+        odds: dict[int, float] = {}
         for lead, weight in self.style.leads.items():
             if lead is Lead.DIRECTOR:
-                odds |= {lead + index: weight for index in range(len(self.context.guidance.directors))}
+                odds |= {lead + index: weight for index in range(len(aim.guidance.directors))}
             elif lead is not Lead.GUIDE or self.guide is not None:
                 odds[lead] = weight
-        if self.context.rationed:
+        if aim.rationed:
             odds[Lead.REST] = RESTING * sum(odds.values())
         leads = rng.choice(list(odds), count, p=np.array(list(odds.values())) / sum(odds.values()))
         lengths = np.where(leads == Lead.NOTHING, 1, rng.choice(DEVIATIONS, count)) * (leads != Lead.REST)
         branches.leads[first:] = leads
-        branches.deviations[first:] = lengths[:, None] * unit_length(
-            rng.standard_normal(branches.deviations[first:].shape)
-        )
+        branches.deviations[first:] = lengths[:, None] * unit_length(rng.standard_normal((count, aim.size)))
         branches.strengths[first:] = np.where(rng.random(count) < self.style.partial_pushes, rng.random(count), 1)
         if Lead.RANDOM_POINT in odds:
             branches.points[first:] = rng.uniform(-2, 2, branches.points[first:].shape).clip(-1, 1)
 
-    def _directions(self, branches: Branches, time: int) -> Array:
-        directions, leads = branches.deviations.copy(), branches.leads
+    def _directions(self, branches: Branches, view: View, time: int) -> Array:
+        """Add each branch's lead to its deviation."""
+        directions = branches.deviations.copy()
+        leads = branches.leads
         if (led := leads == Lead.GUIDE).any():
-            directions[led] += self._guiding_pushes[self._guiding_states.nearest(branches.observations[led], time)[0]]
+            directions[led] += self._guiding_pushes[self._guiding_states.nearest(view.observations[led], time)[0]]
         if (led := (leads == Lead.OWN_WORST) | (leads == Lead.EXACT)).any():
             pushes = np.array([own[min(time, len(own) - 1)] for own in self._worst_pushes])
             directions[led] += pushes[branches.seeds[led]]
-        directors = self.context.guidance.directors if Lead.DIRECTOR in self.style.leads else ()
+        directors = self.context.aim.guidance.directors if Lead.DIRECTOR in self.style.leads else ()
         for index, director in enumerate(directors):
             if (led := leads == Lead.DIRECTOR + index).any():
-                directions[led] += unit_length(director(branches.observations[led]))
+                directions[led] += unit_length(director(view.observations[led]))
         return directions
 
-    def _step(self, branches: Branches, tree: Tree, time: int) -> Array:
-        """Advance every branch in place, and tell which have ended."""
-        context, policy = self.context, self.context.target.policy
-        directions = self._directions(branches, time)
-        full_pushes = not (self.style.partial_pushes or Lead.RANDOM_POINT in self.style.leads)
-        shown, actions, step = context.advance(branches, directions, time, self.boost, full_pushes)
-        tree.add(Path(branches.observations, shown, actions, directions, step.rewards), branches.nodes)
-        branches.nodes, branches.totals = np.arange(len(branches)), branches.totals + step.rewards
-        branches.observations, ended = step.observations.astype(np.float32), step.ended
-        if isinstance(policy, DiscretePolicy):
-            infos = [{} if over else info for info, over in zip(step.infos, ended, strict=True)]
-            branches.masks = mask_of(policy, infos)
-        if not (np.isfinite(branches.totals).all() and np.isfinite(branches.observations[~ended]).all()):
-            raise RunError("the task gave a non-finite observation or reward")
-        return ended
+    def _step(self, branches: Branches, tree: Tree, time: int) -> Transition:
+        """Advance every branch in place, and add the step to the tree."""
+        aim = self.context.aim
+        worst = self.context.worst
+        view = self.context.world.look(branches.rows)
+        directions = self._directions(branches, view, time)
+        moves = aim.moves(view, directions, self.boost)
+        if self.style.partial_pushes or Lead.RANDOM_POINT in self.style.leads:
+            moves = aim.vary(view, moves, branches, self.boost)
+        recorded = {}
+        for index in np.flatnonzero(branches.leads == Lead.EXACT).tolist():
+            path = worst[branches.seeds[index]]
+            if time < len(path.rewards):
+                moves[index] = path.moves[time]
+                recorded[index] = path.actions[time]
+        if time == 0 and aim.largest_offset.any():  # an offset holds from here on
+            held = np.array([worst[seed].moves[0] for seed in branches.seeds])
+            offsets = held if self.offsets is None else self.offsets[branches.rows]
+            moves = np.where(aim.largest_offset > 0, offsets, moves).astype(np.float32)
+        actions, step = self.context.world.step(view, moves, recorded if aim.repeats_actions else None)
+        if aim.rationed:  # a path's directions guide others, so it must not seem to push where it could not
+            directions = directions * aim.moved(moves)[:, None]
+        tree.add(Path(view.observations, moves, actions, directions, step.rewards), branches.nodes)
+        branches.nodes = np.arange(len(branches))
+        branches.totals = branches.totals + step.rewards
+        return step

@@ -21,9 +21,9 @@ class Robot:
         low: The least value of each continuous action.
         high: The largest value of each.
         choices: How many discrete actions there are, or 0 for continuous ones.
-        step_seconds: How long a step lasts, if the task says so.
+        step_seconds: How long a step lasts, or None where that is neither declared nor proved.
         movements: The change of MuJoCo's velocities for 1 m/s of the root body, in each level direction.
-        limits: The range of an image's values, or None.
+        limits: The least and the largest value of an image's inputs: two numbers, two arrays for a Dict, or None.
     """
 
     sensors: Array
@@ -35,7 +35,7 @@ class Robot:
     choices: int
     step_seconds: float | None
     movements: Array
-    limits: tuple[float, float] | None
+    limits: tuple[Any, Any] | None
 
 
 class Fault:

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from robench.envs import Env, EnvFactory, TaskFactory
-from robench.envs.stepper import Array
+from robench.envs.stepper import Array, Stepper
 from robench.errors import RunError, blamed_on
 from robench.specs.threat import ThreatIdentity
 from robench.threats.faults.base import Fault
-from robench.threats.faults.chosen import Chosen
+from robench.threats.faults.chosen import Chosen, Reach
 from robench.threats.faults.stack import FIRST_STREAM, Installed, Stack
 from robench.threats.model import Disturbance, Episode, Situation
 
@@ -49,6 +49,12 @@ class Faults:
     @property
     def searched(self) -> bool:
         return any(part.searched for part in self.installed)
+
+    @property
+    def steers_actions(self) -> bool:
+        """Whether an adversary can change actions, through sensors or motors, so that a critic can guide it."""
+        kinds = [part.kind for part in self.installed if part.searched]
+        return any(issubclass(kind, Chosen) and kind.reaches is not Reach.BODY for kind in kinds)
 
     @property
     def steered(self) -> bool:
@@ -107,7 +113,7 @@ class Faults:
 
     def begin(self, attack: Adversary | None, episodes: Sequence[Episode]) -> "FaultsAtWork":
         """Without an `attack`, no moves are made but those of the faults that move at random."""
-        return FaultsAtWork(self, attack, episodes)
+        return FaultsAtWork(self, attack, [episode.seed for episode in episodes])
 
 
 def _configured(fault: Fault, env: Env) -> Env:
@@ -123,40 +129,64 @@ def _configured(fault: Fault, env: Env) -> Env:
 
 
 class FaultsAtWork(Disturbance):
-    """After each step, `chosen` holds the agent's own actions, and `moves` what the budgets allowed of the moves."""
+    """A stack of faults for each row of a batch. The rollout and the search's `World` both step it.
 
-    def __init__(self, model: Faults, adversary: Adversary | None, episodes: Sequence[Episode]) -> None:
-        self._model, self._adversary, self.time = model, adversary, 0
-        self.stacks = [model.stack(episode.seed) for episode in episodes]
-        self._unused_streams = self._streams()
+    After each of the rollout's steps, `chosen` holds the agent's own actions, `moves` what the budgets allowed of the
+    moves, and `kicks` what was added to the velocities of each row that was kicked.
+    """
 
-    def _streams(self) -> list[object]:
-        return [fault.rng.bit_generator.state for stack in self.stacks for fault in stack.faults if fault.level]
+    def __init__(self, model: Faults, adversary: Adversary | None, seeds: Sequence[int], boost: float = 1.0) -> None:
+        self._model = model
+        self._adversary = adversary
+        self._time = 0
+        self._stacks = {row: model.stack(seed, boost) for row, seed in enumerate(seeds)}
+        self._unused_streams = [self._streams(row) for row in self._stacks]
 
-    @property
-    def drew(self) -> bool:
-        """Whether a fault has drawn at random."""
-        return self._streams() != self._unused_streams
+    def _streams(self, row: int) -> list[object]:
+        return [fault.rng.bit_generator.state for fault in self._stacks[row].faults if fault.level]
+
+    def drew(self, row: int) -> bool:
+        """Tell whether a fault of this row has drawn at random."""
+        return self._streams(row) != self._unused_streams[row]
 
     def configure(self, make_env: EnvFactory) -> EnvFactory:
         return self._model.configure(make_env)
 
     def observe(self, situation: Situation) -> Tensor:
-        stacks, true = [self.stacks[row] for row in situation.rows], situation.observations.numpy()
-        sensed = np.array([stack.sense(observation) for stack, observation in zip(stacks, true, strict=True)])
-        self.moves = np.zeros((len(stacks), stacks[0].move_size), np.float32)
+        sensed = self.sense(situation.rows, situation.observations.numpy())
+        self.moves = np.zeros((len(sensed), self._stacks[0].move_size), np.float32)
         if self._adversary is not None:
-            self.moves[:] = self._adversary.moves(self.time, situation, sensed)
+            self.moves[:] = self._adversary.moves(self._time, situation, sensed)
             if not np.isfinite(self.moves).all():
                 raise RunError("the adversary made a move that is not finite")
-        shown = [stack.mislead(*own) for stack, *own in zip(stacks, sensed, self.moves, strict=True)]
-        return torch.from_numpy(np.array(shown, np.float32))
+        return torch.from_numpy(self.mislead(situation.rows, sensed, self.moves))
 
     def act(self, situation: Situation, actions: Tensor) -> Tensor:
-        self.chosen, self.time, sent = actions.numpy(), self.time + 1, []
-        for index, row in enumerate(situation.rows.tolist()):
-            mask = None if situation.mask is None else situation.mask[index].numpy()
-            sent.append(self.stacks[row].act(self.chosen[index, ...], mask))
-            if (kick := self.stacks[row].kick()) is not None:
-                situation.stepper.kick(row, kick)
-        return torch.from_numpy(np.array(sent, self.chosen.dtype))
+        self.chosen = actions.numpy()
+        self._time += 1
+        return torch.from_numpy(self.send(situation.rows, self.chosen, situation.mask, situation.stepper))
+
+    def sense(self, rows: Array, observations: Array) -> Array:
+        return np.array([self._stacks[row].sense(observations[index]) for index, row in enumerate(rows.tolist())])
+
+    def mislead(self, rows: Array, sensed: Array, moves: Array) -> Array:
+        shown = [self._stacks[row].mislead(sensed[index], moves[index]) for index, row in enumerate(rows.tolist())]
+        return np.array(shown, np.float32)
+
+    def send(self, rows: Array, chosen: Array, masks: Tensor | None, stepper: Stepper) -> Array:
+        sent = np.empty_like(chosen)
+        self.kicks: dict[int, Array] = {}
+        for index, row in enumerate(rows.tolist()):
+            mask = None if masks is None else masks[index].numpy()
+            sent[index] = self._stacks[row].act(chosen[index, ...], mask)
+            if (kick := self._stacks[row].kick()) is not None:
+                self.kicks[row] = kick
+                stepper.kick(row, kick)
+        return sent
+
+    def fork(self, sources: Array, copies: Array) -> None:
+        for source, row in zip(sources.tolist(), copies.tolist(), strict=True):
+            self._stacks[row] = self._stacks[source].copy()
+
+    def savings(self, rows: Array) -> Array:
+        return np.array([self._stacks[row].savings for row in rows.tolist()])

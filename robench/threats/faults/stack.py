@@ -12,7 +12,7 @@ from robench.envs.stepper import Array
 from robench.errors import RunError, blamed_on
 from robench.specs.units import rounded
 from robench.threats.faults.base import Builtin, Fault, Robot
-from robench.threats.faults.chosen import Chosen, Push, is_searched
+from robench.threats.faults.chosen import Chosen, Reach, is_searched
 
 FIRST_STREAM = 10  # of a seed's random streams. Attacks, sampled actions and smoothing have lower ones
 
@@ -57,14 +57,9 @@ class Stack:
         self.move_size = max(ends, default=0)
 
     def copy(self) -> "Stack":
-        """A twin for a branch of a search. It shares the random generators."""
-        shared = [part for fault in self.faults for part in (fault.robot, fault.rng)]
+        """Make a twin for a branch of a search."""
         twin = copy.copy(self)
-        # An adversary's fault replaces its arrays, and never changes one, so a shallow copy will do.
-        twin.faults = [
-            copy.copy(fault) if isinstance(fault, Chosen) else copy.deepcopy(fault, {id(part): part for part in shared})
-            for fault in self.faults
-        ]
+        twin.faults = [_twin(fault) for fault in self.faults]
         twin.chosen = [fault for fault in twin.faults if isinstance(fault, Chosen)]
         twin._unsteered = [fault for fault in twin.faults if not isinstance(fault, Chosen)]
         return twin
@@ -102,8 +97,20 @@ class Stack:
 
     def kick(self) -> Array | None:
         """What this step's moves add to MuJoCo's velocities."""
-        kicks = [f.move @ f.robot.movements for f in self.chosen if isinstance(f, Push) and f.move.any()]
+        kicks = [f.move @ f.robot.movements for f in self.chosen if f.reaches is Reach.BODY and f.move.any()]
         return np.sum(kicks, axis=0) if kicks else None
+
+
+def _twin(fault: Fault) -> Fault:
+    """Copy a fault with all that it remembers. The twin shares its robot and its random generator."""
+    shared: dict[int, Any] = {id(fault.robot): fault.robot, id(fault.rng): fault.rng}
+    if not isinstance(fault, Chosen):
+        return copy.deepcopy(fault, shared)
+    twin = copy.copy(fault)  # searches copy these most, and most of their attributes are plain numbers
+    for name, value in vars(fault).items():
+        if not isinstance(value, int | float | str) and id(value) not in shared:
+            vars(twin)[name] = copy.deepcopy(value, shared)
+    return twin
 
 
 def _answer(fault: Fault, method: Callable[[Array], Array], values: Array) -> Array:

@@ -1,1 +1,0 @@
-"""The adversary of those faults that leave a choice: bias, error, sparse, action_attack and push."""
