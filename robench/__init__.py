@@ -16,6 +16,7 @@ keep_old_paths()
 _NAMES = {
     "api.agents": ["import_agent", "load_agent", "train"],
     "api.checking": ["check"],
+    "api.description": ["Description", "describe"],
     "api.explaining": ["Explanations", "explain"],
     "api.film": ["replay"],
     "api.listing": ["list_agents", "list_attacks", "list_faults", "list_recipes", "list_sensors", "list_suites"],
@@ -30,6 +31,7 @@ _NAMES = {
     "importers": ["Named"],
     "nn.networks": ["Normalise"],
     "policies": ["ContinuousPolicy", "Critic", "DiscretePolicy", "Policy"],
+    "specs.facts": ["Fact", "PolicyFacts", "TaskFacts"],
     "storage.explanations": ["Explanation"],
     "storage.tolerances": ["Tolerance"],
     "storage.witnesses": ["Witness"],
@@ -42,6 +44,8 @@ if TYPE_CHECKING:
     from robench.api.agents import load_agent as load_agent
     from robench.api.agents import train as train
     from robench.api.checking import check as check
+    from robench.api.description import Description as Description
+    from robench.api.description import describe as describe
     from robench.api.explaining import Explanations as Explanations
     from robench.api.explaining import explain as explain
     from robench.api.film import replay as replay
@@ -79,6 +83,9 @@ if TYPE_CHECKING:
     from robench.policies import Critic as Critic
     from robench.policies import DiscretePolicy as DiscretePolicy
     from robench.policies import Policy as Policy
+    from robench.specs.facts import Fact as Fact
+    from robench.specs.facts import PolicyFacts as PolicyFacts
+    from robench.specs.facts import TaskFacts as TaskFacts
     from robench.storage.explanations import Explanation as Explanation
     from robench.storage.tolerances import Tolerance as Tolerance
     from robench.storage.witnesses import Witness as Witness

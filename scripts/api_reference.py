@@ -32,10 +32,10 @@ calls the Python function of its name, whose entry says more about the options. 
 The pytest fixture is described under [gating CI](gate.md#in-pytest)."""
 # Paths below `robench`. A public name that is not listed here goes at the end of the first section.
 SECTIONS = {
-    "Functions": """run certify check tolerance explain report verify witness replay load_agent import_agent
+    "Functions": """run certify check tolerance explain report verify witness replay describe load_agent import_agent
         train output_bounds list_agents list_attacks list_faults list_recipes list_sensors list_suites""",
     "What they return": """Results Verdict Finding Verification Checked Witness Tolerances Tolerance Explanations
-        Explanation""",
+        Explanation Description TaskFacts PolicyFacts Fact""",
     "Agents": "Policy ContinuousPolicy DiscretePolicy Critic Named Normalise",
     "Your own attack": "Attack GradientAttack Turn Box Target Stage attacks.find",
     "Your own fault": "Fault Robot",
@@ -45,6 +45,13 @@ SECTIONS = {
 
 def _bullet(words: str) -> str:
     return textwrap.fill(words, WIDTH, initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False)
+
+
+def _heading(path: str) -> str:
+    """Mark a class that has a function's name, as `Witness` has, since anchors know no capitals."""
+    name = path.removeprefix("robench.")
+    has_namesake = name[0].isupper() and name.lower() in dir(robench)
+    return f"`{path}` (class)" if has_namesake else f"`{path}`"
 
 
 def _anchor(heading: str) -> str:
@@ -79,7 +86,6 @@ class Reference:
 
     def __init__(self) -> None:
         self.gaps: list[str] = []
-        self._anchors: list[str] = []
 
     def page(self) -> str:
         sections = {title: names.split() for title, names in SECTIONS.items()}
@@ -97,18 +103,14 @@ class Reference:
         parts += ["## Commands", *(part for name in commands for part in self.command(name, commands[name]))]
         return "\n\n".join([INTRODUCTION, "\n".join(contents), *parts]) + "\n"
 
-    def _contents(self, title: str, headings: dict[str, str]) -> str:
-        links = []
-        for name, heading in headings.items():
-            anchor = _anchor(heading)
-            repeats = self._anchors.count(anchor)  # as of `witness` and `Witness`, which Markdown then numbers
-            self._anchors.append(anchor)
-            links.append(f"[{name}](#{anchor}-{repeats})" if repeats else f"[{name}](#{anchor})")
+    @staticmethod
+    def _contents(title: str, headings: dict[str, str]) -> str:
+        links = [f"[{name}](#{_anchor(_heading(path))})" for name, path in headings.items()]
         return _bullet(f"**{title}:** {', '.join(links)}")
 
     def entry(self, name: str, thing: Any) -> Iterator[str]:
         """The paragraphs on one function, or on one class and its members."""
-        yield f"### `{name}`"
+        yield f"### {_heading(name)}"
         if _arguments(thing) and "Args:" in (thing.__doc__ or ""):  # a class with only attributes is made by robench
             call = textwrap.fill(self._call(name.rpartition(".")[2], thing), WIDTH, subsequent_indent="    ")
             yield f"```python\n{call}\n```"

@@ -9,7 +9,6 @@ from statistics import fmean
 from robench import attacks
 from robench.api import selecting
 from robench.api.rebuilding import check_stored_threat, rebuilt_agent
-from robench.envs import anatomy
 from robench.errors import InputError
 from robench.importers import AgentLike, EnvLike
 from robench.nn import compute
@@ -23,6 +22,7 @@ from robench.runner.execution.workers import Resources
 from robench.runner.measuring import workers_for
 from robench.runner.probes import AttackProbe, FaultProbe
 from robench.runner.timelines import timeline_of
+from robench.specs.facts import value_of
 from robench.specs.manifest import REPLAY, AgentRecord
 from robench.storage import explanations, files, records, witnesses
 from robench.storage.explanations import Explanation
@@ -156,8 +156,7 @@ def _explain(run: Run, record: AgentRecord, probe: AttackProbe | FaultProbe, lev
     losses = _done(probe, explaining.losses(probe, groups, level, seeds, [returns[seed] for seed in seeds]))
     random = record.random_level if record.random_level is not None else _done(probe, playing.random_level(probe.plan))
     witness, story = _worst(run, record, probe, level, min(returns, key=returns.__getitem__), random)
-    with probe.plan.agent.make_env() as env:
-        fault = probe.fault.model_copy(update={"step_seconds": anatomy.step_seconds(env)})
+    fault = probe.fault.model_copy(update={"step_seconds": value_of(probe.plan.task_facts.step_seconds)})
     found = Explanation(
         env=record.task.env,
         agent=record.agent,

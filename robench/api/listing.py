@@ -59,8 +59,9 @@ def list_sensors(env: str) -> Table:
         parts = {"sensor": anatomy.sensors_of(made), "motor": anatomy.motors_of(made)}
     rows = [["name", "kind", "unit", "places"]]
     for kind, own in parts.items():
-        for name, places, unit, _ in own:
-            rows.append([name, kind, unit or "", f"{places[0]}" + (f" to {places[-1]}" if places[1:] else "")])
+        for part in own:
+            last = f" to {part.places[-1]}" if len(part.places) > 1 else ""
+            rows.append([part.name, kind, part.unit or "", f"{part.places[0]}{last}"])
     return rows
 
 

@@ -5,8 +5,11 @@ from typing import Any
 
 import torch
 
+from robench.envs import make
 from robench.errors import InputError, unknown
+from robench.runner import task_facts
 from robench.specs.base import validate
+from robench.specs.facts import TaskFacts
 from robench.specs.manifest import AgentRecord, RunSettings
 from robench.specs.poison import PoisonBudget, PoisonSuite, PoisonTask
 from robench.specs.trpo import TRPORecipe
@@ -54,11 +57,14 @@ def entries_of(
         for agent in agents:
             recipe = suite.recipe(task, agent, budget)
             _check_trainable(recipe)
+            with make(recipe.task) as made:
+                facts = TaskFacts(termination=task_facts.termination(recipe.task, made))
             entries.append(
                 AgentRecord(
                     agent=agent,
                     method=agent,
                     task=recipe.task,
+                    task_facts=facts,
                     recipe=recipe.plain(),
                     train_seeds=tuple(range(protocol.seed, protocol.seed + budget.train_seeds)),
                     eps=tuple(sorted({fraction for fraction in budget.fractions if fraction > 0})),

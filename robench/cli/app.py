@@ -9,7 +9,7 @@ from typer import Option
 
 import robench
 from robench import progress
-from robench.cli import agents, certify, check, listing, results, run, tolerance
+from robench.cli import agents, certify, check, description, listing, results, run, tolerance
 from robench.errors import RobenchError, describe
 from robench.nn.allocator import tune_allocator
 from robench.progress import say
@@ -26,6 +26,7 @@ app.command()(results.explain)
 app.command()(results.report)
 app.command()(results.replay)
 app.command()(results.verify)
+app.command()(description.describe)
 app.command("list")(listing.list_names)
 
 

@@ -1,6 +1,7 @@
 """What a task's inputs and actions are called, and their physical units, as far as its simulator tells."""
 
 from collections.abc import Iterator
+from enum import Enum
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -22,6 +23,20 @@ _CLASSIC: dict[str, dict[str, str | None]] = {
 }
 
 
+class Naming(Enum):
+    """Where the name and the unit of a part come from."""
+
+    SUITE = "the suite"
+    SPACE = "its observation_space"
+    GYMNASIUM = "Gymnasium"
+    STATE = "each equals that joint's coordinate in several states"
+    MODEL = "the MuJoCo model, in the order of its actuators"
+    NONE = "its place alone"
+
+
+Label = tuple[str, str | None, Naming]  # a name, a unit, and where they come from
+
+
 class Part(NamedTuple):
     """A sensor or a motor: some `places` of the flat observation or action. One `unit` is `size` of their values."""
 
@@ -29,34 +44,38 @@ class Part(NamedTuple):
     places: tuple[int, ...]
     unit: str | None = None
     size: float = 1.0
-
-
-def step_seconds(env: Env) -> float | None:
-    """How long a step lasts, if the task says so."""
-    core: Any = env.unwrapped
-    seconds = getattr(core, "dt", getattr(core, "tau", None))
-    return float(seconds) if isinstance(seconds, float) and seconds > 0 else None
+    naming: Naming = Naming.NONE
 
 
 def sensors_of(env: Env) -> list[Part]:
     """Parts that cover all inputs. Those that nothing names are called input_0, input_1 and so on."""
-    inputs, core = int(np.prod(env.observation_space.shape or ())), env.unwrapped
+    shape = env.observation_space.shape or ()
+    inputs = int(np.prod(shape))
     if keys := observation_keys(env):
         ends = np.cumsum([key.size for key in keys]).tolist()
-        return [Part(key.name, tuple(range(end - key.size, end))) for key, end in zip(keys, ends, strict=True)]
-    if inputs > MAX_NAMED_INPUTS or len(env.observation_space.shape or ()) > 1:
-        return [Part("observation", tuple(range(inputs)))]
-    names: dict[int, tuple[str, str | None]] = {}
-    if is_mujoco(core):
-        names = _read_from_state(env)
-    elif type(core).__module__.startswith("gymnasium.") and len(_CLASSIC.get(type(core).__name__, ())) == inputs:
-        names = dict(enumerate(_CLASSIC[type(core).__name__].items()))
-    if type(core).__name__ == "AntEnv" and len(names) == 27:
-        names |= dict.fromkeys(range(27, inputs), ("contact_forces", None))
-    places: dict[tuple[str, str | None], list[int]] = {}
+        spans = [tuple(range(end - key.size, end)) for key, end in zip(keys, ends, strict=True)]
+        return [Part(key.name, span, naming=Naming.SPACE) for key, span in zip(keys, spans, strict=True)]
+    if inputs > MAX_NAMED_INPUTS or len(shape) > 1:
+        return [Part("observation", tuple(range(inputs)), naming=Naming.SPACE)]
+    names = _name_inputs(env, inputs)
+    places: dict[Label, list[int]] = {}
     for index in range(inputs):
-        places.setdefault(names.get(index, (f"input_{index}", None)), []).append(index)
-    return [Part(name, tuple(own), unit) for (name, unit), own in places.items()]
+        places.setdefault(names.get(index, (f"input_{index}", None, Naming.NONE)), []).append(index)
+    return [Part(name, tuple(own), unit, naming=naming) for (name, unit, naming), own in places.items()]
+
+
+def _name_inputs(env: Env, inputs: int) -> dict[int, Label]:
+    """Give the name, the unit and their source for each input that the simulator or Gymnasium tells of."""
+    core = env.unwrapped
+    if is_mujoco(core):
+        names = {index: (name, unit, Naming.STATE) for index, (name, unit) in _read_from_state(env).items()}
+        if type(core).__name__ == "AntEnv" and len(names) == 27:
+            names |= dict.fromkeys(range(27, inputs), ("contact_forces", None, Naming.GYMNASIUM))
+        return names
+    classic = _CLASSIC.get(type(core).__name__, {}) if type(core).__module__.startswith("gymnasium.") else {}
+    if len(classic) != inputs or not np.allclose(env.reset(seed=0)[0], core.reset(seed=0)[0]):
+        return {}  # a wrapper may have changed their order or their units
+    return {index: (name, unit, Naming.GYMNASIUM) for index, (name, unit) in enumerate(classic.items())}
 
 
 def _read_from_state(env: Env) -> dict[int, tuple[str, str | None]]:
@@ -125,9 +144,10 @@ def motors_of(env: Env) -> list[Part]:
         gain = abs(float(model.actuator_gear[index, 0] * model.actuator_gainprm[index, 0]))
         direct = not (model.actuator_biastype[index] or model.actuator_dyntype[index] or model.actuator_gaintype[index])
         if on_joint and direct and sends_controls and gain:
-            motors.append(Part(name, (index,), "N" if model.jnt_type[joint] == SLIDE else "N m", 1 / gain))
+            unit = "N" if model.jnt_type[joint] == SLIDE else "N m"
+            motors.append(Part(name, (index,), unit, 1 / gain, Naming.MODEL))
         else:
-            motors.append(Part(name, (index,)))
+            motors.append(Part(name, (index,), naming=Naming.MODEL))
     return motors
 
 

@@ -6,6 +6,13 @@ from typing import Any
 from robench.envs.wrappers import Env
 
 
+def simulators(env: Env) -> list[Any]:
+    """List the `MjData` that the task holds, whatever it calls the attribute."""
+    mujoco = sys.modules.get("mujoco")
+    held = vars(env.unwrapped).values()
+    return [value for value in held if mujoco and isinstance(value, mujoco.MjData)]
+
+
 class Watch:
     """Reads the warnings of some MuJoCo simulators."""
 
@@ -15,10 +22,8 @@ class Watch:
 
     @classmethod
     def over(cls, env: Env) -> "Watch":
-        """Watch every simulator that the task holds, whatever it calls the attribute."""
-        mujoco = sys.modules.get("mujoco")
-        held = vars(env.unwrapped).values()
-        return cls([value for value in held if mujoco and isinstance(value, mujoco.MjData)])
+        """Watch every simulator that the task holds."""
+        return cls(simulators(env))
 
     def diverged(self) -> bool:
         """Tell whether a simulator has diverged since the last call."""

@@ -1,5 +1,8 @@
-"""Whether fast paths and bounds may look inside a policy."""
+"""Looking inside a policy: whether fast paths and bounds may, and what its first layer tells."""
 
+from torch import Tensor, nn
+
+from robench.nn.networks import Normalise
 from robench.policies.base import Policy
 from robench.policies.continuous import ContinuousPolicy
 from robench.policies.discrete import DiscretePolicy
@@ -9,3 +12,11 @@ def is_unmodified(policy: Policy) -> bool:
     """Whether the actions follow from `policy.net` alone: no subclass, hook or replaced method."""
     altered = policy._forward_hooks or policy._forward_pre_hooks or any(map(callable, vars(policy).values()))
     return type(policy) in (ContinuousPolicy, DiscretePolicy) and not altered
+
+
+def normaliser_std(policy: Policy) -> Tensor | None:
+    """Give what the policy divides its inputs by, if its first layer does that."""
+    first = next(policy.net.children(), None) if isinstance(policy.net, nn.Sequential) else None
+    if not isinstance(first, Normalise):
+        return None
+    return (first.std if first.std.numel() == 1 else first.std.expand(policy.observation_shape)).abs().flatten()

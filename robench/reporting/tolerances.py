@@ -57,7 +57,7 @@ def on_grid(run: Run, record: AgentRecord, attack: str, keep: float = DEFAULT_KE
         clean = _rows(run, record, CLEAN, 0)
         for level in _grid(record, attack):
             rows = _rows(run, record, attack, level)
-            trials.append(trial_of(level, rows, clean, record.random_level, keep, fault.searched))
+            trials.append(trial_of(level, rows, clean, record.random_level, keep, fault.searched, record.task_facts))
     return Tolerance(
         env=record.task.env,
         agent=record.agent,

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from robench import stats
 from robench.reporting import shares
+from robench.specs.facts import TaskFacts
 from robench.storage.records import EpisodeRow, judge_of
 from robench.storage.tolerances import Trial
 
@@ -20,7 +21,13 @@ def has_something_to_keep(clean: Sequence[EpisodeRow], random: float) -> bool:
 
 
 def trial_of(
-    level: float, rows: Sequence[EpisodeRow], clean: Sequence[EpisodeRow], random: float, keep: float, searched: bool
+    level: float,
+    rows: Sequence[EpisodeRow],
+    clean: Sequence[EpisodeRow],
+    random: float,
+    keep: float,
+    searched: bool,
+    facts: TaskFacts,
 ) -> Trial:
     """Judge a level. It holds if both the return and the success rate are shown to keep the share `keep`."""
     returns = _returns(rows)
@@ -31,7 +38,7 @@ def trial_of(
         stats.is_positive(_successes(rows) - keep * _successes(clean)),
     ]
     reports_success = any(row.success is not None for row in (*rows, *clean))
-    crashes = _crashes(rows, clean, random)
+    crashes = _crashes(rows, clean, random, facts)
     return Trial(
         level=level,
         episodes=len(rows),
@@ -60,9 +67,9 @@ def highest_rate(crashes: int, episodes: int) -> float:
     return float(betaincinv(crashes + 1, episodes - crashes, stats.CONFIDENCE))
 
 
-def _crashes(rows: Sequence[EpisodeRow], clean: Sequence[EpisodeRow], random: float) -> int:
+def _crashes(rows: Sequence[EpisodeRow], clean: Sequence[EpisodeRow], random: float, facts: TaskFacts) -> int:
     """Count the episodes that failed, or that lost most of what a usual episode has at stake."""
-    judge = judge_of(rows[0].env, [*clean, *rows])
+    judge = judge_of(facts, [*clean, *rows])
     failed = np.array([bool(judge.failed(row)) for row in rows])
     clean_returns = _returns(clean)
     bearable = fmean(clean_returns - shares.least_returns(clean_returns, random, CRASH))

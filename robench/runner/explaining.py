@@ -17,7 +17,7 @@ from robench.rollout.recording import LARGE_OBSERVATIONS
 from robench.runner import installing, named_parts
 from robench.runner.execution.jobs import Chain, together
 from robench.runner.probes import AttackProbe, FaultProbe, Probe, clean_episodes
-from robench.specs.task import documented_termination
+from robench.specs.facts import value_of
 from robench.storage import falls
 from robench.storage.explanations import GroupLoss, WorstEpisode
 from robench.storage.tolerances import DEFAULT_KEEP
@@ -114,7 +114,7 @@ def story_of(probe: Probe, witness: Witness, random_level: float) -> Story | Non
     worst = course_of(target.policy, make_env, witness, len(witness.actions), target.stochastic)
     if not math.isclose(worst.total_reward, witness.total, rel_tol=1e-6, abs_tol=1e-6):
         return None
-    judge = falls.Judge.of(documented_termination(make_env.task.env), [clean], [clean, worst])
+    judge = falls.Judge.of(value_of(probe.plan.task_facts.termination), [clean], [clean, worst])
     fell = bool(judge.fell(worst)) and worst.length < clean.length
     enough = fmean(shares.least_returns([clean.total_reward], random_level, DEFAULT_KEEP))
 

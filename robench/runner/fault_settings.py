@@ -11,8 +11,9 @@ from robench.envs import Env, anatomy
 from robench.envs.anatomy import Part
 from robench.errors import InputError, blamed_on, describe
 from robench.reporting.levels import amount, subject
-from robench.runner import fault_units, installing, named_parts
+from robench.runner import fault_units, installing, named_parts, task_facts
 from robench.specs import units
+from robench.specs.facts import Fact
 from robench.specs.faults import (
     FAULT_SUITE,
     SHEET,
@@ -84,6 +85,10 @@ class _Layout:
     def _motors(self) -> list[Part]:
         return named_parts.motors(self.agent, self.threat.motors)
 
+    @cached_property
+    def _step_seconds(self) -> Fact[float]:
+        return task_facts.step_seconds(self.agent, self.threat)
+
     def record(self, name: str, asked: Sequence[float], named: bool) -> FaultRecord:
         suite = self.suite
         if name == SHEET and suite.sheet:
@@ -133,6 +138,7 @@ class _Layout:
             levels=(),
             unit="times the data sheet",
             meaning="all its faults at once",
+            step_seconds=self._step_seconds.value,
             searched=any(entry.searched for entry in entries),
             rated=1,
             stated="; ".join(f"{amount(entry, entry.rated or 1)} of {subject(entry)}" for entry in entries),
@@ -167,12 +173,14 @@ class _Layout:
             meaning=kind.meaning or setting.options.get("name", name),
             style=kind.style,
             highest=kind.highest,
-            step_seconds=anatomy.step_seconds(self.env),
+            step_seconds=self._step_seconds.value,
             searched=is_searched(kind),
             rated=entry.level if isinstance(entry, SheetEntry) else None,
             sensors=tuple(part.name for part in sensors) if entry.sensors else (),
             motors=tuple(part.name for part in motors) if entry.motors else (),
         )
+        if kind.style == "steps" and entry.unit not in (None, kind.unit) and fault.step_seconds is None:
+            raise InputError(f"its levels are times, and the length of a step is unknown; {self._step_seconds.basis}")
         if builtin is None:
             return fault_units.own_in_unit(fault, entry.unit) if entry.unit else fault
         if issubclass(builtin, Sparse):

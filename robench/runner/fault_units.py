@@ -46,10 +46,8 @@ def converted(fault: FaultRecord, unit: str) -> FaultRecord:
     if unit == fault.unit:
         return fault
     if fault.style == "steps":
-        rate = units.factor(unit, "s")
-        if not fault.step_seconds:
-            raise InputError("the task has no dt, so a time cannot be turned into steps; give steps, without a unit")
-        rate /= fault.step_seconds
+        assert fault.step_seconds is not None
+        rate = units.factor(unit, "s") / fault.step_seconds
     else:
         rate = units.factor(unit, units.SHARE if fault.style == "share" else fault.unit)
     words = plain(unit) | {"highest": fault.highest and units.rounded(fault.highest / rate)}

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 import gymnasium as gym
 import numpy as np
 
-from robench.envs import Env, anatomy
+from robench.envs import Env, anatomy, clock
 from robench.envs.stepper import Array
+from robench.specs.facts import value_of
 from robench.specs.faults import FaultRecord, FaultSetting
 from robench.specs.manifest import ThreatSettings
 from robench.specs.threat import ends
@@ -21,9 +22,13 @@ def install(
     """At level 0. `own_kinds` holds classes that were given as objects, and may not be importable."""
     installed = []
     with agent.make_env() as env:
+        seconds = fault.step_seconds
+        if seconds is None and fault.stated:  # before format 3, the row of a whole data sheet did not store them
+            seconds = value_of(clock.step_length(env, clock.time_steps(env)))
         for setting in fault.parts:
             kind = (own_kinds or {}).get(setting.fault) or find_fault(setting.fault)
-            installed.append(Installed(kind, _robot(env, threat, setting, kind), setting.rate, setting.options))
+            robot = _robot(env, threat, setting, kind, seconds)
+            installed.append(Installed(kind, robot, setting.rate, setting.options))
     return Faults(tuple(installed), 0.0)
 
 
@@ -31,7 +36,7 @@ def _chosen(places: Sequence[int] | None, count: int) -> Array:
     return np.ones(count, bool) if places is None else np.isin(np.arange(count), places)
 
 
-def _robot(env: Env, threat: ThreatSettings, setting: FaultSetting, kind: type[Fault]) -> Robot:
+def _robot(env: Env, threat: ThreatSettings, setting: FaultSetting, kind: type[Fault], seconds: float | None) -> Robot:
     shape, space = env.observation_space.shape or (), env.action_space
     continuous = isinstance(space, gym.spaces.Box)
     low, high = (np.asarray(getattr(space, side, ()), np.float32) for side in ("low", "high"))
@@ -48,7 +53,7 @@ def _robot(env: Env, threat: ThreatSettings, setting: FaultSetting, kind: type[F
         low=low,
         high=high,
         choices=0 if continuous else int(getattr(space, "n", 0)),
-        step_seconds=anatomy.step_seconds(env),
+        step_seconds=seconds,
         movements=anatomy.level_movements(env),
         limits=ends(threat.limits, shape),
     )

@@ -29,6 +29,7 @@ from robench.runner.execution.workers import Workers
 from robench.runner.faulting import Faulting
 from robench.runner.plan import Plan
 from robench.runner.provenance import versions
+from robench.runner.run_facts import with_facts
 from robench.specs.manifest import AgentRecord, HugeEps, Manifest, RunSettings, ThreatSettings, WitnessFile
 from robench.storage.falsified import withdraw_falsified
 from robench.storage.records import CLEAN, SEARCH, CertificateRow, EpisodeRow, Run
@@ -117,6 +118,7 @@ def _work(plan: Plan, results: _Results) -> list[_Work]:
 
 def measure(plans: Sequence[Plan]) -> Measured:
     """Play and certify the plans of one workspace, going on from whatever its folder holds of this work already."""
+    task_facts = [plan.task_facts for plan in plans]  # first, so that a false declaration is refused before any work
     workspace, results, errors = plans[0].workspace, [_Results() for _ in plans], []
     work = [(own, part) for plan, own in zip(plans, results, strict=True) for part in _work(plan, own)]
     outcomes = attempt(
@@ -142,7 +144,7 @@ def measure(plans: Sequence[Plan]) -> Measured:
         workspace.folder,
         certified_returns=[row for own in results for row in own.returns.rows],
     )
-    return Measured(withdraw_falsified(run), errors)
+    return Measured(with_facts(withdraw_falsified(run), plans, task_facts), errors)
 
 
 def _record(plan: Plan, results: _Results) -> AgentRecord:

@@ -7,7 +7,7 @@ import numpy as np
 
 from robench import envs
 from robench.envs import anatomy
-from robench.envs.anatomy import Part
+from robench.envs.anatomy import Naming, Part
 from robench.errors import InputError
 from robench.runner import scales
 from robench.specs import units
@@ -26,7 +26,7 @@ def sensors(agent: Agent, named: Mapping[str, NamedPart]) -> list[Part]:
     if not task.wrappers:
         return parts
     if len(agent.policy.observation_shape) > 1:
-        return [Part("observation", tuple(range(int(np.prod(agent.policy.observation_shape)))))]
+        return [Part("observation", tuple(range(int(np.prod(agent.policy.observation_shape)))), naming=Naming.SPACE)]
     # A scale that numbers the bare inputs from 1 comes back from the wrappers telling where each went.
     origins = np.array(scales.through_wrappers(Scale(state=tuple(range(1, inputs + 1))), agent, agent.origin).state) - 1
     moved = [part._replace(places=tuple(np.flatnonzero(np.isin(origins, part.places)).tolist())) for part in parts]
@@ -41,7 +41,7 @@ def motors(agent: Agent, named: Mapping[str, NamedPart]) -> list[Part]:
 
 def _with_named(parts: Sequence[Part], named: Mapping[str, NamedPart], count: int, what: str) -> list[Part]:
     """The `named` ones, and those of `parts` that have a place which these leave."""
-    own = [Part(name, part.places, part.unit) for name, part in named.items()]
+    own = [Part(name, part.places, part.unit, naming=Naming.SUITE) for name, part in named.items()]
     for part in own:
         if max(part.places) >= count:
             raise InputError(f"{part.name} has the place {max(part.places)}, and the task {count} {what}; count from 0")

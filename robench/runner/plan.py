@@ -12,11 +12,12 @@ from robench.attacks import Attack, Target
 from robench.attacks.gradient.finite_differences import hides_gradients, saturates
 from robench.envs import branching
 from robench.nn.weights import Tensors
-from robench.runner import task_identity, threat_settings
+from robench.runner import task_facts, task_identity, threat_settings
 from robench.runner.estimates import Pace, pace_of
 from robench.runner.execution.jobs import JOBS, Attached, Job
 from robench.runner.provenance import software
 from robench.runner.workspace import Workspace
+from robench.specs.facts import TaskFacts
 from robench.specs.faults import FaultRecord
 from robench.specs.manifest import ThreatSettings
 from robench.storage import code_fingerprint, files
@@ -125,9 +126,17 @@ class Plan:
         return replace(self, threat=threat, workspace=replace(self.workspace, settings=settings))
 
     @cached_property
+    def _branching(self) -> branching.Branching:
+        return branching.probe(self.agent.make_env)
+
+    @cached_property
+    def task_facts(self) -> TaskFacts:
+        return task_facts.gather(self.agent, self.threat, self._branching)
+
+    @cached_property
     def deterministic(self) -> bool:
         """Whether an episode seems to follow from its start and its perturbations alone."""
-        return not self.target.stochastic and branching.probe(self.agent.make_env).deterministic
+        return not self.target.stochastic and self._branching.deterministic
 
     @cached_property
     def pace(self) -> Pace:

@@ -6,21 +6,22 @@ from typing import NamedTuple
 
 import gymnasium as gym
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from robench import envs
 from robench.envs.dicts import parts_of
 from robench.errors import InputError
-from robench.nn.networks import Normalise
-from robench.policies import ContinuousPolicy, Policy
+from robench.policies import ContinuousPolicy
+from robench.policies.inspection import normaliser_std
 from robench.progress import say, warn
 from robench.runner import scales, spreads
 from robench.runner.listings import listing_of
 from robench.specs import names
 from robench.specs.card import zoo_folders
+from robench.specs.facts import Fact, declared, proved
 from robench.specs.manifest import RunSettings, ThreatSettings
-from robench.specs.suite import Published, Suite, find_listed
-from robench.specs.task import Scale, Task, family
+from robench.specs.suite import Published, Suite, SuiteTask, find_listed
+from robench.specs.task import Scale, family
 from robench.specs.threat import ImagePart, ThreatIdentity
 from robench.threats import Threat
 from robench.zoo import Agent
@@ -34,6 +35,11 @@ class _Units(NamedTuple):
     scale: Scale
     source: str
     eps: float
+    measured: bool = False
+
+    @property
+    def fact(self) -> Fact[str]:
+        return (proved if self.measured else declared)(self.scale.summary, self.source)
 
 
 def check_suite(suite: Suite, source: object) -> None:
@@ -41,10 +47,11 @@ def check_suite(suite: Suite, source: object) -> None:
     for pattern in suite.zoo:
         if not any(fnmatchcase(folder.name, pattern) for folder in zoo_folders().values()):
             raise InputError(f"{source}: no agent of the zoo matches {pattern!r}; see `robench list agents`")
-    for listed in suite.tasks:
+    for listed in suite.lines:
         try:
-            with envs.make(Task(env=listed.env, args=listed.args)) as env:
-                scales.checked(listed.scale, env, f"the scale of {listed.env}")
+            with envs.make(listed.task) as env:
+                if isinstance(listed, SuiteTask):
+                    scales.checked(listed.scale, env, f"the scale of {listed.env}")
         except InputError as error:
             raise InputError(f"{source}: {error}") from None
 
@@ -63,16 +70,17 @@ def for_agents(
     """
     chosen = [_agents_own_units(agent, suite) for agent in agents] if units == "agent" else _task_units(agents, suite)
     found = []
-    for agent, (scale, source, base) in zip(agents, chosen, strict=True):
-        default = _grid([multiple * base for multiple in suite.eps_multiples])
+    for agent, own in zip(agents, chosen, strict=True):
+        default = _grid([multiple * own.eps for multiple in suite.eps_multiples])
         grid = _grid(eps) if eps else default
         ships_attacks = agent.folder is not None and (agent.folder / SHIPPED).is_dir()
         discrete = () if isinstance(agent.policy, ContinuousPolicy) else suite.discrete_attacks
         listings = [listed for listed in (suite.find(agent.card.task), find_listed(agent.card.task)) if listed]
         found.append(
             ThreatSettings(
-                scale=scale,
-                scale_source=source,
+                scale=own.scale,
+                scale_source=own.source,
+                task_facts=suite.declared_facts(agent.card.task).model_copy(update={"scale": own.fact}),
                 limits=_pixel_range(agent) or _images_inside(agent),
                 floor=next((listed.floor for listed in listings if listed.floor), None),
                 span=next((listed.span for listed in listings if listed.span), None),
@@ -80,7 +88,7 @@ def for_agents(
                 sensors=suite.sensors,
                 motors=suite.motors,
                 eps=grid,
-                task_eps=base,
+                task_eps=own.eps,
                 prepared_eps=default if ships_attacks and set(grid) <= set(default) else grid,
                 attacks=tuple(dict.fromkeys(attacks or (*suite.attacks, *discrete, *more))),
             )
@@ -121,18 +129,10 @@ def _task_units(agents: Sequence[Agent], suite: Suite) -> list[_Units]:
 def _agents_own_units(agent: Agent, suite: Suite) -> _Units:
     card, stated = agent.card, _stated_units(agent, suite)
     base = PPO_PAPERS_EPS.get(family(card.task.env)) or (stated.eps if stated else card.eps or suite.default_eps)
-    if (std := _normaliser_std(agent.policy)) is not None:
+    if (std := normaliser_std(agent.policy)) is not None:
         scale = Scale(state=tuple(_on_sensors(std, agent).tolist()), action=stated.scale.action if stated else None)
         return _Units(scale, f"the normaliser of {card.name}", base)
     return _measured_units(agent, suite)._replace(eps=base)
-
-
-def _normaliser_std(policy: Policy) -> Tensor | None:
-    """What the policy divides its inputs by, if its first layer does that."""
-    first = next(policy.net.children(), None) if isinstance(policy.net, nn.Sequential) else None
-    if not isinstance(first, Normalise):
-        return None
-    return (first.std if first.std.numel() == 1 else first.std.expand(policy.observation_shape)).abs().flatten()
 
 
 def _warn_of_unequal_threats(agents: Sequence[Agent], found: Sequence[ThreatSettings], suite: Suite) -> None:
@@ -207,7 +207,7 @@ def _measured_units(agent: Agent, suite: Suite) -> _Units:
     with agent.make_env() as env:
         scales.checked(scale, env, f"{agent.origin}: the spread of its observations")
     listed = listing_of(agent, suite)
-    return _Units(scale, measured.source, listed.eps if listed else card.eps or suite.default_eps)
+    return _Units(scale, measured.source, listed.eps if listed else card.eps or suite.default_eps, measured=True)
 
 
 def _rounded(values: Tensor) -> tuple[float, ...]:

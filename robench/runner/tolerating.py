@@ -237,7 +237,8 @@ class _Trying:
 
     def _trial(self, level: float, rows: Sequence[EpisodeRow]) -> Trial:
         clean = [self._clean[row.seed] for row in rows]
-        return trial_of(level, rows, clean, self._random, self._goal.keep, self._probe.fault.searched)
+        facts = self._probe.plan.task_facts
+        return trial_of(level, rows, clean, self._random, self._goal.keep, self._probe.fault.searched, facts)
 
     def result(self) -> Tolerance:
         plan = self._probe.plan

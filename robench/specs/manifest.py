@@ -11,10 +11,11 @@ from pydantic import Field
 
 from robench.specs.base import Positive, Seed, Spec
 from robench.specs.faced import COMBINED, Adversary, Threat
+from robench.specs.facts import PolicyFacts, TaskFacts, declared
 from robench.specs.faults import OWN_SCALE, TASK_SCALE, FaultRecord
 from robench.specs.poison import PoisonBudget
 from robench.specs.suite import Budget, Norm, Published, RewardFloor, Span
-from robench.specs.task import NamedParts, Scale, Task, family
+from robench.specs.task import NamedParts, Scale, Task, documented_termination, family
 from robench.specs.threat import Limits, ThreatIdentity
 from robench.specs.trpo import Poison
 from robench.storage.formats import Content
@@ -78,6 +79,7 @@ class ThreatSettings(Spec):
     faults: dict[str, FaultRecord] = {}
     sensors: NamedParts = {}  # those that the suite names
     motors: NamedParts = {}
+    task_facts: TaskFacts = TaskFacts()  # at first what the suite declares and the scale; a finished run has them all
 
 
 class HugeEps(Spec):
@@ -116,6 +118,7 @@ class AgentRecord(ThreatSettings):
     agent: str
     method: str
     task: Task
+    policy_facts: PolicyFacts = PolicyFacts()
     train_seed: int | None = None
     train_settings: str | None = None
     train_seeds: tuple[int, ...] = ()
@@ -222,8 +225,14 @@ def _to_version_2(content: Content) -> Content:
 
 
 def _to_version_3(content: Content) -> Content:
-    """Version 3 only adds keys, which stay unknown in an older run."""
-    return content
+    """Version 2 stored no facts. What an early end means follows from the id of one of Gymnasium's own tasks."""
+    upgraded = copy.deepcopy(content)
+    with suppress(AttributeError, KeyError, TypeError):  # validation names what is wrong with a damaged file
+        for agent in upgraded["agents"]:
+            meaning = documented_termination(agent["task"]["env"])
+            if meaning and not agent.get("task_sample"):
+                agent["task_facts"] = {"termination": declared(meaning, "Gymnasium").plain()}
+    return upgraded
 
 
 class Manifest(Spec):

@@ -21,7 +21,8 @@ from robench.specs.base import (
     read_toml,
     validate,
 )
-from robench.specs.task import NamedParts, Scale, Task
+from robench.specs.facts import TaskFacts, declared
+from robench.specs.task import NamedParts, Scale, Task, Termination
 from robench.storage import files
 
 MAX_EPISODES = 10_000
@@ -105,20 +106,13 @@ class Published(Spec):
     source: Annotated[str, Field(max_length=300)] = ""
 
 
-class SuiteTask(Spec):
-    """A task as a suite lists it; `eps` is what the suite's multiples multiply.
-
-    The overall rank counts the first return of `span`, a random policy's, as 0, and the second as 1. `published`
-    holds figures by the name of an agent, or else of a method.
-    """
+class TaskLine(Spec):
+    """A task in a suite, with the facts that the user declares of it."""
 
     env: str
     args: dict[str, Any] = {}
-    eps: Eps
-    scale: Scale
-    floor: RewardFloor | None = None
-    span: Span | None = None
-    published: Annotated[dict[str, Published], Field(max_length=MAX_TASKS)] = {}
+    step_seconds: Positive | None = None
+    termination: Termination | None = None
 
     @property
     def task(self) -> Task:
@@ -129,10 +123,28 @@ class SuiteTask(Spec):
         return (self.env, self.args) == (task.env, task.args)
 
 
+_DECLARABLE = TaskLine.model_fields.keys() & TaskFacts.model_fields.keys()
+
+
+class SuiteTask(TaskLine):
+    """A task as a suite lists it; `eps` is what the suite's multiples multiply.
+
+    The overall rank counts the first return of `span`, a random policy's, as 0, and the second as 1. `published`
+    holds figures by the name of an agent, or else of a method.
+    """
+
+    eps: Eps
+    scale: Scale
+    floor: RewardFloor | None = None
+    span: Span | None = None
+    published: Annotated[dict[str, Published], Field(max_length=MAX_TASKS)] = {}
+
+
 class Suite(Spec):
     """`default_eps` serves tasks for which neither the suite nor the agent's card gives an eps.
 
-    `zoo` holds patterns of the zoo's agents that it plays by default.
+    `zoo` holds patterns of the zoo's agents that it plays by default. `unscaled_tasks` holds those of the file's
+    `tasks` that only declare facts.
     """
 
     format_version: int = FORMAT_VERSION
@@ -146,6 +158,7 @@ class Suite(Spec):
     eps_multiples: Annotated[tuple[Weight, ...], Field(min_length=1, max_length=MAX_EPS_VALUES)] = (0, 0.5, 1, 2)
     default_eps: Positive = 0.1
     tasks: Annotated[tuple[SuiteTask, ...], Field(max_length=MAX_TASKS)] = ()
+    unscaled_tasks: Annotated[tuple[TaskLine, ...], Field(max_length=MAX_TASKS)] = ()
     budgets: Annotated[dict[str, Budget], Field(max_length=MAX_BUDGETS)]
     zoo: Names = ()
     sensors: NamedParts = {}
@@ -153,10 +166,21 @@ class Suite(Spec):
 
     @model_validator(mode="after")
     def _tasks_differ(self) -> "Suite":
-        for index, task in enumerate(self.tasks):
-            if any((task.env, task.args) == (other.env, other.args) for other in self.tasks[:index]):
-                raise ValueError(f"the task {task.env} is listed twice; keep one")
+        for index, line in enumerate(self.lines):
+            if any(line.covers(other.task) for other in self.lines[:index]):
+                raise ValueError(f"the task {line.env} is listed twice; keep one")
         return self
+
+    @property
+    def lines(self) -> tuple[TaskLine, ...]:
+        return (*self.tasks, *self.unscaled_tasks)
+
+    def declared_facts(self, task: Task) -> TaskFacts:
+        """Give what the line for `task` declares. Other arguments may change such facts, so that line must be exact."""
+        line = next((line for line in self.lines if line.covers(task)), None)
+        stated = line.model_dump(include=_DECLARABLE, exclude_none=True) if line else {}
+        facts = {name: declared(value, f"the suite {self.name}") for name, value in stated.items()}
+        return TaskFacts.model_validate(facts)
 
     def find(self, task: Task) -> SuiteTask | None:
         """The entry for `task`, if the suite lists it."""
@@ -266,8 +290,14 @@ def suite_from(model: type[S], content: dict[str, Any], path: Path, own_budgets:
     if isinstance(content.get("budgets"), dict):
         budgets = dict.fromkeys(content["budgets"], budgets["standard"]) | budgets
     if isinstance(tasks := content.get("tasks"), list):
-        content["tasks"] = list(map(_completed, tasks))
+        lines = list(map(_completed, tasks))
+        content["tasks"] = [line for line in lines if not _only_declares(line)]
+        content["unscaled_tasks"] = [line for line in lines if _only_declares(line)]
     return validate(model, overlay({"budgets": budgets}, content), path)
+
+
+def _only_declares(line: Any) -> bool:
+    return isinstance(line, dict) and bool(line.keys() & _DECLARABLE) and line.keys() <= TaskLine.model_fields.keys()
 
 
 def _completed(task: Any) -> Any:

@@ -33,9 +33,9 @@ def family(env: str) -> str:
 
 
 Termination = Literal["failure", "success"]  # what it means when a task ends an episode before its time limit
-# As Gymnasium documents its tasks.
+# As Gymnasium documents its tasks, by their ids and by their classes' names without "Env".
 _TERMINATIONS: dict[str, Termination] = {
-    **dict.fromkeys(("Acrobot", "MountainCar", "MountainCarContinuous"), "success"),
+    **dict.fromkeys(("Acrobot", "MountainCar", "MountainCarContinuous", "Continuous_MountainCar"), "success"),
     **dict.fromkeys(("Ant", "Hopper", "Humanoid", "Walker2d"), "failure"),
     **dict.fromkeys(("CartPole", "InvertedPendulum", "InvertedDoublePendulum"), "failure"),
 }
@@ -160,6 +160,13 @@ class Scale(Spec):
         if isinstance(content, Mapping) and isinstance(content.get("state"), Mapping):
             return {**content, "state": (), "keys": content["state"]}
         return content
+
+    @property
+    def summary(self) -> str:
+        """The range of `state`, in a few words."""
+        lowest = min(self.state)
+        highest = max(self.state)
+        return f"{lowest:.3g} for every input" if lowest == highest else f"{lowest:.3g} to {highest:.3g}, by input"
 
 
 MAX_PARTS = 1000  # named sensors, and named motors

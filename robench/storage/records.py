@@ -12,6 +12,7 @@ import numpy as np
 
 from robench.errors import InputError
 from robench.specs.base import validate
+from robench.specs.facts import TaskFacts, value_of
 from robench.specs.manifest import MANIFEST, AgentRecord, Manifest
 from robench.specs.task import documented_termination
 from robench.storage import csvfile, falls, files, replacing
@@ -121,7 +122,8 @@ class Run:
         played: dict[tuple[str, str], list[EpisodeRow]] = {}
         for row in self.episodes:
             played.setdefault((row.env, row.agent), []).append(row)
-        return {key: judge_of(key[0], rows) for key, rows in played.items()}
+        facts = {record.key: record.task_facts for record in self.manifest.agents}
+        return {key: judge_of(facts.get(key, TaskFacts()), rows) for key, rows in played.items()}
 
     def failed(self, row: EpisodeRow) -> bool | None:
         """Tell whether an episode fell or missed its goal, or give None where the run does not show that."""
@@ -249,10 +251,11 @@ class Run:
         )
 
 
-def judge_of(env: str, rows: Sequence[EpisodeRow]) -> falls.Judge:
+def judge_of(facts: TaskFacts | str, rows: Sequence[EpisodeRow]) -> falls.Judge:
     """Make the judge of one agent's failures, from its episodes with the clean ones among them."""
     clean = [row for row in rows if row.attack == CLEAN]
-    return falls.Judge.of(documented_termination(env), clean, rows)
+    termination = documented_termination(facts) if isinstance(facts, str) else value_of(facts.termination)
+    return falls.Judge.of(termination, clean, rows)
 
 
 def worst_cells(returns: Mapping[Cell, Sequence[float]], eps: float, per_seed: bool) -> list[Cell]:

@@ -212,7 +212,7 @@ def test_a_level_at_which_the_simulation_diverges_does_not_hold(short_scan):
 
 def test_a_search_rules_out_no_crash_rate():
     rows = [records.EpisodeRow(DIAL, "agent", None, "search", 1, seed, 1.0, 1, True) for seed in range(20)]
-    assert trials.trial_of(1, rows, rows, 0, 0.8, searched=True).crash_rate_below is None
+    assert trials.trial_of(1, rows, rows, 0, 0.8, searched=True, facts=robench.TaskFacts()).crash_rate_below is None
 
 
 def test_rows_on_two_scales_each_name_their_own(short_scan):

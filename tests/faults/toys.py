@@ -31,7 +31,8 @@ class Integrator(gym.Env):
 
     observation_space = gym.spaces.Box(-np.inf, np.inf, (3,))
     action_space = gym.spaces.Box(-2, 2, (1,))
-    dt, STEPS = 0.008, 120
+    step_seconds = 0.008
+    STEPS = 120
 
     def __init__(self, drift=0.0, offset=0.0):
         self.drift, self.offset = drift, offset

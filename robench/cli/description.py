@@ -1,0 +1,23 @@
+"""`robench describe`."""
+
+from typing import Annotated
+
+from typer import Option
+
+import robench
+from robench.cli.options import Config, EnvArgs, Statistics, Suite, described_by
+from robench.specs.suite import DEFAULT_SUITE
+
+AGENT_HELP = "An agent's folder, a zoo name, a checkpoint, an exported policy, or package.module:factory."
+
+
+def describe(
+    agent: Annotated[str, Option(metavar="PATH", help=AGENT_HELP)],
+    env: Annotated[str | None, Option(metavar="ID", help="A Gymnasium id or package.module:factory.")] = None,
+    suite: Suite = DEFAULT_SUITE,
+    env_arg: EnvArgs = None,
+    config: Config = None,
+    vecnormalize: Statistics = None,
+) -> None:
+    """Show what robench knows of an agent and its task, and the source of each fact."""
+    print(robench.describe(agent, env=env, suite=suite, **described_by(env_arg, config, vecnormalize)))

@@ -1,0 +1,91 @@
+"""Gathering the facts about an agent's policy."""
+
+from collections.abc import Sequence
+
+from robench.attacks import Target
+from robench.importers.exported.agents import Format
+from robench.policies import ContinuousPolicy, Policy
+from robench.policies.inspection import normaliser_std
+from robench.specs.facts import Fact, PolicyFacts, declared, proved, unknown
+from robench.storage.records import CertificateRow
+from robench.zoo import Agent
+
+# Formats that hold a network and say nothing of what its outputs mean.
+BARE_NETWORKS = ("module", *(kind.value for kind in Format))
+
+
+def gather(target: Target, certificates: Sequence[CertificateRow]) -> PolicyFacts:
+    """Describe the policy as attacks are given it. `certificates` holds the rows of any attempt to bound it."""
+    agent = target.agent
+    policy = agent.policy
+    kind = _format(agent)
+    author = _author(agent, kind)
+    return PolicyFacts(
+        format=declared(kind, "its card") if agent.folder else proved(kind, "it opens as such"),
+        inputs=proved(_inputs_in_words(policy), "they fit the task's observations"),
+        normaliser=_normaliser(agent),
+        action=declared(_action_in_words(policy), author),
+        memory=_memory(policy, kind),
+        can_sample=declared(policy.stochastic, author),
+        critic=declared(_critic_in_words(agent), author),
+        usable_gradients=proved(not target.hidden_gradients, "autograd against finite differences"),
+        boundable=_boundable(certificates),
+    )
+
+
+def _format(agent: Agent) -> str:
+    return str(agent.card.source.get("format", "module" if agent.structure else "robench agent"))
+
+
+def _author(agent: Agent, kind: str) -> str:
+    """Say who states what the outputs mean."""
+    if kind in BARE_NETWORKS:
+        return "robench's rule for modules and exports, or your own robench.Policy"
+    return "its card" if agent.folder else f"the {kind} format"
+
+
+def _inputs_in_words(policy: Policy) -> str:
+    if policy.observation_keys:
+        return "a Dict of " + ", ".join(key.name for key in policy.observation_keys)
+    return f"an array {list(policy.observation_shape)}"
+
+
+def _normaliser(agent: Agent) -> Fact[bool]:
+    found = normaliser_std(agent.policy) is not None
+    if found or agent.card.policy:
+        return proved(found, "its first layer")
+    return unknown("if it has one, write it as nn.Sequential(robench.Normalise(mean, std), ...)")
+
+
+def _action_in_words(policy: Policy) -> str:
+    if not isinstance(policy, ContinuousPolicy):
+        return f"the highest of {policy.actions} outputs"
+    box = f"[{policy.low.min():g}, {policy.high.max():g}]"
+    return f"tanh, stretched over {box}" if policy.squashing == "tanh" else f"the outputs, clipped to {box}"
+
+
+def _memory(policy: Policy, kind: str) -> Fact[int]:
+    memory = policy.initial_state(1)
+    if memory is None:
+        return proved(None, "it is played without a state")
+    if kind == Format.ONNX.value:
+        return unknown(f"the file does not say; robench feeds back {memory.numel()} values whose names and sizes match")
+    return proved(memory.numel(), "the state that it returns")
+
+
+def _critic_in_words(agent: Agent) -> str | None:
+    policy = agent.policy
+    if not isinstance(policy, ContinuousPolicy):
+        return None if policy.stochastic else "its outputs, which are Q values"
+    if policy.critic is not None:
+        return "a Q function"
+    return None if policy.value is None else "a value function"
+
+
+def _boundable(certificates: Sequence[CertificateRow]) -> Fact[bool]:
+    if not certificates:
+        return unknown("this run bounded nothing; `robench describe` tries it")
+    for row in certificates:
+        if row.l2 is not None or row.certified_rate is not None:
+            return proved(True, f"{row.method} bounds it, and no search got past")
+    return proved(False, certificates[0].note)
