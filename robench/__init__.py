@@ -7,10 +7,7 @@ gets an entry in `_NAMES`, and an import below it for type checkers. A test hold
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from robench.moved import keep_old_paths
-
 __version__ = "0.2.0"
-keep_old_paths()
 
 # The public names, by the module that defines them.
 _NAMES = {

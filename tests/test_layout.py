@@ -1,10 +1,12 @@
 import ast
+import subprocess
+import sys
 from pathlib import Path
 
 import robench
 
 LAYERS = [
-    "errors moved progress plugins storage specs",
+    "errors progress plugins storage specs",
     "stats reporting gate",
     "nn envs",
     "policies threats",
@@ -38,9 +40,17 @@ def test_a_layer_imports_only_from_those_above_it():
                 assert LEVELS[rest[0]] <= own, f"{path} imports {rest[0]}"
 
 
-def test_every_exported_name_exists():
-    assert sorted(name for names in robench._NAMES.values() for name in names) == sorted(robench.__all__)
+def test_type_checkers_see_the_names_that_robench_exports():
+    init = Path(robench.__file__)
+    for_checkers = {".".join(path) for path in imports(init) if path[0] == "robench"}
+    assert for_checkers == {f"robench.{module}.{name}" for module, names in robench._NAMES.items() for name in names}
     assert all(callable(getattr(robench, name)) for name in robench.__all__)
+    assert init.with_name("py.typed").is_file()
+
+
+def test_importing_robench_imports_nothing_more():
+    program = "import sys, robench; print(*(name for name in sys.modules if name.startswith(('robench', 'numpy'))))"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["robench"]
 
 
 def test_few_modules_lie_loose_and_no_package_hides_logic_in_its_init():
