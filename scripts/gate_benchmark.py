@@ -54,7 +54,6 @@ class Family(NamedTuple):
 
 FAMILIES = {
     "Reacher, retrained": Family(("Reacher-v5/plain",) * 4, episodes=1000, steps=40_000),
-    "InvertedPendulum, retrained": Family(("InvertedPendulum-v5/plain",) * 3, episodes=100, steps=30_000),
     "Hopper SA-PPO, retrained": Family(tuple(f"Hopper-v5/sa-ppo-{seed}" for seed in range(3)), episodes=200),
     "Walker2d SA-PPO, retrained": Family(("Walker2d-v5/sa-ppo-1", "Walker2d-v5/sa-ppo-2"), episodes=200),
     "Walker2d, nudged": Family(("Walker2d-v5/plain",), episodes=300),

@@ -96,6 +96,8 @@ def tolerances(probes: Sequence[Probe], limits: Tolerances) -> list[Finding]:
         return []
     goal = tolerating.Goal(limits.keep, limits.max_episodes)
     wanted = limits.min_tolerance
+    for probe in probes:  # seeds that share a search are not independent
+        probe.plan = replace(probe.plan, workspace=replace(probe.plan.workspace, searched_together=1))
     chains = [tolerating.try_level(probe, wanted[probe.name], goal) for probe in probes]
     found = complete(chains, workers_for([probe.plan for probe in probes]), "trying tolerances")
     return [floors.of_tolerance(each, wanted[each.attack]) for each in found]

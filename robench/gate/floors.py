@@ -14,8 +14,9 @@ from robench.gate.pairs import Cell, Key, Pair, Side
 from robench.gate.rules import Outcome, Ruling
 from robench.gate.verdict import ROUNDING, Check, Finding, Stop, Tolerances
 from robench.reporting import levels, tolerances
+from robench.specs.faced import SEARCHED_TOGETHER
 from robench.specs.manifest import AgentRecord
-from robench.storage.records import Run
+from robench.storage.records import COMBINED, SEARCH, Run
 from robench.storage.tolerances import Tolerance
 
 LOOKS = 20  # a t-interval is looked at after every round of seeds, and so many rounds share alpha
@@ -133,8 +134,11 @@ def on_grid(run: Run, record: AgentRecord, name: str, level: float, limits: Tole
         raise InputError(f"{run.folder}: has no level of {name} as high as {level:g}; give --agent, to play it")
     trials = tuple(trial for trial in found.trials if trial.level <= (enough or math.inf))
     finding = of_tolerance(found.model_copy(update={"trials": trials}), level)
-    # An agent that crashes so often that it loses its share has this chance to show no crash on the run's seeds.
-    if finding.passed and limits.keep ** (finding.seeds or 0) > limits.alpha:
+    samples = finding.seeds or 0
+    if found.fault.searched or (name in (SEARCH, COMBINED) and SEARCH in record.played):
+        samples = math.ceil(samples / SEARCHED_TOGETHER)
+    # An agent that crashes so often that it loses its share has this chance to show no crash in so many samples.
+    if finding.passed and limits.keep**samples > limits.alpha:
         detail = f"undecided; {finding.detail}; {Stop.stored(record).remedy}"
         return finding._replace(passed=not limits.strict, decided=False, detail=detail)
     return finding

@@ -69,7 +69,9 @@ class Cell:
     @property
     def unchanged(self) -> bool:
         """Whether the agent has the baseline's weights, and did no worse on any seed."""
-        lost = any(np.max(row.old - row.new) > ROUNDING for row in self.candidates)
+        drops = np.array([row.old - row.new for row in self.candidates])
+        # Training runs keep no weights, so only equal returns show that they are the baseline's.
+        lost = np.max(np.abs(drops) if self.trainings else drops) > ROUNDING
         return self.same_weights and not lost and not np.any(self.failures.new > self.failures.old)
 
     def samples(self, values: Samples) -> Samples:
