@@ -103,7 +103,7 @@ def play_pool(agent: zoo.Agent, episodes: int) -> Pool:
         workspace = Workspace(settings, Path(scratch), Resources(1))
         (plan,) = setup.plans_of([agent], suite, workspace, [LEVEL], [FAULT])
         (rows,) = runner.play_episodes([plan.moved((), range(episodes))])
-    threat = plan.threat.model_dump() | {"attacks": (FAULT,)}
+    threat = plan.threat.model_dump() | {"attacks": (FAULT,), "task_facts": plan.task_facts}
     record = AgentRecord(**threat, agent="agent", method="", task=agent.card.task, deterministic=True)
     by_threat = {name: [row for row in rows if row.attack == name] for name in (CLEAN, FAULT)}
     return Pool(settings, record, by_threat)

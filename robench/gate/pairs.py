@@ -154,8 +154,8 @@ class Pair:
 
     @cached_property
     def _judge(self) -> Judge:
-        """The baseline's episodes say what a failure is for both agents. One that always fails could not tell."""
-        return judge_of(self.old.record.task.env, self.old.episodes)
+        """One judge of failures for both agents. It goes by the baseline's episodes, as the new ones may all fail."""
+        return judge_of(self.new.record.task_facts, self.old.episodes)
 
     @cached_property
     def _clean(self) -> Cell:
