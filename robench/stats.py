@@ -1,4 +1,4 @@
-"""Intervals and tests on episode returns. SciPy is slow to import, so each function imports what it needs."""
+"""Intervals of returns and rates. SciPy is slow to import, so each function imports what it needs."""
 
 import math
 from collections.abc import Sequence
@@ -8,10 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-RESAMPLES, SIGN_FLIPS = 2000, 2048
+RESAMPLES = 2000
 CONFIDENCE = 0.95
 NORMAL_QUANTILE = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
-STAKES = np.array([0.15, 0.3, 0.6, 0.9])  # the shares of its wealth that a bettor risks on each round
 
 
 class Summary(NamedTuple):
@@ -102,40 +101,6 @@ def stratified_iqm(strata: Sequence[Sequence[float]]) -> tuple[float, float | No
     # Only whole values are trimmed, which moves the figure unless their number divides by four.
     exactly_trimmed = float(_middle_half_mean(np.repeat(values, 4)))
     return iqm, min(iqm, exactly_trimmed) - reach, max(iqm, exactly_trimmed) + reach
-
-
-def evidence_of_gain(gains: ArrayLike, clips: Sequence[float] = (1.0,)) -> float:
-    """Evidence that independent `gains` tend to be positive: the mean wealth of bettors who start with 1.
-
-    There is one bettor for each of `STAKES` and `clips`. On each round it wins its stake times the gain, in units of
-    its clip and cut off at -1 and 1. If the clipped gains have a mean of at most 0, the chance that the evidence ever
-    reaches 1 / alpha is at most alpha, however often one looks (Ville's inequality). Raising any gain never lowers
-    the evidence, which does not hold for a t-test.
-    """
-    clipped = np.clip(np.asarray(gains, dtype=float) / np.array(clips)[:, None], -1, 1)
-    log_wealth = np.log1p(STAKES[:, None, None] * clipped).sum(axis=-1)
-    return float(np.exp(np.minimum(log_wealth, 500)).mean())
-
-
-def chance_of_gain(gains: ArrayLike) -> float:
-    """The p-value of a mean this high, if each gain were as likely to have the other sign. It is exact up to 11 gains.
-
-    Raising any gain never raises it.
-    """
-    from scipy.stats import permutation_test
-
-    values = np.asarray(gains, dtype=float)
-    if len(values) < 2:
-        return 0.5 if values.sum() > 0 else 1.0
-    test = permutation_test(
-        [values],
-        np.mean,
-        permutation_type="samples",
-        n_resamples=SIGN_FLIPS,
-        alternative="greater",
-        random_state=np.random.default_rng(0),
-    )
-    return float(test.pvalue)
 
 
 def is_positive(gains: ArrayLike) -> bool | None:

@@ -15,7 +15,6 @@ from robench.bounds import check_method
 from robench.errors import InputError, RobenchError, RunError
 from robench.importers import AgentLike, Context, EnvLike, StatisticsLike
 from robench.progress import warn
-from robench.reporting import captions
 from robench.runner import Plan, Workspace, threat_settings
 from robench.runner.fault_settings import with_faults
 from robench.runner.threat_settings import check_suite
@@ -208,7 +207,8 @@ def _fault_plans(
 ) -> list[Plan]:
     own = {name_of(kind): kind for kind in asked if isinstance(kind, type) and issubclass(kind, Fault)}
     threats = threat_settings.for_agents(agents, suite, (), (), (), workspace.settings.units)
-    names, unit = list(map(name_of, asked)), captions.unit(workspace.settings)
+    names = list(map(name_of, asked))
+    unit = workspace.settings.unit
     return [
         Plan(agent, with_faults(agent, threat, suite, names, eps, own, unit), {}, workspace, own_faults=own)
         for agent, threat in zip(agents, threats, strict=True)

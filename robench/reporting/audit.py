@@ -43,7 +43,7 @@ def _signs(run: Run, entry: AgentRecord) -> Iterator[tuple[str, float | None, st
     if capped := sum(bool(row.truncated) for row in games):
         yield "step-cap", None, f"{capped} of {len(games)} games hit the step cap, so their scores are cut short"
     threats = entry.threats(run.manifest.protocol)
-    if gaining := [threat.name for threat in threats if GAINING in "".join(threat.about.notes)]:
+    if gaining := [threat.name for threat in threats if threat.about.unconverged]:
         yield "search-not-converged", None, f"{GAINING} under {', '.join(gaining)}, so more steps would find lower"
     for threat in threats:
         if threat.combined and not entry.failed:

@@ -5,14 +5,10 @@ from collections.abc import Iterable
 from robench import stats
 from robench.reporting import levels
 from robench.specs.faced import Threat
-from robench.specs.manifest import AgentRecord, RunSettings
+from robench.specs.manifest import AgentRecord
 from robench.storage.records import CLEAN, PGD, PUBLISHED, SEARCH, Run
 
 THE_FIVE = [attack for attack in PUBLISHED if attack != PGD]  # the SA-MDP paper's attacks on continuous actions
-
-
-def unit(settings: RunSettings) -> str:
-    return settings.unit
 
 
 def task_args(record: AgentRecord) -> str:

@@ -130,7 +130,7 @@ def _tolerances(run: Run, agents: Sequence[tables.Standing]) -> Section:
     summed_up = [agent.entry for agent in agents if shared_table([agent])]
     found = [each for entry in summed_up for each in tolerances.of_agent(run, entry, ())]
     title = f"The levels at which {DEFAULT_KEEP:.0%} of the clean return is kept"
-    caption = "Each is a level of the run's own grid"
+    caption = "A cost may grow by the rest. Bounds on the crash rate have 95% confidence"
     return Section(title, caption, "tolerances", levels.table(found), for_papers=False)
 
 

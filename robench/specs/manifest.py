@@ -225,13 +225,20 @@ def _to_version_2(content: Content) -> Content:
 
 
 def _to_version_3(content: Content) -> Content:
-    """Version 2 stored no facts. What an early end means follows from the id of one of Gymnasium's own tasks."""
+    """Version 2 stored no facts. What an early end means follows from the id of one of Gymnasium's own tasks.
+
+    It also said only in a note that a fault's search was still gaining.
+    """
     upgraded = copy.deepcopy(content)
     with suppress(AttributeError, KeyError, TypeError):  # validation names what is wrong with a damaged file
         for agent in upgraded["agents"]:
             meaning = documented_termination(agent["task"]["env"])
             if meaning and not agent.get("task_sample"):
                 agent["task_facts"] = {"termination": declared(meaning, "Gymnasium").plain()}
+            for fault in agent.get("faults", {}).values():
+                notes = zip(fault["levels"], fault.get("notes", ()), strict=False)
+                if gaining := [level for level, note in notes if "the search was still gaining" in note]:
+                    fault["unconverged"] = gaining
     return upgraded
 
 

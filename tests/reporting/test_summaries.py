@@ -8,6 +8,7 @@ import scipy.stats
 
 from robench import Results, envs, stats
 from robench.reporting import audit, captions, methods, paper, tables, text
+from robench.specs.base import validate
 from robench.specs.faults import FaultRecord
 from robench.specs.manifest import AgentRecord, HugeEps, Manifest, RunSettings
 from robench.specs.suite import load_suite
@@ -92,6 +93,15 @@ def under_fault(name, clean, means):
 def test_faults_rank_by_the_levels_above_zero():
     run = run_of(under_fault("brittle", 900, (900, 10)), under_fault("robust", 100, (100, 90)))
     assert ranks(run) == [(1, "robust"), (2, "brittle")]
+
+
+def test_an_older_run_whose_note_says_that_a_search_was_gaining_is_still_flagged():
+    entry, rows = under_fault("a", 100, (100, 90))
+    stored = run_of((entry, rows)).manifest.plain() | {"format_version": 2}
+    stored["agents"][0]["faults"]["load"]["notes"] = ["", "from the left; the search was still gaining"]
+    manifest = validate(Manifest, stored, Path("run.json"))
+    assert manifest.agents[0].faults["load"].unconverged == (1,)
+    assert [found.flag for found in audit.flags(Run(manifest, rows, [], Path()))] == ["search-not-converged"]
 
 
 def test_an_agent_without_a_worst_case_ranks_last():
