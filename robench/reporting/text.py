@@ -103,7 +103,7 @@ def _against_eps(run: Run, env: str, agents: list[tables.Standing], threat: Thre
 
 def shared_table(agents: Sequence[tables.Standing]) -> dict[Cell, str]:
     """List the cells of the table that a task's threats share, the clean one first, each with its level in words."""
-    cells = {}
+    cells: dict[Cell, str] = {}
     for threat in tables.threats_of(agents):
         if not threat.combined:
             asked = sorted({level for agent in agents for name, level in agent.rows if name == threat.name})
@@ -188,7 +188,9 @@ def _overall(run: Run) -> Section:
         for row in overall:
             scores = [number(row.clean_score), number(row.score), _iqm(row)]
             rows.append([str(row.rank or "-"), row.method, str(row.tasks), *scores])
-    caption = "A score is the mean over tasks, and IQM the interquartile mean of all attacked scores [95% interval]"
+    caption = "A score is the mean over tasks, and IQM the interquartile mean of all attacked scores"
+    if any(row.ci_low is not None for row in overall):
+        caption += " [95% interval]"
     return Section("Overall, where a random policy scores 0 and the reference 1", caption, "overall", rows)
 
 
