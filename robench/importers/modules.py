@@ -1,6 +1,5 @@
 """A user's own torch module as an agent."""
 
-import copy
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from robench import envs, zoo
 from robench.errors import InputError, describe
 from robench.importers.pairing import with_offered_masks
+from robench.nn import compute
 from robench.policies import ContinuousPolicy, DiscretePolicy, Policy
 from robench.progress import warn
 from robench.specs.card import Card
@@ -27,7 +27,7 @@ def read(module: object, task: Task, name: str, origin: str, factory: envs.EnvFa
     if hasattr(module, "set_training_mode") and hasattr(module, "obs_to_tensor"):
         raise InputError(f"{origin}: is only the policy of a Stable-Baselines3 model; give the model, or its zip")
     try:
-        frozen = copy.deepcopy(module).cpu().float()
+        frozen = compute.copy_to(module, torch.device("cpu")).float()
     except Exception as error:
         raise InputError(f"{origin}: the module cannot be copied ({describe(error):.120}); load a fresh one") from None
     with envs.make(task, factory) as env:

@@ -53,7 +53,7 @@ def test_a_regression_in_code_is_not_put_on_the_baseline_too(run):
 
 def test_hidden_gradients_are_marked_and_fail(run):
     run(Guarded(view=lambda x: x.abs() * x.sign()))
-    verdict = robench.check("old", agent=Guarded(view=lambda x: x.round(decimals=3)), jobs=1)
+    verdict = robench.check("old", agent=Guarded(view=lambda x: x.round(decimals=3)), jobs=1, strict=False)
     assert [finding.check for finding in verdict.failures] == ["gradients"]
     assert "hides its gradients" in str(robench.report("results/check"))
 
@@ -150,7 +150,8 @@ def test_a_hook_on_the_policy_itself_is_attacked_and_not_certified(suite):
 def test_a_floor_counts_attacks_that_the_baseline_never_met(run):
     run(tracker(), attack="random")
     run(tracker(), attack=["random", "action"], out="new")
-    assert robench.check("old", "old", min_worst=2).passed and not robench.check("old", "new", min_worst=2).passed
+    assert robench.check("old", "old", min_worst=2, strict=False).passed
+    assert not robench.check("old", "new", min_worst=2, strict=False).passed
 
 
 def test_files_and_tasks_are_never_shared_or_dropped_by_accident(run, refused):

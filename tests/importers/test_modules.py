@@ -168,4 +168,4 @@ def test_observations_beyond_the_limit_are_refused_before_any_is_made(as_dict, m
         return env
 
     with pytest.raises(robench.InputError, match="6 values, and the limit is 5"):
-        robench.run(agent=torch.nn.Linear(6, 1), env=wide, jobs=1)
+        robench.load_agent(torch.nn.Linear(6, 1), env=wide)
