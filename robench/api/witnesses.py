@@ -193,8 +193,9 @@ def _check_agent(run: Run, record: AgentRecord, agent: zoo.Agent) -> Iterator[Ch
     for name, eps in _witnessed(record):
         faults = installing.install(agent, record, record.faults[name]) if name else None
         label = f"{record.label}, {name}" if name else record.label
-        for row in sorted(run.rows(record, name or COMBINED, eps), key=lambda row: row.seed):
-            seed = row.seed
+        rows = {row.seed: row for row in run.rows(record, name or COMBINED, eps)}
+        for seed in settings.seeds:
+            row = rows[seed]
             try:
                 found = witnesses.read(run.folder, record, eps, seed, name)
                 if not math.isclose(found.total, row.total_reward, rel_tol=1e-6, abs_tol=1e-6):

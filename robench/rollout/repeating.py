@@ -17,8 +17,9 @@ from torch import Tensor
 
 from robench.envs import EnvFactory
 from robench.policies import DiscretePolicy, Policy
-from robench.rollout.episodes import Outcome, play
+from robench.rollout.episodes import play
 from robench.specs.threat import ThreatIdentity
+from robench.storage.tracks import Outcome
 from robench.threats import Disturbance, Episode, Situation
 
 ROUNDED_COPIES = 15

@@ -64,7 +64,8 @@ def _proved_scale(agent: Agent, listed: SuiteTask) -> Scale | None:
     if reference == bare:
         return scale
     with envs.make(bare, agent.env_factory) as ours, envs.make(reference) as theirs:
-        return scale if _show_the_same(ours, theirs) else None
+        same = _show_the_same(ours, theirs)
+    return scale if same else None
 
 
 def _show_the_same(ours: envs.Env, theirs: envs.Env) -> bool:
