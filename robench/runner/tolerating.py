@@ -48,11 +48,12 @@ CLEARLY = 0.5  # where the other attacks leave less than this share of what must
 class Goal:
     keep: float
     max_episodes: int | None = None
+    alpha: float = 0.025  # the chance that an agent which falls too often gets through without a fall
 
     @property
     def convincing(self) -> int:
-        """With fewer episodes, an agent that falls too often has over a 2.5% chance to get through without a fall."""
-        return min(math.ceil(math.log(0.025) / math.log(self.keep)), MOST_CONVINCING)
+        """The fewest episodes that bring that chance down to `alpha`."""
+        return min(math.ceil(math.log(self.alpha) / math.log(self.keep)), MOST_CONVINCING)
 
 
 def find_tolerance(probe: Probe, goal: Goal) -> Chain[Tolerance]:
