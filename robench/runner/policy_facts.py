@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 from robench.attacks import Target
-from robench.importers.exported.agents import Format
 from robench.policies import ContinuousPolicy, Policy
 from robench.policies.inspection import normaliser_std
 from robench.specs.facts import Fact, PolicyFacts, declared, proved, unknown
 from robench.storage.records import CertificateRow
 from robench.zoo import Agent
 
-# Formats that hold a network and say nothing of what its outputs mean.
-BARE_NETWORKS = ("module", *(kind.value for kind in Format))
+STORED = "robench agent"
+# The formats that say what a network's outputs mean, and where its normaliser is. Any other holds a bare network.
+TELLING_FORMATS = (STORED, "stable-baselines3", "sa-ppo", "sa-ddpg")
 
 
 def gather(target: Target, certificates: Sequence[CertificateRow]) -> PolicyFacts:
@@ -23,23 +23,23 @@ def gather(target: Target, certificates: Sequence[CertificateRow]) -> PolicyFact
     return PolicyFacts(
         format=declared(kind, "its card") if agent.folder else proved(kind, "it opens as such"),
         inputs=proved(_inputs_in_words(policy), "they fit the task's observations"),
-        normaliser=_normaliser(agent),
+        normaliser=_normaliser(policy, kind),
         action=declared(_action_in_words(policy), author),
         memory=_memory(policy, kind),
         can_sample=declared(policy.stochastic, author),
-        critic=declared(_critic_in_words(agent), author),
+        critic=_critic(policy, author),
         usable_gradients=proved(not target.hidden_gradients, "autograd against finite differences"),
         boundable=_boundable(certificates),
     )
 
 
 def _format(agent: Agent) -> str:
-    return str(agent.card.source.get("format", "module" if agent.structure else "robench agent"))
+    return str(agent.card.source.get("format", "module" if agent.structure else STORED))
 
 
 def _author(agent: Agent, kind: str) -> str:
     """Say who states what the outputs mean."""
-    if kind in BARE_NETWORKS:
+    if kind not in TELLING_FORMATS:
         return "robench's rule for modules and exports, or your own robench.Policy"
     return "its card" if agent.folder else f"the {kind} format"
 
@@ -50,9 +50,9 @@ def _inputs_in_words(policy: Policy) -> str:
     return f"an array {list(policy.observation_shape)}"
 
 
-def _normaliser(agent: Agent) -> Fact[bool]:
-    found = normaliser_std(agent.policy) is not None
-    if found or agent.card.policy:
+def _normaliser(policy: Policy, kind: str) -> Fact[bool]:
+    found = normaliser_std(policy) is not None
+    if found or kind in TELLING_FORMATS:
         return proved(found, "its first layer")
     return unknown("if it has one, write it as nn.Sequential(robench.Normalise(mean, std), ...)")
 
@@ -68,18 +68,20 @@ def _memory(policy: Policy, kind: str) -> Fact[int]:
     memory = policy.initial_state(1)
     if memory is None:
         return proved(None, "it is played without a state")
-    if kind == Format.ONNX.value:
+    if kind == "onnx":
         return unknown(f"the file does not say; robench feeds back {memory.numel()} values whose names and sizes match")
     return proved(memory.numel(), "the state that it returns")
 
 
-def _critic_in_words(agent: Agent) -> str | None:
-    policy = agent.policy
-    if not isinstance(policy, ContinuousPolicy):
-        return None if policy.stochastic else "its outputs, which are Q values"
-    if policy.critic is not None:
-        return "a Q function"
-    return None if policy.value is None else "a value function"
+def _critic(policy: Policy, author: str) -> Fact[str]:
+    continuous = isinstance(policy, ContinuousPolicy)
+    if not continuous and not policy.stochastic:
+        return declared("its outputs, which are Q values", author)
+    if continuous and policy.critic is not None:
+        return declared("a Q function", author)
+    if continuous and policy.value is not None:
+        return declared("a value function", author)
+    return proved(None, "robench has read none")
 
 
 def _boundable(certificates: Sequence[CertificateRow]) -> Fact[bool]:

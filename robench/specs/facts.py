@@ -4,6 +4,7 @@ To add a fact, give its record a field with a title, and fill it in `runner/task
 Runs then store it, and `robench describe` shows it. In a run that is older than a field, it is None.
 """
 
+from functools import partial
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from pydantic import Field
@@ -27,6 +28,10 @@ class Fact(Spec, Generic[T]):
     value: T | None = None
     source: Source
     basis: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle it as a plain `Fact`, since pickle cannot find a class such as `Fact[int]` by its name."""
+        return partial(Fact, **dict(self)), ()
 
 
 def declared(value: Any, by: str) -> Fact[Any]:

@@ -292,7 +292,9 @@ def suite_from(model: type[S], content: dict[str, Any], path: Path, own_budgets:
     if isinstance(tasks := content.get("tasks"), list):
         lines = list(map(_completed, tasks))
         content["tasks"] = [line for line in lines if not _only_declares(line)]
-        content["unscaled_tasks"] = [line for line in lines if _only_declares(line)]
+        content["unscaled_tasks"] = [
+            validate(TaskLine, line, f"{path}, the task {line.get('env')}") for line in lines if _only_declares(line)
+        ]
     return validate(model, overlay({"budgets": budgets}, content), path)
 
 

@@ -14,7 +14,6 @@ from robench.errors import InputError
 from robench.specs.base import validate
 from robench.specs.facts import TaskFacts, value_of
 from robench.specs.manifest import MANIFEST, AgentRecord, Manifest
-from robench.specs.task import documented_termination
 from robench.storage import csvfile, falls, files, replacing
 
 CLEAN, WORST, COMBINED = "none", "worst", "combined"
@@ -251,11 +250,10 @@ class Run:
         )
 
 
-def judge_of(facts: TaskFacts | str, rows: Sequence[EpisodeRow]) -> falls.Judge:
+def judge_of(facts: TaskFacts, rows: Sequence[EpisodeRow]) -> falls.Judge:
     """Make the judge of one agent's failures, from its episodes with the clean ones among them."""
     clean = [row for row in rows if row.attack == CLEAN]
-    termination = documented_termination(facts) if isinstance(facts, str) else value_of(facts.termination)
-    return falls.Judge.of(termination, clean, rows)
+    return falls.Judge.of(value_of(facts.termination), clean, rows)
 
 
 def worst_cells(returns: Mapping[Cell, Sequence[float]], eps: float, per_seed: bool) -> list[Cell]:

@@ -1,6 +1,7 @@
 """Facts about tasks and policies are declared or proved, and otherwise say what would declare them."""
 
 import json
+import pickle
 import re
 import shutil
 from functools import partial
@@ -14,8 +15,11 @@ from gymnasium.envs.classic_control import CartPoleEnv, MountainCarEnv
 from torch import nn
 
 import robench
+from robench import zoo
 from robench.envs import anatomy, clock, documented
+from robench.runner import installing
 from robench.storage import records
+from tests.importers.policies import to_onnx
 from tests.support import ROOT, linear
 
 pytestmark = pytest.mark.usefixtures("no_plots")
@@ -174,12 +178,29 @@ def test_an_older_run_knows_an_early_end_by_the_id_of_a_stock_task():
     assert records.load_manifest(Path("run")).agents[0].task_facts.termination is None
 
 
+def test_an_older_data_sheet_still_knows_the_length_of_a_step():
+    release = ROOT / "tests/released/c6bc08c"
+    (record,) = records.load_manifest(release / "fault-run").agents
+    sheet = record.faults["push"].model_copy(update={"step_seconds": None, "stated": "0.3 m/s of worst push"})
+    (push,) = installing.install(zoo.load(release / "ppo"), record, sheet).installed
+    assert push.robot.step_seconds == 0.04
+
+
+def test_an_export_declares_nothing_of_its_outputs():
+    to_onnx(nn.Linear(4, 1), torch.zeros(1, 4))
+    told = robench.describe("policy.onnx", env="InvertedPendulum-v5").policy
+    assert told.format.value == "onnx"
+    assert told.action.basis.startswith("robench's rule")
+    assert told.normaliser.source == "unknown"
+
+
 def test_a_run_stores_what_describe_tells():
     release = ROOT / "tests/released/c6bc08c"
     told = robench.describe(release / "ppo", suite=release / "suite.toml")
     robench.run(release / "suite.toml", agent=release / "ppo", attack="random", episodes=2, jobs=1, out="run")
     (record,) = records.load_manifest(Path("run")).agents
     assert record.task_facts.plain() == told.task.plain()
+    assert pickle.loads(pickle.dumps(record)).plain() == record.plain()
     assert all(fact is not None for _, fact in (*told.task, *told.policy))
     assert [fact.value for _, fact in record.policy_facts] == [fact.value for _, fact in told.policy]
     (sensors,) = told.task.sensors
