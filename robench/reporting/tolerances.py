@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from robench.reporting import captions, levels
 from robench.reporting.trials import has_something_to_keep, trial_of
+from robench.specs.faced import Threat
 from robench.specs.faults import FaultRecord
 from robench.specs.manifest import AgentRecord
 from robench.storage.records import CLEAN, COMBINED, SEARCH, EpisodeRow, Run
@@ -13,15 +14,23 @@ from robench.storage.tolerances import DEFAULT_KEEP, NO_BETTER_THAN_RANDOM, Tole
 NO_RANDOM_LEVEL = "the run does not hold a random policy's return; make it again"
 
 
+def _threat(run: Run, record: AgentRecord, attack: str) -> Threat | None:
+    """Find the threat that the row `attack` belongs to, if the agent faced it."""
+    threats = record.threats(run.manifest.protocol)
+    return next((threat for threat in threats if attack in (threat.name, *threat.sources)), None)
+
+
 def wording(run: Run, record: AgentRecord, attack: str) -> FaultRecord:
-    if attack in record.faults:
-        return record.faults[attack]
+    threat = _threat(run, record, attack)
+    if threat and not threat.combined:
+        return threat.about
     searched = attack in (SEARCH, COMBINED) and SEARCH in record.played
     return levels.of_attack(attack, run.manifest.protocol.unit).model_copy(update={"searched": searched})
 
 
-def _grid(record: AgentRecord, attack: str) -> list[float]:
-    return [level for level in (record.faults[attack].levels if record.faults else record.eps) if level]
+def _grid(run: Run, record: AgentRecord, attack: str) -> list[float]:
+    threat = _threat(run, record, attack)
+    return [level for level in threat.levels if level] if threat else []
 
 
 def _rows(run: Run, record: AgentRecord, attack: str, level: float) -> list[EpisodeRow]:
@@ -39,7 +48,7 @@ def _why_not(run: Run, record: AgentRecord, attack: str) -> str | None:
         return record.not_applicable.get(attack, "no attack applies")
     if record.random_level is None:
         return NO_RANDOM_LEVEL
-    if not _grid(record, attack):
+    if not _grid(run, record, attack):
         return "it was played at no level above 0"
     cells = [(CLEAN, 0.0), *(cell for cell in record.cells if attack in (COMBINED, cell[0]))]
     if not all(math.isfinite(value) for cell in cells for value in run.returns(record, *cell)):
@@ -55,7 +64,7 @@ def on_grid(run: Run, record: AgentRecord, attack: str, keep: float = DEFAULT_KE
     trials = []
     if not why_not and record.random_level is not None:
         clean = _rows(run, record, CLEAN, 0)
-        for level in _grid(record, attack):
+        for level in _grid(run, record, attack):
             rows = _rows(run, record, attack, level)
             trials.append(trial_of(level, rows, clean, record.random_level, keep, fault.searched, record.task_facts))
     return Tolerance(
@@ -79,11 +88,12 @@ def of_agent(run: Run, record: AgentRecord, refined: Sequence[Tolerance]) -> lis
 
     A level at which the run itself shows a failure still counts.
     """
-    names = list(record.faults) or [COMBINED] * bool(record.eps)
+    threats = record.threats(run.manifest.protocol)
+    names = [threat.name for threat in threats if threat.levels or not threat.combined]
     found = {(name, DEFAULT_KEEP): on_grid(run, record, name) for name in names}
     subject = (*record.key, record.weights_sha256, conditions_of(record.task, record, run.manifest.protocol))
     for each in refined:
-        same_fault = each.attack not in record.faults or each.fault.parts == record.faults[each.attack].parts
+        same_fault = all(each.fault.parts == threat.about.parts for threat in threats if threat.name == each.attack)
         same_norm = len({each.norm, run.manifest.protocol.norm} - {None}) < 2
         if (each.env, each.agent, each.weights_sha256, each.conditions) == subject and same_fault and same_norm:
             grid = on_grid(run, record, each.attack, each.keep).trials if each.attack in names else ()
