@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import NamedTuple
 
-from robench.attacks import Sarsa, Search, Target
+from robench.attacks import Sarsa, Target
 from robench.attacks.search.attack import find_worst
 from robench.attacks.search.problem import Problem, Progress
 from robench.nn import weights
@@ -176,10 +176,12 @@ def _steered(
     lower: Level | None,
     preparation: Preparation,
 ) -> Batched:
-    parts, jobs = batches(plan.workspace.settings.seeds, Search.batch_episodes), []
+    parts, jobs = batches(plan.workspace.settings.seeds, plan.workspace.searched_together), []
     budget, deterministic = plan.target.budget.search, plan.deterministic and not clean.drew
-    prepared, usual = {"sarsa": preparation.tensors}, clean.tracks[:CLEAN_EPISODES]
+    prepared = {"sarsa": preparation.tensors}
+    clean_tracks = {row.seed: track for row, track in zip(clean.rows, clean.tracks, strict=True)}
     for seeds in parts:
+        usual = [clean_tracks[seed] for seed in seeds[:CLEAN_EPISODES]]
         # A seed may keep its lower episode only if that did not depend on the luck of a draw.
         known = lower.seeds.index(seeds) if lower and not lower.drew and seeds in lower.seeds else None
         starts = [] if lower is None or known is None else [each.track for each in lower.witnesses(known)]
