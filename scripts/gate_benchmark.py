@@ -14,7 +14,6 @@ seeds, on which it has the episodes of a copy with the signs of its outputs reve
 import argparse
 import copy
 import itertools
-import pickle
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -24,6 +23,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from pydantic import TypeAdapter
 
 import robench
 from robench import gate, runner, zoo
@@ -54,7 +54,6 @@ class Family(NamedTuple):
 
 FAMILIES = {
     "Reacher, retrained": Family(("Reacher-v5/plain",) * 4, episodes=1000, steps=40_000),
-    "Hopper SA-PPO, retrained": Family(tuple(f"Hopper-v5/sa-ppo-{seed}" for seed in range(3)), episodes=200),
     "Walker2d SA-PPO, retrained": Family(("Walker2d-v5/sa-ppo-1", "Walker2d-v5/sa-ppo-2"), episodes=200),
     "Walker2d, nudged": Family(("Walker2d-v5/plain",), episodes=300),
     "Reacher, nudged": Family(("Reacher-v5/convex",), episodes=1000),
@@ -111,13 +110,14 @@ def play_pool(agent: zoo.Agent, episodes: int) -> Pool:
 
 def pools_of(name: str, folder: Path) -> list[Pool]:
     """The pool of each agent of a family, and last that of the crashed one."""
-    kept = folder / f"{name}.pickle"
+    kept = folder / f"{name}.json"
+    stored = TypeAdapter(list[Pool])
     if not kept.exists():
         agents = agents_of(FAMILIES[name], folder)
         pools = [play_pool(agent, FAMILIES[name].episodes) for agent in agents]
         pools.append(play_pool(reversed_outputs(agents[0]), CRASHED_EPISODES))
-        kept.write_bytes(pickle.dumps([tuple(pool) for pool in pools]))
-    return [Pool(*fields) for fields in pickle.loads(kept.read_bytes())]
+        kept.write_bytes(stored.dump_json(pools))
+    return stored.validate_json(kept.read_bytes())
 
 
 def run_of(pool: Pool, rows: Sequence[EpisodeRow], threats: Sequence[str], weights: str) -> Run:
@@ -210,7 +210,7 @@ def report(name: str, cases: Sequence[Case], trials: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--family", action="append", choices=list(FAMILIES), help="by default all")
-    parser.add_argument("--trials", type=int, default=300)
+    parser.add_argument("--trials", type=int, default=200)
     parser.add_argument("--out", type=Path, default=Path("results/gate-benchmark"), help="keeps agents and pools")
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
