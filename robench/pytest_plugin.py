@@ -50,7 +50,8 @@ def robench_check(request: "pytest.FixtureRequest", tmp_path: Path) -> Callable[
         if run is None:
             robench.run(out=draft, **protocol, **{key: options[key] for key in options.keys() & AGENT})
         if run is None and options.keys() & FLOORS:  # these may need more seeds than the run has
-            verdict = robench.check(draft, **options | {"update": False, "against": None})
+            options |= {"update": False, "against": None}
+            verdict = robench.check(draft, **options)
         else:
             limits = {key: options[key] for key in options.keys() - AGENT - {"against", "update"}}
             verdict = robench.check(draft, draft, **limits)

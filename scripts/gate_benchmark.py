@@ -5,6 +5,8 @@ copy whose weights are nudged by 1e-7. Every agent plays real episodes, clean an
 
 Half of the seeds are held out, and only say which pairs are equally good: in every cell, the two means lie within 5%
 of each other, and the two failure rates within 2.5 points. Both are half of what the gate tolerates.
+A nudged copy is equally good by construction. Its pool differs by chance alone, so a coin says on each seed which of
+the two stands as the baseline.
 
 A trial draws seeds from the other half with replacement, makes a baseline of the first 10, and runs the real gate,
 which draws more as it needs them. A crashing agent is the new agent of such a pair, but for a random fifth of the
@@ -19,7 +21,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -34,7 +36,7 @@ from robench.runner import Workspace
 from robench.runner.execution.workers import Resources
 from robench.specs.faults import FAULT_SUITE
 from robench.specs.manifest import AgentRecord, Manifest, RunSettings
-from robench.storage.records import CLEAN, EpisodeRow, Run
+from robench.storage.records import CLEAN, EpisodeRow, Run, judge_of
 
 FAULT = "action_noise"
 LEVEL = 0.05
@@ -102,7 +104,7 @@ def play_pool(agent: zoo.Agent, episodes: int) -> Pool:
         workspace = Workspace(settings, Path(scratch), Resources(1))
         (plan,) = setup.plans_of([agent], suite, workspace, [LEVEL], [FAULT])
         (rows,) = runner.play_episodes([plan.moved((), range(episodes))])
-    threat = plan.threat.model_dump() | {"attacks": (FAULT,), "task_facts": plan.task_facts}
+    threat: dict[str, Any] = plan.threat.model_dump() | {"attacks": (FAULT,), "task_facts": plan.task_facts}
     record = AgentRecord(**threat, agent="agent", method="", task=agent.card.task, deterministic=True)
     by_threat = {name: [row for row in rows if row.attack == name] for name in (CLEAN, FAULT)}
     return Pool(settings, record, by_threat)
@@ -130,9 +132,9 @@ def run_of(pool: Pool, rows: Sequence[EpisodeRow], threats: Sequence[str], weigh
 
 def held_out(pool: Pool, threat: str) -> tuple[float, float]:
     """The mean return and the failure rate on the odd seeds, which no trial draws."""
-    run = run_of(pool, pool.episodes[CLEAN], [CLEAN], "")
+    judge = judge_of(pool.record.task_facts, pool.episodes[CLEAN])
     rows = pool.episodes[threat][1::2]
-    return fmean(row.total_reward for row in rows), fmean(bool(run.failed(row)) for row in rows)
+    return fmean(row.total_reward for row in rows), fmean(bool(judge.failed(row)) for row in rows)
 
 
 def equally_good(old: Pool, new: Pool, threat: str) -> bool:
@@ -149,7 +151,16 @@ class Case(NamedTuple):
     new: Pool
     threats: tuple[str, ...]
     crashed: Pool
+    nudged: bool
     crashes_under: tuple[str, ...] = ()
+
+
+class Draw(NamedTuple):
+    """What stands for one seed of a trial."""
+
+    place: int  # in the pools
+    swapped: bool  # whether the two agents change sides
+    crashes: bool
 
 
 @dataclass
@@ -158,7 +169,7 @@ class PoolPlayer:
 
     case: Case
     rng: np.random.Generator
-    drawn: dict[int, tuple[int, bool]] = field(default_factory=dict)  # the pool's seed, and whether it crashes
+    drawn: dict[int, Draw] = field(default_factory=dict)
 
     def cross(self, thorough: bool) -> Sequence[EpisodeRow]:
         return []
@@ -177,11 +188,13 @@ class PoolPlayer:
         case = self.case
         if seed not in self.drawn:
             place = 2 * int(self.rng.integers(len(case.old.episodes[CLEAN]) // 2))
-            self.drawn[seed] = place, self.rng.random() < CRASHES
-        place, crashes = self.drawn[seed]
-        if crashes and threat in case.crashes_under:
-            return case.old.episodes[threat][place], case.crashed.episodes[threat][place % CRASHED_EPISODES]
-        return case.old.episodes[threat][place], case.new.episodes[threat][place]
+            swapped = case.nudged and self.rng.random() < 0.5
+            self.drawn[seed] = Draw(place, swapped, crashes=self.rng.random() < CRASHES)
+        draw = self.drawn[seed]
+        old, new = (case.new, case.old) if draw.swapped else (case.old, case.new)
+        if draw.crashes and threat in case.crashes_under:
+            return old.episodes[threat][draw.place], case.crashed.episodes[threat][draw.place % CRASHED_EPISODES]
+        return old.episodes[threat][draw.place], new.episodes[threat][draw.place]
 
 
 def trial(case: Case, rng: np.random.Generator) -> gate.Verdict:
@@ -220,9 +233,10 @@ def main() -> None:
         for threat in (CLEAN, FAULT):
             figures = ["{:.4g} ({:.0%} fail)".format(*held_out(pool, threat)) for pool in (*pools, crashed)]
             print(f"  held-out means, {threat}: {', '.join(figures[:-1])}; crashed: {figures[-1]}")
-        pairs = [pair for pair in itertools.permutations(pools, 2) if equally_good(*pair, CLEAN)]
-        clean = [Case(*pair, (CLEAN,), crashed) for pair in pairs]
-        both = [Case(*pair, (CLEAN, FAULT), crashed) for pair in pairs if equally_good(*pair, FAULT)]
+        copied = len(FAMILIES[name].names) == 1
+        pairs = [pair for pair in itertools.permutations(pools, 2) if copied or equally_good(*pair, CLEAN)]
+        clean = [Case(*pair, (CLEAN,), crashed, copied) for pair in pairs]
+        both = [Case(*pair, (CLEAN, FAULT), crashed, copied) for pair in pairs if copied or equally_good(*pair, FAULT)]
         report("equally good, clean", clean, options.trials)
         report("equally good, also under the fault", both, options.trials)
         report("crashes, clean", [case._replace(crashes_under=(CLEAN,)) for case in clean], options.trials)

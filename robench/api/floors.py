@@ -94,7 +94,7 @@ def require_levels(probes: Sequence[Probe], limits: Tolerances) -> None:
 def tolerances(probes: Sequence[Probe], limits: Tolerances) -> list[Finding]:
     if not probes:
         return []
-    goal = tolerating.Goal(limits.keep, limits.max_episodes)
+    goal = tolerating.Goal(limits.keep, limits.max_episodes, limits.alpha)
     wanted = limits.min_tolerance
     for probe in probes:  # seeds that share a search are not independent
         probe.plan = replace(probe.plan, workspace=replace(probe.plan.workspace, searched_together=1))

@@ -11,7 +11,8 @@ import pytest
 
 import robench
 from robench.gate import Stop
-from tests.support import linear
+from robench.runner import faulting
+from tests.support import TRACK, linear
 
 TASK = "tests.gate.test_more_seeds:Lottery"
 
@@ -112,6 +113,25 @@ def test_a_floor_gets_more_seeds_with_or_without_a_baseline(check, stored):
     assert not robench.check(min_clean=105, **alone)
     (doubt,) = robench.check(None, "old", min_clean=85).failures
     assert not doubt.decided
+
+
+def test_further_seeds_of_a_searched_fault_are_searched_alone(monkeypatch):
+    Path("faults.toml").write_text(
+        f'tasks = [{{ env = "{TRACK}", eps = 0.1, scale.state = 1 }}]\n'
+        "faults.action_attack.levels = [0.05]\n"
+        "budgets.standard = { episodes = 2, search.steps = 20, sarsa = { steps = 200, updates = 2, trials = 1 } }"
+    )
+    robench.run("faults.toml", agent=linear(1, 0), env=TRACK, jobs=1, out="old")
+    searched = []
+    problem = faulting.Problem
+
+    def noted(*arguments):
+        searched.append(problem(*arguments))
+        return searched[-1]
+
+    monkeypatch.setattr(faulting, "Problem", noted)
+    assert robench.check("old", agent=linear(1 + 1e-6, 0), alpha=0.5, tolerance=0.2, jobs=1)
+    assert {len(each.seeds) for each in searched if each.seeds[0] > 0} == {1}
 
 
 def test_a_run_that_another_command_put_in_the_checks_folder_is_kept(check, stored):
