@@ -9,7 +9,7 @@ from robench.storage.records import COMBINED
 from robench.storage.tolerances import Tolerance, Trial
 
 NAMED_PARTS = 3  # more sensors or motors than this are only counted
-HEADINGS = ("holds up to", "clean -> there", "crashes there", "widest gap below", "fails, or is in doubt, at")
+HEADINGS = ("holds up to", "result there", "crashes there", "widest gap below", "fails, or is in doubt, at")
 
 
 def of_attack(name: str, unit: str) -> FaultRecord:
@@ -47,14 +47,14 @@ def share(trial: Trial) -> str:
 
 
 def outcome(trial: Trial) -> str:
-    """Such as "return 3512 -> 3120, keeps 89%", with the success rates if the task reports them."""
+    """Such as "return 3120 (clean 3512), keeps 89%", with the success rates if the task reports them."""
     if trial.unstable:
         return "the simulation diverged"
     words = f"keeps {share(trial)}"
     if trial.clean_return is not None and trial.mean_return is not None:
-        words = f"return {_figure(trial.clean_return)} -> {_figure(trial.mean_return)}, {words}"
+        words = f"return {_figure(trial.mean_return)} (clean {_figure(trial.clean_return)}), {words}"
     if trial.clean_success_rate is not None and trial.success_rate is not None:
-        words += f", success {trial.clean_success_rate:.0%} -> {trial.success_rate:.0%}"
+        words += f", success {trial.success_rate:.0%} (clean {trial.clean_success_rate:.0%})"
     if trial.held is None:
         words += f", in doubt after {trial.episodes} episodes"
     return words
