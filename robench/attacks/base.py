@@ -46,7 +46,7 @@ class Target:
 
     @property
     def played_eps(self) -> tuple[float, ...]:
-        """The older name of `eps`."""
+        """Another name for `eps`."""
         return self.eps
 
     @property
@@ -118,7 +118,7 @@ class Attack:
 
     @classmethod
     def obstacle(cls, target: Target) -> str | None:
-        """The older name of `why_not_applicable`. robench asks this one, so a subclass may override either.
+        """Another name for `why_not_applicable`. robench asks this one, so a subclass may override either.
 
         Args:
             target: The agent and its threat.

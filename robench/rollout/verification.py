@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from robench.envs.stability import Watch
 from robench.policies import ContinuousPolicy, Policy
 from robench.rollout.episodes import success_of
-from robench.storage.witnesses import STATE_EVERY, FaultDetails, Witness
+from robench.storage.tracks import STATE_EVERY, FaultDetails
+from robench.storage.witnesses import Witness
 from robench.threats.faults import Stack
 
 Array = NDArray[Any]

@@ -17,9 +17,7 @@ from numpy.typing import NDArray
 from robench.errors import InputError
 from robench.specs.manifest import AgentRecord, WitnessFile
 from robench.storage import files, formats, tracks
-from robench.storage.tracks import STATE_EVERY as STATE_EVERY
-from robench.storage.tracks import FaultDetails as FaultDetails
-from robench.storage.tracks import Track
+from robench.storage.tracks import FaultDetails, Track
 
 WITNESSES = "witnesses"
 MAX_BYTES = 4 << 30

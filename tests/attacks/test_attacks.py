@@ -18,6 +18,7 @@ from robench.attacks.sarsa import critics
 from robench.certificates.action_metrics import Certifier
 from robench.errors import RunError
 from robench.nn.networks import Normalise, mlp
+from robench.nn.pullbacks import dense
 from robench.policies import ContinuousPolicy, DiscretePolicy
 from robench.rollout import HIDDEN_SEEDS, Episode, play
 from robench.threats import Threat
@@ -130,7 +131,7 @@ def test_gradients_equal_autograds_of_the_published_objectives(name, activation)
 
 def test_a_clipped_action_does_not_hide_the_gradient():
     policy = ContinuousPolicy(linear(10, 0), [2], torch.tensor([-2.0]), torch.tensor([2.0]), "clip")
-    steer = ATTACKS["sarsa"](target_of(policy), {}).down(pullbacks.dense(np.ones((1, 1)), np.zeros(1)), 2)
+    steer = ATTACKS["sarsa"](target_of(policy), {}).down(dense(np.ones((1, 1)), np.zeros(1)), 2)
     assert steer(np.array([[5.0], [-5.0]])).tolist() == [[-1.0], [0.0]]
 
 

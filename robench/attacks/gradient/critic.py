@@ -8,8 +8,9 @@ import torch
 from robench.ascent import Gradient, Objective
 from robench.attacks.base import Target
 from robench.attacks.gradient import pullbacks
-from robench.attacks.gradient.pullbacks import Array, Differentiable, Pullback
 from robench.attacks.gradient.steering import Steer, SteeringAttack
+from robench.envs.stepper import Array
+from robench.nn.pullbacks import Differentiable, Pullback, affine, chain
 from robench.policies import ContinuousPolicy, masked
 from robench.rollout import Turn
 
@@ -57,7 +58,7 @@ class Critic(SteeringAttack):
         """The map from the task's actions to the critic's, which lie in ±1, and the critic's first head."""
         policy = self.continuous
         assert policy.critic is not None
-        to_unit = pullbacks.affine(*(part.numpy() for part in policy.unit_map()))
+        to_unit = affine(*(part.numpy() for part in policy.unit_map()))
         return to_unit, pullbacks.of_module(policy.critic.heads[0])
 
     def steer(self, turn: Turn) -> Steer:
@@ -69,4 +70,4 @@ class Critic(SteeringAttack):
         def with_features(actions: Array) -> tuple[Array, Pullback]:
             return np.concatenate([features, actions], axis=1), lambda gradient: gradient[:, features.shape[1] :]
 
-        return self.down(pullbacks.chain([to_unit, with_features, head]), len(features))
+        return self.down(chain([to_unit, with_features, head]), len(features))

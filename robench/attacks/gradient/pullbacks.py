@@ -8,7 +8,7 @@ from robench.bounds import Layer, to_layers
 from robench.bounds.activations import Clamp, Elu, LeakyRelu, Relu, Tanh
 from robench.bounds.layers import Affine, Dense
 from robench.bounds.lowering import check_traced
-from robench.envs.stepper import Array
+from robench.envs.stepper import Array as Array
 from robench.errors import UnsupportedNetworkError
 from robench.nn.pullbacks import (
     Differentiable,
@@ -24,21 +24,6 @@ from robench.nn.pullbacks import (
     through_autograd,
 )
 from robench.policies import ContinuousPolicy, Policy, is_unmodified
-
-__all__ = [
-    "Array",
-    "Differentiable",
-    "Pullback",
-    "affine",
-    "chain",
-    "clamp",
-    "dense",
-    "is_flat_network",
-    "of_module",
-    "of_policy",
-    "relu",
-    "tanh",
-]
 
 
 def _of_layer(layer: Layer) -> Differentiable:

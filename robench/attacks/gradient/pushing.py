@@ -7,7 +7,7 @@ from torch import Tensor
 from robench.attacks.base import Target
 from robench.attacks.gradient import pullbacks
 from robench.attacks.gradient.finite_differences import FiniteDifferences
-from robench.attacks.gradient.pullbacks import Array
+from robench.envs.stepper import Array
 from robench.policies import ContinuousPolicy, State
 from robench.threats import Box
 

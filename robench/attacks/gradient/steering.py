@@ -13,7 +13,8 @@ import torch
 from robench.ascent import Gradient
 from robench.attacks.base import GradientAttack
 from robench.attacks.gradient import pullbacks
-from robench.attacks.gradient.pullbacks import Array, Differentiable
+from robench.envs.stepper import Array
+from robench.nn.pullbacks import Differentiable
 from robench.policies import ContinuousPolicy
 from robench.rollout import Turn
 

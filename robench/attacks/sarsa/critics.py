@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from robench.attacks.base import Target
-from robench.attacks.gradient import pullbacks
-from robench.attacks.gradient.pullbacks import Array, Differentiable
+from robench.envs.stepper import Array
 from robench.errors import RunError
 from robench.learning.collect import AgentCollector
 from robench.learning.replay_buffer import Replay
 from robench.nn.flat import FlatAdam, FlatVector
+from robench.nn.pullbacks import Differentiable, chain, dense, relu
 from robench.nn.weights import Tensors
 from robench.policies import ContinuousPolicy
 
@@ -48,9 +48,9 @@ def values_at(tensors: Tensors, chosen: Array, states: Array) -> Differentiable:
     ]
     # The states stay the same, so their part of the first layer is computed once, and serves as its bias.
     state_weight, action_weight = weight[..., : states.shape[1], :], weight[..., states.shape[1] :, :]
-    from_states, _ = pullbacks.dense(state_weight, bias)(states)
-    later_steps = [step for layer in later_layers for step in (pullbacks.relu, pullbacks.dense(*layer))]
-    return pullbacks.chain([pullbacks.dense(action_weight, from_states), *later_steps])
+    from_states, _ = dense(state_weight, bias)(states)
+    later_steps = [step for layer in later_layers for step in (relu, dense(*layer))]
+    return chain([dense(action_weight, from_states), *later_steps])
 
 
 def forward(layers: Layers, inputs: Tensor) -> Tensor:
