@@ -1,7 +1,7 @@
 """The search must stay strong on real agents.
 
-Each limit lies between what the search reaches and what it reaches when it keeps branches at random, or makes no moves.
-The room is for other CPUs, whose last bits lead a search another way.
+Each limit lies between what the search reaches and what it reaches when it keeps branches at random, runs no sweeps,
+or makes no moves. The room is for other CPUs, whose last bits lead a search another way.
 """
 
 import pytest
@@ -31,7 +31,7 @@ def test_the_search_of_observations_gets_below_a_limit(agent, eps, limit):
     ("agent", "fault", "level", "limit"),
     [
         ("Hopper-v5/convex", "push", 0.5, 100),  # it reaches 50, of a clean 3312
-        ("Reacher-v5/plain", "action_attack", 0.2, -11.5),  # -12.2, of -4.6
+        ("Hopper-v5/plain", "sparse", 0.5, 1200),  # 521, of 3365; without sweeps, 1960
     ],
 )
 def test_the_search_of_a_fault_gets_below_a_limit(agent, fault, level, limit):
