@@ -28,8 +28,7 @@ import torch
 from pydantic import TypeAdapter
 
 import robench
-from robench import gate, runner, zoo
-from robench.api import setup
+from robench import gate, zoo
 from robench.gate.more_seeds import Played, Request
 from robench.nn import compute
 from robench.runner import Workspace
@@ -37,6 +36,9 @@ from robench.runner.execution.workers import Resources
 from robench.specs.faults import FAULT_SUITE
 from robench.specs.manifest import AgentRecord, Manifest, RunSettings
 from robench.storage.records import CLEAN, EpisodeRow, Run, judge_of
+from robench.studies.agent_request import AgentRequest
+from robench.studies.benchmark import play_episodes
+from robench.studies.request import RunOptions, open_suite, plans_of
 
 FAULT = "action_noise"
 LEVEL = 0.05
@@ -92,18 +94,18 @@ def agents_of(family: Family, folder: Path) -> list[zoo.Agent]:
         for seed, name in enumerate(family.names):
             sources[seed] = str(folder / f"{name.replace('/', '-')}-{seed}")
             robench.train(name, out=sources[seed], changes={"seed": seed, "steps": family.steps})
-    suite = setup.open_suite(FAULT_SUITE)
-    agents = [setup.open_agents([source], [], suite)[0] for source in sources]
+    suite = open_suite(FAULT_SUITE)
+    agents = [AgentRequest(source).open(suite)[0] for source in sources]
     return agents if len(agents) > 1 else [agents[0], nudged(agents[0])]
 
 
 def play_pool(agent: zoo.Agent, episodes: int) -> Pool:
-    suite = setup.open_suite(FAULT_SUITE)
-    settings = setup.protocol_of(suite, "standard", None, seed=0, stochastic=False)
+    suite = open_suite(FAULT_SUITE)
+    settings = RunOptions().settings(suite)
     with tempfile.TemporaryDirectory() as scratch:
         workspace = Workspace(settings, Path(scratch), Resources(1))
-        (plan,) = setup.plans_of([agent], suite, workspace, [LEVEL], [FAULT])
-        (rows,) = runner.play_episodes([plan.moved((), range(episodes))])
+        (plan,) = plans_of([agent], suite, workspace, [LEVEL], [FAULT])
+        (rows,) = play_episodes([plan.moved(FAULT, [LEVEL], range(episodes))])
     threat: dict[str, Any] = plan.threat.model_dump() | {"attacks": (FAULT,), "task_facts": plan.task_facts}
     record = AgentRecord(**threat, agent="agent", method="", task=agent.card.task, deterministic=True)
     by_threat = {name: [row for row in rows if row.attack == name] for name in (CLEAN, FAULT)}

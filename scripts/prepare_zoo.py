@@ -11,12 +11,15 @@ import tempfile
 from pathlib import Path
 
 from robench import runner
-from robench.api import setup
 from robench.nn import compute
+from robench.planning.threat_settings import SHIPPED
 from robench.runner.execution.workers import Resources
-from robench.runner.threat_settings import SHIPPED
 from robench.specs.manifest import REPLAY
 from robench.specs.suite import DEFAULT_SUITE
+from robench.studies import request
+from robench.studies.agent_request import AgentRequest
+from robench.studies.benchmark import prepare_attacks
+from robench.studies.request import RunOptions
 
 
 @compute.one_thread()
@@ -26,12 +29,12 @@ def main() -> None:
     parser.add_argument("--suite", default=DEFAULT_SUITE)
     parser.add_argument("--jobs", type=int)
     options = parser.parse_args()
-    suite = setup.open_suite(options.suite)
-    protocol = setup.protocol_of(suite, "standard", episodes=None, seed=0, stochastic=False)
+    suite = request.open_suite(options.suite)
+    protocol = RunOptions().settings(suite)
     with tempfile.TemporaryDirectory() as scratch:
         workspace = runner.Workspace(protocol, Path(scratch), Resources(options.jobs))
-        plans = setup.plans_of(setup.open_agents(options.agents, [], suite), suite, workspace, [], [])
-        for plan, names in zip(plans, runner.prepare(plans), strict=True):
+        plans = request.plans_of(AgentRequest(options.agents).open(suite), suite, workspace, [], [])
+        for plan, names in zip(plans, prepare_attacks(plans), strict=True):
             assert plan.agent.folder is not None
             shutil.rmtree(folder := plan.agent.folder / SHIPPED, ignore_errors=True)
             folder.mkdir()

@@ -24,17 +24,18 @@ from release import imported
 
 import robench
 from robench.nn import weights
+from robench.planning.threat_settings import SHIPPED
 from robench.reporting import plots
 from robench.reporting.folder import replay_files
 from robench.reporting.text import markdown_table, number
 from robench.runner import stored_agents
-from robench.runner.threat_settings import SHIPPED
 from robench.specs.card import zoo_folders
+from robench.specs.faced import COMBINED
 from robench.specs.faults import load_either, load_fault_suite
 from robench.specs.manifest import MANIFEST, REPLAY
 from robench.specs.suite import DEFAULT_SUITE, load_suite
 from robench.storage import files, records
-from robench.storage.records import BEST_PUBLISHED, CLEAN, COMBINED
+from robench.storage.records import BEST_PUBLISHED, CLEAN
 
 RELEASED = "released-sa-ddpg"
 WITHOUT_REPLAY = (RELEASED, "mujoco-ppo")  # weights that are not ours to ship, and 5 MB of prepared attacks

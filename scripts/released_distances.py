@@ -23,7 +23,7 @@ from robench import certificates, zoo
 from robench.certificates.action_metrics import Certifier, attained
 from robench.nn import compute
 from robench.policies import Policy
-from robench.runner.certifying import CERTIFIED_EPISODES
+from robench.runner.certification import CERTIFIED_EPISODES
 from robench.threats import Box, Threat
 
 TASKS = ("Ant", "Hopper", "InvertedPendulum", "Reacher", "Walker2d")

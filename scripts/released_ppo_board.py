@@ -12,8 +12,9 @@ from released_ppo_agents import BOARD, TASKS, UNITS, Released
 from robench.reporting import audit, plots, tables
 from robench.reporting.merging import merge
 from robench.reporting.text import markdown_table, number
+from robench.specs.faced import COMBINED
 from robench.storage import csvfile, files, records
-from robench.storage.records import BEST_PUBLISHED, CLEAN, COMBINED, Run
+from robench.storage.records import BEST_PUBLISHED, CLEAN, Run
 
 Gaining = set[tuple[str, str, str]]  # the task, agent and units of each search that had not converged
 

@@ -15,7 +15,9 @@ LAYERS = [
     "learning",
     "training certificates",
     "attacks",
+    "planning",
     "runner",
+    "studies",
     "api",
     "cli pytest_plugin __init__ __main__",
 ]

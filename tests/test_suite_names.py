@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 import robench
-from robench.api.setup import open_suite
 from robench.specs.faults import load_either
 from robench.specs.poison import load_poison_suite
+from robench.studies.request import open_suite
 from tests.support import TRACK, tracker
 
 POISON = 'kind = "poison"\ntasks = [{ env = "Hopper-v5" }]\nagents.plain = {}\n'

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from robench import importers, zoo
-from robench.api.setup import Files, Statistics, many
 from robench.errors import InputError
 from robench.importers import AgentLike, EnvLike, StatisticsLike
 from robench.nn import weights
@@ -16,6 +15,7 @@ from robench.progress import hidden_deprecations, warn
 from robench.specs.card import CARD, Card, read_card
 from robench.storage import files, replacing
 from robench.storage.files import StrPath
+from robench.studies.agent_request import Files, Statistics, many
 from robench.training import registry
 
 

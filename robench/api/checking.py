@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -127,14 +126,12 @@ def check(
             if run is not None:
                 verdict = _of_stored_run(baseline, Path(run), limits, update)
             else:
-                from robench.api.floors import without_baseline
-                from robench.api.setup import many, open_agents
                 from robench.importers import Context, contexts
+                from robench.studies.agent_request import AgentRequest, many
+                from robench.studies.check.floors import without_baseline
 
                 if baseline is None:
-                    agents = partial(
-                        open_agents, many(agent), many(env), env_args=env_args, config=config, vecnormalize=vecnormalize
-                    )
+                    agents = AgentRequest(agent, env, env_args, config, vecnormalize)
                     with _replacing_a_check(folder):
                         verdict = without_baseline(agents, suite, budget or "standard", limits, folder, jobs)
                 else:
@@ -181,7 +178,7 @@ def _of_agents(
     jobs: int | None,
     update: bool,
 ) -> Verdict:
-    from robench.api.rerun_baseline import rerun_baseline
+    from robench.studies.check.baseline import rerun_baseline
 
     old = upgrade_falsified(records.load(baseline).select())
     if old.manifest.protocol.poisons:

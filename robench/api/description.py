@@ -7,21 +7,23 @@ from typing import Any
 
 import torch
 
-from robench.api import setup
-from robench.api.setup import Files, Statistics, many
 from robench.certificates import actions
 from robench.certificates.states import States
 from robench.errors import InputError
 from robench.importers import AgentLike, EnvLike
 from robench.nn import compute
+from robench.planning import policy_facts, threat_settings
 from robench.progress import hidden_deprecations
 from robench.reporting import facts, text
-from robench.runner import Plan, Workspace, policy_facts, threat_settings
+from robench.runner import Plan, Subject, Workspace
 from robench.runner.execution.workers import Resources
 from robench.specs.facts import PolicyFacts, TaskFacts
 from robench.specs.suite import DEFAULT_SUITE
 from robench.storage.files import StrPath
 from robench.storage.records import CertificateRow
+from robench.studies import request
+from robench.studies.agent_request import AgentRequest, Files, Statistics, many
+from robench.studies.request import RunOptions
 
 
 @dataclass(frozen=True)
@@ -72,11 +74,12 @@ def describe(
     """
     if len(many(agent)) != 1:
         raise InputError(f"describe takes one agent, not {len(many(agent))}; call it for each")
-    loaded = setup.open_suite(suite)
-    (opened,) = setup.open_agents(many(agent), many(env), loaded, env_args, config, vecnormalize)
+    loaded = request.open_suite(suite)
+    (opened,) = AgentRequest(agent, env, env_args, config, vecnormalize).open(loaded)
     (threat,) = threat_settings.for_agents([opened], loaded, (), (), ())
-    settings = setup.protocol_of(loaded, "standard", None, 0, False)
-    plan = Plan(opened, threat, {}, Workspace(settings, Path(), Resources(1)))  # it starts no job, and writes nothing
+    settings = RunOptions().settings(loaded)
+    workspace = Workspace(settings, Path(), Resources(1))  # it starts no job, and writes nothing
+    plan = Plan(Subject(opened), threat, {}, workspace)
     policy = policy_facts.gather(plan.target, _certify_first_states(plan))
     return Description(str(opened.card.task), opened.card.name, plan.task_facts, policy)
 
@@ -87,4 +90,4 @@ def _certify_first_states(plan: Plan) -> list[CertificateRow]:
     allowed = torch.ones(len(observations), policy.actions, dtype=torch.bool)
     states = States(observations, allowed, policy.initial_state(len(observations)))
     report = actions.certify(policy, plan.target.threat, states, [plan.threat.task_eps or 0.0], ["ibp"])
-    return [CertificateRow(*plan.names, **row) for row in report.rows]
+    return [CertificateRow(*plan.subject.names, **row) for row in report.rows]

@@ -7,28 +7,29 @@ from pathlib import Path
 from statistics import fmean
 
 from robench import attacks
-from robench.api import selecting
-from robench.api.rebuilding import check_stored_threat, rebuilt_agent
 from robench.errors import InputError
 from robench.importers import AgentLike, EnvLike
 from robench.nn import compute
 from robench.progress import hidden_deprecations
 from robench.reporting import explaining as shown
 from robench.reporting import levels, page, survival, text, tolerances
-from robench.runner import Plan, Workspace, explaining, playing, stored_agents
+from robench.runner import Plan, Subject, Workspace, stored_agents, workers_for
 from robench.runner.execution.jobs import Chain, T
 from robench.runner.execution.schedule import complete
 from robench.runner.execution.workers import Resources
-from robench.runner.measuring import workers_for
-from robench.runner.probes import AttackProbe, FaultProbe
-from robench.runner.timelines import timeline_of
+from robench.runner.random_policy import random_level
+from robench.specs.faced import COMBINED, RowName
 from robench.specs.facts import value_of
 from robench.specs.manifest import REPLAY, AgentRecord
 from robench.storage import explanations, files, records, witnesses
 from robench.storage.explanations import Explanation
 from robench.storage.files import StrPath
-from robench.storage.records import BORROWED, CLEAN, COMBINED, INCLUDED, SEARCH, Run
+from robench.storage.records import CLEAN, SEARCH, Run
 from robench.storage.witnesses import Witness
+from robench.studies import explanation, selection
+from robench.studies.probe import Probe
+from robench.studies.stored_run import check_stored_threat, rebuilt_agent
+from robench.studies.timelines import timeline_of
 from robench.threats.faults import FAULTS
 
 WORK = ".work"  # within the folder of explanations, for finished jobs
@@ -87,7 +88,7 @@ def explain(
     chosen = (
         [record for record in run.manifest.agents if record.cells]
         if agent is None
-        else [selecting.agent_of(run, agent)]
+        else [selection.agent_of(run, agent)]
     )
     if run.manifest.protocol.poisons or not (chosen and chosen[0].cells):
         raise InputError(f"{run_dir}: holds no episodes under an observation attack or a fault, so nothing to explain")
@@ -108,55 +109,59 @@ def _cell_of(run: Run, record: AgentRecord, attack: str | None, eps: float | str
         return tolerances.on_grid(run, record, name).broken or max(grid)
 
     if not record.faults and attack in (None, COMBINED):
-        return COMBINED, first_broken(COMBINED, record.eps) if eps is None else selecting.eps_of(record, eps)
-    if not (cells := [(name, level) for name, level in selecting.fault_cells(record, attack, eps) if level]):
+        return COMBINED, first_broken(COMBINED, record.eps) if eps is None else selection.eps_of(record, eps)
+    if not (cells := [(name, level) for name, level in selection.fault_cells(record, attack, eps) if level]):
         raise InputError(f"{record.label} has no such level above 0, so there is nothing to explain")
     if eps is None:
         cells = [(name, level) for name, level in cells if level == first_broken(name, record.faults[name].levels)]
 
     def on_sensors(name: str) -> bool:
-        return any(getattr(FAULTS.get(part.fault), "affects", "") == "sensors" for part in record.faults[name].parts)
+        return any(
+            part.fault in FAULTS and FAULTS[part.fault].affects == "sensors" for part in record.faults[name].parts
+        )
 
     return min(cells, key=lambda cell: (not on_sensors(cell[0]), fmean(run.returns(record, *cell))))
 
 
 def _probe(
     run: Run, record: AgentRecord, name: str, module: AgentLike | None, env: EnvLike | None, resources: Resources
-) -> AttackProbe | FaultProbe:
-    """With fewer search steps than the run had, since every group is searched twice."""
-    settings, folder = run.manifest.protocol, run.folder / explanations.FOLDER / WORK
+) -> Probe:
+    """Make the probe, with fewer search steps than the run had, since every group is searched twice."""
+    settings = run.manifest.protocol
+    folder = run.folder / explanations.FOLDER / WORK
     search = settings.attack_budget.search
     search = search.model_copy(update={"steps": min(search.steps, SEARCH_STEPS)})
-    budget = settings.attack_budget.model_copy(update={"search": search, "includes": None})
-    workspace = Workspace(settings.model_copy(update={"budget": budget}), folder, resources)
+    workspace = Workspace(settings, folder, resources).with_budget(search=search, includes=None)
     files.write(folder / ".gitignore", "*\n")
     check_stored_threat(run.folder, record)
     rebuilt = rebuilt_agent(run, record, module, env)
     card = rebuilt.card.model_copy(update={"name": record.agent})
     rebuilt = replace(rebuilt, card=card, folder=stored_agents.in_zoo(record))  # for the attacks that the zoo ships
-    plan = Plan(rebuilt, record, {}, workspace, cache_dirs=[run.folder / REPLAY])
-    if record.faults:
-        return FaultProbe(plan, name)
-    own = [each for each in record.played if BORROWED not in each and not each.startswith(INCLUDED) and each != SEARCH]
-    strongest = (
-        [min(own, key=lambda each: sum(sum(run.returns(record, each, eps)) for eps in record.eps))] if own else []
-    )
-    kinds = {each: attacks.find(each) for each in (*strongest, SEARCH)}
-    return AttackProbe(replace(plan, attacks=kinds, prepared=stored_agents.prepared(run.folder, record)), COMBINED)
+    plan = Plan(Subject(rebuilt), record, {}, workspace, cache_dirs=[run.folder / REPLAY])
+    if name != COMBINED:
+        return Probe(plan, name)
+
+    def total(attack: str) -> float:
+        return sum(sum(run.returns(record, attack, eps)) for eps in record.eps)
+
+    rows = [RowName.parse(text) for text in record.played]
+    own = [row.attack for row in rows if not (row.lender or row.included or row.attack == SEARCH)]
+    kinds = {each: attacks.find(each) for each in (*sorted(own, key=total)[:1], SEARCH)}
+    return Probe(replace(plan, attacks=kinds, prepared=stored_agents.prepared(run.folder, record)), COMBINED)
 
 
-def _done(probe: AttackProbe | FaultProbe, chain: Chain[T]) -> T:
-    return complete([chain], workers_for([probe.plan]), f"explaining {'/'.join(probe.plan.names)}")[0]
+def _done(probe: Probe, chain: Chain[T]) -> T:
+    return complete([chain], workers_for([probe.plan]), f"explaining {'/'.join(probe.plan.subject.names)}")[0]
 
 
-def _explain(run: Run, record: AgentRecord, probe: AttackProbe | FaultProbe, level: float) -> Explanation:
-    seeds = run.manifest.protocol.seeds[: SEARCHED_EPISODES if probe.fault.searched else MOST_EPISODES]
-    groups, episodes = explaining.groups_of(probe), run.rows(record, probe.name, level)
+def _explain(run: Run, record: AgentRecord, probe: Probe, level: float) -> Explanation:
+    seeds = run.manifest.protocol.seeds[: SEARCHED_EPISODES if probe.about.searched else MOST_EPISODES]
+    groups, episodes = explanation.groups_of(probe), run.rows(record, probe.name, level)
     returns = {row.seed: row.total_reward for row in episodes}
-    losses = _done(probe, explaining.losses(probe, groups, level, seeds, [returns[seed] for seed in seeds]))
-    random = record.random_level if record.random_level is not None else _done(probe, playing.random_level(probe.plan))
+    losses = _done(probe, explanation.losses(probe, groups, level, seeds, [returns[seed] for seed in seeds]))
+    random = record.random_level if record.random_level is not None else _done(probe, random_level(probe.plan))
     witness, story = _worst(run, record, probe, level, min(returns, key=returns.__getitem__), random)
-    fault = probe.fault.model_copy(update={"step_seconds": value_of(probe.plan.task_facts.step_seconds)})
+    fault = probe.about.model_copy(update={"step_seconds": value_of(probe.plan.task_facts.step_seconds)})
     found = Explanation(
         env=record.task.env,
         agent=record.agent,
@@ -173,7 +178,7 @@ def _explain(run: Run, record: AgentRecord, probe: AttackProbe | FaultProbe, lev
         clean_failure_rate=survival.failure_rate(run, run.rows(record, CLEAN, 0)),
         key=explanations.key_of(run, record, probe.name, level),
     )
-    grid = [each for each in probe.fault.levels if each]
+    grid = [each for each in probe.about.levels if each]
     cells = {"clean": run.rows(record, CLEAN, 0)} | {
         levels.amount(fault, e): run.rows(record, probe.name, e) for e in grid
     }
@@ -183,15 +188,15 @@ def _explain(run: Run, record: AgentRecord, probe: AttackProbe | FaultProbe, lev
 
 
 def _worst(
-    run: Run, record: AgentRecord, probe: AttackProbe | FaultProbe, level: float, seed: int, random: float
-) -> tuple[Witness | None, explaining.Story | None]:
+    run: Run, record: AgentRecord, probe: Probe, level: float, seed: int, random: float
+) -> tuple[Witness | None, explanation.Story | None]:
     """The run's witness. Where that is gone, or does not repeat on this CPU, the seed is attacked anew."""
     with suppress(InputError):
-        witness = witnesses.read(run.folder, record, level, seed, probe.name if record.faults else None)
-        if story := explaining.story_of(probe, witness, random):
+        witness = witnesses.read(run.folder, record, level, seed, probe.battery.faced.witness_name)
+        if story := explanation.story_of(probe, witness, random):
             return witness, story
     _done(probe, probe.play(level, seeds := range(seed, seed + 1)))
-    for witness in probe.episodes(level, seeds):
-        if story := explaining.story_of(probe, witness, random):
+    for witness in probe.witnesses(level, seeds):
+        if story := explanation.story_of(probe, witness, random):
             return witness, story
     return None, None

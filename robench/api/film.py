@@ -12,21 +12,23 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from robench import attacks
-from robench.api import rebuilding, selecting
 from robench.attacks import Attack, Target
 from robench.envs import TaskFactory
 from robench.errors import InputError, RunError, describe, unknown
 from robench.nn import compute
+from robench.planning import installation
 from robench.progress import hidden_deprecations
 from robench.reporting.text import number
 from robench.rollout import Episode, play
-from robench.runner import Plan, Workspace, installing, stored_agents
+from robench.runner import Plan, Subject, Workspace, stored_agents
 from robench.runner.execution.workers import Resources
 from robench.specs.card import CARD
+from robench.specs.faced import COMBINED, RowName
 from robench.specs.manifest import AgentRecord
 from robench.storage import earlier, files, records, witnesses
 from robench.storage.files import StrPath
-from robench.storage.records import COMBINED, Run
+from robench.storage.records import Run
+from robench.studies import selection, stored_run
 
 MAX_FRAMES, SIDE, CAPTION = 250, 300, 16  # the last two in pixels
 FRAME_MILLISECONDS = 50
@@ -54,18 +56,18 @@ def replay(
         out: The file to write, a `.gif` or an `.mp4`. By default a GIF in the run's folder that replaces no other.
     """
     found = records.load(Path(run))
-    record = selecting.agent_of(found, agent)
-    rebuilding.check_stored_task(found.folder, record)
-    rebuilding.check_stored_threat(found.folder, record)
+    record = selection.agent_of(found, agent)
+    stored_run.check_stored_task(found.folder, record)
+    stored_run.check_stored_threat(found.folder, record)
     folder = stored_agents.locate(found.folder, record)
     if folder is None or not (folder / CARD).is_file() or not record.cells:
         raise InputError(f"{run}: holds no attacked agent {record.label} that robench can rebuild; choose another")
-    seed = selecting.seed_of(found, seed)
+    seed = selection.seed_of(found, seed)
     if record.faults:
-        cells = selecting.fault_cells(record, attack, eps)
+        cells = selection.fault_cells(record, attack, eps)
         attack, size = min(cells, key=lambda cell: found.returns(record, cell[0], cell[1], [seed]))
     else:
-        size = selecting.eps_of(record, eps)
+        size = selection.eps_of(record, eps)
     if attack not in (None, COMBINED, *record.played):
         raise unknown("attack", attack, record.played)
     path = found.folder / f"{files.safe_name(record.label)}.gif" if out is None else Path(out)
@@ -75,8 +77,8 @@ def replay(
         files.require_ours(path, kind.signature)
     _frames(_Side("", [], TaskFactory(record.task)), seed, 1)  # a machine that cannot render is told so at once
 
-    rebuilt = rebuilding.rebuilt_agent(found, record, None, None)
-    plan = Plan(rebuilt, record, {}, Workspace(found.manifest.protocol, found.folder, Resources()))
+    rebuilt = stored_run.rebuilt_agent(found, record, None, None)
+    plan = Plan(Subject(rebuilt), record, {}, Workspace(found.manifest.protocol, found.folder, Resources()))
     sides = [
         _played("clean", plan.target, Episode(seed), None),
         _attacked(found, record, plan, attack, Episode(seed, size)),
@@ -120,14 +122,19 @@ def _attacked(run: Run, record: AgentRecord, plan: Plan, attack: str | None, epi
         witness = witnesses.read(run.folder, record, episode.eps, episode.seed)
         title = f"worst case, eps {episode.eps:.4g}: return {number(witness.total)}"
         return _Side(title, list(witness.actions), plan.agent.make_env)
-    target, prepared = plan.owner_of(name)[0].target, stored_agents.prepared(run.folder, record)
+    target = plan.target
+    if RowName.parse(name).included and target.budget.includes:
+        target = replace(target, budget=target.budget.includes)
+    prepared = stored_agents.prepared(run.folder, record)
     return _played(f"{name}, eps {episode.eps:.4g}", target, episode, kind(target, prepared.get(name, {})))
 
 
 def _faulted(run: Run, record: AgentRecord, plan: Plan, name: str, episode: Episode) -> _Side:
     witness = witnesses.read(run.folder, record, episode.eps, episode.seed, name)
     assert witness.fault is not None
-    faults = installing.install(plan.agent, record, record.faults[name]).at(witness.fault.level, witness.fault.variant)
+    faults = installation.install(plan.agent, record, record.faults[name]).at(
+        witness.fault.level, witness.fault.variant
+    )
     title = f"{name} {episode.eps:.4g}: return {number(witness.total)}"
     return _Side(title, list(witness.actions), faults.configure(plan.agent.make_env), list(witness.fault.kicks))
 

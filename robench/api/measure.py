@@ -7,18 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypedDict, Unpack, overload
 
-from robench import runner
-from robench.api import poison, setup, smoothing
+from robench.api import smoothing
 from robench.api.results import Results
-from robench.api.setup import AttackLike, Files, Statistics, many
 from robench.errors import InputError
 from robench.importers import AgentLike, EnvLike
 from robench.nn import compute
 from robench.progress import hidden_deprecations, warn
 from robench.reporting.folder import CERTIFICATES_START, claim, publish
 from robench.runner import Workspace
-from robench.runner import poison as poison_runner
-from robench.runner import smoothing as smoothing_runner
 from robench.runner.execution.workers import Resources
 from robench.specs.base import validate
 from robench.specs.faults import FaultSuite
@@ -29,6 +25,10 @@ from robench.storage import csvfile, earlier, files
 from robench.storage.files import StrPath
 from robench.storage.records import CERTIFICATES, CertificateRow, load_manifest
 from robench.storage.smoothing import SmoothingRow
+from robench.studies import benchmark, poison, poison_request, request
+from robench.studies import smoothing as smoothing_study
+from robench.studies.agent_request import AgentRequest, Files, Statistics, many
+from robench.studies.request import AttackLike, RunOptions
 
 
 @compute.one_thread()
@@ -92,22 +92,24 @@ def run(
         InputError: If a file, name or setting cannot be used.
         RunError: If some of the work failed. The rest is finished and written first.
     """
-    resources, grid = Resources(jobs, cluster, device, timeout), setup.eps_of(many(eps))
+    agents = AgentRequest(agent, env, env_args, config, vecnormalize)
+    options = RunOptions(budget, episodes, seed, stochastic, many(bounds), own_critics, units)
+    resources = Resources(jobs, cluster, device, timeout)
+    grid = request.eps_of(many(eps))
     if is_poison(suite):
-        if env_args or config or vecnormalize or own_critics or bounds or units != "task":
+        if agents.has_details or own_critics or bounds or units != "task":
             raise InputError(f"{suite} trains its own agents; leave out the options that describe or certify one")
         trained = load_poison_suite(suite)
-        protocol = poison.protocol_of(trained, budget, grid, episodes, seed, stochastic)
-        entries = poison.entries_of(trained, protocol, many(agent), many(env), many(attack))
-        workspace = _workspace(protocol, out, resources)
-        measure, keys = partial(poison_runner.measure, entries, workspace), {entry.key for entry in entries}
+        workspace = _workspace(poison_request.settings_of(trained, options, grid), out, resources)
+        entries = poison_request.entries_of(trained, workspace.settings, many(agent), many(env), many(attack))
+        measure = partial(poison.measure, entries, workspace)
+        keys = {entry.key for entry in entries}
     else:
-        loaded = setup.open_suite(suite)
-        protocol = setup.protocol_of(loaded, budget, episodes, seed, stochastic, many(bounds), own_critics, units)
-        workspace = _workspace(protocol, out, resources)
-        agents = setup.open_agents(many(agent), many(env), loaded, env_args, config, vecnormalize)
-        plans = setup.plans_of(agents, loaded, workspace, grid, many(attack))
-        measure, keys = partial(runner.measure, plans), {plan.names for plan in plans}
+        loaded = request.open_suite(suite)
+        workspace = _workspace(options.settings(loaded), out, resources)
+        plans = request.plans_of(agents.open(loaded), loaded, workspace, grid, many(attack))
+        measure = partial(benchmark.measure, plans)
+        keys = {plan.subject.names for plan in plans}
     folder = workspace.folder
     with files.exclusive(folder):
         claim(folder)
@@ -117,7 +119,7 @@ def run(
         if out is None and not errors:  # a run that failed replaces nothing
             earlier.keep_run(folder, [measured])
         written = publish(measured)
-    setup.raise_failures(errors, written)
+    request.raise_failures(errors, written)
     return Results(measured)
 
 
@@ -230,20 +232,23 @@ def certify(
     Returns:
         The rows of that CSV file. Those of smoothing also hold the noise to deploy, as `noise_std`.
     """
-    grid, loaded = setup.eps_of(many(eps)), setup.open_suite(suite)
+    grid = request.eps_of(many(eps))
+    loaded = request.open_suite(suite)
     if isinstance(loaded, FaultSuite):
         raise InputError(f"{suite}: holds faults, which have no certificates; give a suite of observation attacks")
     options = {"sigma": sigma, "episodes": episodes, "attacked_episodes": attacked_episodes}
     options |= {"confidence": confidence, "least_return": least_return}
     noise = smoothing.settings_of(many(method), states, options)
     resources = Resources(1 if jobs is None and not noise else jobs, device=device, timeout=1e8)
-    protocol = setup.protocol_of(loaded, budget, None, seed, False, () if noise else many(method), units=units)
-    open_agents = partial(setup.open_agents, many(agent), many(env), loaded, env_args, config, vecnormalize)
+    protocol = RunOptions(budget, seed=seed, bounds=() if noise else many(method), units=units).settings(loaded)
+    wanted = AgentRequest(agent, env, env_args, config, vecnormalize)
     if noise:
-        agents = open_agents()
+        agents = wanted.open(loaded)
         with smoothing.work_folder(out) as folder:
-            plans = setup.plans_of(agents, loaded, Workspace(protocol, folder, resources), (), smoothing_runner.ATTACKS)
-            smoothed = smoothing_runner.certify(plans, noise, noise.budgets(grid))
+            plans = request.plans_of(
+                agents, loaded, Workspace(protocol, folder, resources), (), smoothing_study.ATTACKS
+            )
+            smoothed = smoothing_study.certify(plans, noise, noise.budgets(grid))
             if out is not None:
                 smoothing.write(Path(out), smoothed)
         return smoothed
@@ -256,8 +261,8 @@ def certify(
     if out is not None:
         files.require_ours(Path(out, CERTIFICATES), CERTIFICATES_START)
     with tempfile.TemporaryDirectory() as scratch:
-        plans = setup.plans_of(open_agents(), loaded, Workspace(protocol, Path(scratch), resources), grid, ())
-        rows = runner.certify(plans, with_zero=0 in grid)
+        plans = request.plans_of(wanted.open(loaded), loaded, Workspace(protocol, Path(scratch), resources), grid, ())
+        rows = benchmark.certify(plans, with_zero=0 in grid)
     if out is not None:
         with files.exclusive(Path(out)):
             earlier.write_keeping(Path(out), {CERTIFICATES: csvfile.encoded(CertificateRow._fields, rows)})

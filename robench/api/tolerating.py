@@ -2,23 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
-from robench.api import setup
-from robench.api.probing import Probing
-from robench.api.setup import AttackLike, Files, Statistics, many
 from robench.importers import AgentLike, EnvLike
 from robench.nn import compute
 from robench.progress import hidden_deprecations, say, warn
 from robench.reporting import levels, page, text
-from robench.runner import tolerating
+from robench.runner import workers_for
 from robench.runner.execution.schedule import complete
 from robench.runner.execution.workers import Resources
-from robench.runner.measuring import workers_for
 from robench.specs.base import Spec, validate
 from robench.specs.faults import FAULT_SUITE
 from robench.specs.manifest import MANIFEST
@@ -26,6 +21,11 @@ from robench.specs.suite import DEFAULT_TIMEOUT, MAX_EPISODES
 from robench.storage import earlier, files, records, tolerances
 from robench.storage.files import StrPath
 from robench.storage.tolerances import DEFAULT_FOLDER, DEFAULT_KEEP, Keep, Tolerance
+from robench.studies import request
+from robench.studies.agent_request import AgentRequest, Files, Statistics, many
+from robench.studies.probe_choice import Probing
+from robench.studies.request import AttackLike, RunOptions
+from robench.studies.tolerance import Goal, find_tolerance
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -114,22 +114,19 @@ def tolerance(
             it holds a run, that run's page shows them too. Those that the default folder loses go to `results/earlier`.
     """
     options = validate(_Options, {"keep": keep, "max_episodes": max_episodes}, "options")
-    loaded = setup.open_suite(suite)
+    loaded = request.open_suite(suite)
     folder = Path(out)
-    settings = partial(
-        setup.protocol_of, budget=budget, episodes=episodes, seed=seed, stochastic=stochastic, units=units
-    )
-    probing = Probing(loaded, folder / WORK, Resources(jobs, cluster, device, timeout), settings)
-    probes = probing.probes(
-        setup.open_agents(many(agent), many(env), loaded, env_args, config, vecnormalize), many(attack)
-    )
-    goal = tolerating.Goal(options.keep, options.max_episodes)
+    run_options = RunOptions(budget, episodes, seed, stochastic, units=units)
+    probing = Probing(loaded, run_options, folder / WORK, Resources(jobs, cluster, device, timeout))
+    agents = AgentRequest(agent, env, env_args, config, vecnormalize).open(loaded)
+    probes = probing.probes(agents, many(attack))
+    goal = Goal(options.keep, options.max_episodes)
     with files.exclusive(folder):
         tolerances.claim(folder)
         older = tolerances.load(folder)
         files.write(folder / WORK / ".gitignore", "*\n")
         workers = workers_for([probe.plan for probe in probes])
-        found = complete([tolerating.find_tolerance(probe, goal) for probe in probes], workers, "bisecting")
+        found = complete([find_tolerance(probe, goal) for probe in probes], workers, "bisecting")
         kept = _merged(older, found)
         _keep_replaced(folder, older, kept)
         tolerances.save(folder, kept)

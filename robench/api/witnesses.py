@@ -9,26 +9,29 @@ from typing import NamedTuple
 import numpy as np
 
 from robench import zoo
-from robench.api import selecting
-from robench.api.rebuilding import rebuilt_agent
 from robench.bounds.precision import full_precision
 from robench.errors import InputError
 from robench.importers import AgentLike, EnvLike
 from robench.nn import compute
+from robench.planning import installation
 from robench.progress import hidden_deprecations, progress, warn
 from robench.reporting import consistency, text
 from robench.rollout import Outcome, repeating, verification
 from robench.rollout.verification import FalseWitnessError
-from robench.runner import Plan, Workspace, installing, playing
+from robench.runner import Plan, Subject, Workspace
+from robench.runner.evaluation import batch_size
 from robench.runner.execution.workers import Resources
 from robench.runner.plan import batches
 from robench.runner.provenance import versions
+from robench.specs.faced import COMBINED
 from robench.specs.manifest import AgentRecord
 from robench.specs.threat import ends
 from robench.storage import records, witnesses
 from robench.storage.files import StrPath
-from robench.storage.records import CLEAN, COMBINED, Run
+from robench.storage.records import CLEAN, Run
 from robench.storage.witnesses import DamagedWitnessError, Witness
+from robench.studies import selection
+from robench.studies.stored_run import rebuilt_agent
 from robench.threats.faults import Faults
 
 SHOWN_MISMATCHES = 20
@@ -45,12 +48,12 @@ def witness(run_dir: StrPath, agent: str | None, eps: float | str, seed: int, fa
         fault: In a run of faults, one of them. By default the one that leaves the lowest return at this level.
     """
     run = records.load(Path(run_dir), with_leaderboard=False)
-    record = selecting.agent_of(run, agent)
-    seed = selecting.seed_of(run, seed)
+    record = selection.agent_of(run, agent)
+    seed = selection.seed_of(run, seed)
     if not record.faults and fault is None:
-        return witnesses.read(run.folder, record, selecting.eps_of(record, eps), seed)
+        return witnesses.read(run.folder, record, selection.eps_of(record, eps), seed)
     name, level = min(
-        selecting.fault_cells(record, fault, eps), key=lambda cell: run.returns(record, cell[0], cell[1], [seed])
+        selection.fault_cells(record, fault, eps), key=lambda cell: run.returns(record, cell[0], cell[1], [seed])
     )
     return witnesses.read(run.folder, record, level, seed, name)
 
@@ -173,8 +176,8 @@ def _check_clean(run: Run, record: AgentRecord, agent: zoo.Agent, simulator_drif
     stochastic = settings.action_mode == "stochastic"
     rows = run.rows(record, CLEAN, 0.0)
     claimed = {row.seed: Outcome(row.total_reward, row.length, row.truncated, row.success) for row in rows}
-    plan = Plan(agent, record, {}, Workspace(settings, run.folder, Resources()))
-    for seeds in batches(settings.seeds, playing.batch_size(plan, None)):
+    plan = Plan(Subject(agent), record, {}, Workspace(settings, run.folder, Resources()))
+    for seeds in batches(settings.seeds, batch_size(plan)):
         claims = [claimed[seed] for seed in seeds]
         results = repeating.check(agent.policy, agent.make_env, seeds, claims, stochastic, simulator_drifts)
         yield from (Checked(record.label, 0.0, seed, *result) for seed, result in zip(seeds, results, strict=True))
@@ -191,7 +194,7 @@ def _check_agent(run: Run, record: AgentRecord, agent: zoo.Agent) -> Iterator[Ch
     limits = ends(record.limits, agent.policy.observation_shape)
     claim = verification.Claim(np.array(record.scale.state), settings.norm or "linf", limits, stochastic)
     for name, eps in _witnessed(record):
-        faults = installing.install(agent, record, record.faults[name]) if name else None
+        faults = installation.install(agent, record, record.faults[name]) if name else None
         label = f"{record.label}, {name}" if name else record.label
         rows = {row.seed: row for row in run.rows(record, name or COMBINED, eps)}
         for seed in settings.seeds:

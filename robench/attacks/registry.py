@@ -10,7 +10,7 @@ from robench.attacks.sarsa import Sarsa, SarsaAction
 from robench.attacks.search.attack import Search
 from robench.attacks.search.lookahead import Lookahead
 from robench.errors import InputError, unknown
-from robench.storage.records import INCLUDED
+from robench.specs.faced import RowName
 
 ATTACKS: dict[str, type[Attack]] = {
     "random": Random,
@@ -33,7 +33,7 @@ def find(name: str) -> type[Attack]:
     Args:
         name: A built-in name, or a user's own as `package.module:Class`.
     """
-    name = name.removeprefix(INCLUDED)
+    name = RowName.parse(name).attack
     if name in ATTACKS:
         return ATTACKS[name]
     if not plugins.is_reference(name):

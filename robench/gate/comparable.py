@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 from robench.errors import NotComparableError
+from robench.specs.faced import RowName
 from robench.specs.manifest import AgentRecord
 from robench.specs.suite import Budget
 from robench.specs.task import Task, family
-from robench.storage.records import INCLUDED, SEARCH, Run
+from robench.storage.records import SEARCH, Run
 
 SIMULATORS = ("gymnasium", "mujoco", "ale-py")
 NEW_BASELINE = "undo that change, or make a new baseline by giving the accepted agent to `robench run` again"
@@ -71,9 +72,10 @@ def _require_same_threat(baseline: Run, old: AgentRecord, run: Run, new: AgentRe
         if name in new.poisons and new.poisons[name] != poison:
             cause = f"its poison {name} has other settings than the baseline's"
             raise _refusal(baseline, run.folder, cause, "use the baseline's suite")
-    for name, fault in old.faults.items():
-        if name in new.faults and new.faults[name].parts != fault.parts:
-            cause = f"its fault {name} has other settings than the baseline's"
+    parts = {threat.name: threat.about.parts for threat in new.threats(run.manifest.protocol)}
+    for threat in old.threats(baseline.manifest.protocol):
+        if parts.get(threat.name, threat.about.parts) != threat.about.parts:
+            cause = f"its fault {threat.name} has other settings than the baseline's"
             raise _refusal(baseline, run.folder, cause, "use the baseline's suite")
     if old.threat_identity(baseline.manifest.protocol) != new.threat_identity(run.manifest.protocol):
         cause = f"on {old.task.env} its scale of eps ({new.scale_source}) is not the baseline's ({old.scale_source})"
@@ -83,12 +85,13 @@ def _require_same_threat(baseline: Run, old: AgentRecord, run: Run, new: AgentRe
 def _strength(baseline: Run, budget: Budget) -> list[object]:
     """The parts of `budget` that decide how strong the baseline's attacks are."""
     played = {attack for entry in baseline.manifest.agents for attack in entry.played}
+    threats = [threat for entry in baseline.manifest.agents for threat in entry.threats(baseline.manifest.protocol)]
     return [
         any(entry.prepared for entry in baseline.manifest.agents) and budget.sarsa,
         played & {"director", "learned", "lookahead"} and budget.battery,
         played & {"pgd", "margin"} and budget.pgd_steps,
-        (SEARCH in played or baseline.manifest.protocol.faults) and budget.search,
-        any(attack.startswith(INCLUDED) for attack in played) and budget.includes,
+        (SEARCH in played or any(threat.about.searched for threat in threats)) and budget.search,
+        any(RowName.parse(attack).included for attack in played) and budget.includes,
         bool(baseline.certified_returns) and budget.search_nodes,
     ]
 
@@ -101,10 +104,10 @@ def _require_same_protocol(baseline: Run, run: Run) -> None:
         cause = f"its action mode is {new.action_mode}, and the baseline's {old.action_mode}"
     elif (old.poisons or new.poisons) and (old.budget, old.seed) != (new.budget, new.seed):
         cause = "its agents were not trained with the baseline's poison budget and seeds"
-    elif old.faults != new.faults:
-        cause = "only one of them is a run of faults"
     elif old.norm != new.norm:
-        cause = f"its norm is {new.norm}, and the baseline's {old.norm}"
+        cause = (
+            f"its norm is {new.norm or 'none'} in {new.suite}, and the baseline's {old.norm or 'none'} in {old.suite}"
+        )
     elif old.units != new.units:
         cause = f"its eps is in the {new.units}'s units, and the baseline's in the {old.units}'s"
     elif old.seeds[0] not in new.seeds or old.seeds[-1] not in new.seeds:

@@ -11,8 +11,9 @@ from robench.gate.pairs import Pair, Side
 from robench.gate.rules import Outcome, rule
 from robench.gate.verdict import Effort, Finding, Stop, Tolerances, Verdict
 from robench.reporting.audit import HIDDEN
+from robench.specs.faced import RowName
 from robench.specs.manifest import AgentRecord
-from robench.storage.records import BORROWED, Run
+from robench.storage.records import Run
 
 
 def compare(
@@ -81,7 +82,7 @@ def _gaps(run: Run, old: AgentRecord, new: AgentRecord | None) -> list[str]:
         return [f"{run.folder} has no such agent"]
     gaps = [f"no episodes at eps {eps:g}" for eps in old.eps if eps not in new.eps]
     for attack, level in old.cells:
-        if BORROWED not in attack and (attack, level) not in new.cells:
+        if not RowName.parse(attack).lender and (attack, level) not in new.cells:
             why = new.not_applicable.get(attack, "it was not run")
             gaps.append(f"no episodes of the attack {attack} at {level:g}: {why}")
     return [*gaps, *run.gaps(new)]

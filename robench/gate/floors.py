@@ -14,9 +14,9 @@ from robench.gate.pairs import Cell, Key, Pair, Side
 from robench.gate.rules import Outcome, Ruling
 from robench.gate.verdict import ROUNDING, Check, Finding, Stop, Tolerances
 from robench.reporting import levels, tolerances
-from robench.specs.faced import SEARCHED_TOGETHER
+from robench.specs.faced import COMBINED, SEARCHED_TOGETHER
 from robench.specs.manifest import AgentRecord
-from robench.storage.records import COMBINED, SEARCH, Run
+from robench.storage.records import SEARCH, Run
 from robench.storage.tolerances import Tolerance
 
 LOOKS = 20  # a t-interval is looked at after every round of seeds, and so many rounds share alpha

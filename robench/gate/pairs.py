@@ -11,12 +11,10 @@ import numpy as np
 from robench.gate.evidence import Samples
 from robench.gate.verdict import ROUNDING, Check
 from robench.reporting import levels
-from robench.specs.faced import SEARCHED_TOGETHER, Adversary, Threat
+from robench.specs.faced import NEW, SEARCHED_TOGETHER, FacedThreat, RowName
 from robench.specs.manifest import AgentRecord
 from robench.storage.falls import Judge
-from robench.storage.records import BORROWED, CLEAN, SEARCH, EpisodeRow, Run, judge_of
-
-FROM_BASELINE, FROM_NEW = f"{BORROWED}baseline", f"{BORROWED}new"  # whom a borrowed attack was prepared for
+from robench.storage.records import CLEAN, SEARCH, EpisodeRow, Run, judge_of
 
 Key = tuple[str, float]  # a threat's name and its level
 
@@ -194,7 +192,7 @@ class Pair:
             same_simulator=self.same_simulator,
         )
 
-    def _own_episodes(self, threat: Threat, level: float) -> Cell:
+    def _own_episodes(self, threat: FacedThreat, level: float) -> Cell:
         """The cell of a threat that is played in one way only."""
         cell = self._plain((threat.name, level), f"return under {threat.name} at {levels.amount(threat.about, level)}")
         searched = threat.about.searched and level > 0
@@ -202,14 +200,14 @@ class Pair:
             cell = replace(cell, levels=tuple(other for other in threat.levels if other <= level))
         return self._under_threat(cell, searched)
 
-    def _worst_case(self, threat: Threat, eps: float) -> Cell:
+    def _worst_case(self, threat: FacedThreat, eps: float) -> Cell:
         """The cell of the worst case, over the attacks and eps that both sides faced."""
         old = self.old
         new = self.new
         seeds = self.seeds((threat.name, eps))
         grid = tuple(size for size in threat.levels if size <= eps)
-        faced = [adversary for adversary in threat.adversaries if adversary.row in old.record.played]
-        kinds = {_kind(adversary.row) for adversary in faced}
+        faced = [adversary for adversary in threat.adversaries if adversary.text in old.record.played]
+        kinds = {_kind(adversary.text) for adversary in faced}
         attacks = [row for row in new.record.played if _kind(row) in kinds]
         old_keys = [(CLEAN, 0.0), *((attack, size) for size in grid for attack in old.record.played)]
         new_keys = [(CLEAN, 0.0), *((attack, size) for size in grid for attack in attacks)]
@@ -236,7 +234,7 @@ class Pair:
             detail=f"strongest attack {after}" + ("" if before == after else f", was {before}"),
         )
         searched = any(adversary.attack == SEARCH for adversary in faced)
-        others = [row for row in attacks if Adversary.of_row(row).attack != SEARCH]
+        others = [row for row in attacks if RowName.parse(row).attack != SEARCH]
         if searched and others:
             cell = replace(cell, unsearched=np.array(new.run.combined(on_old_grid, eps, others, seeds, per_seed)))
         return self._under_threat(cell, searched)
@@ -244,15 +242,16 @@ class Pair:
     def _row(self, key: Key, seeds: range) -> Row:
         """The new agent's returns under an attack, beside the baseline's under the same preparation if it met that."""
         attack, eps = key
-        counterpart = attack.partition(BORROWED)[0]
-        if attack + FROM_NEW in self.old.record.played:
-            counterpart = attack + FROM_NEW
+        row = RowName.parse(attack)
+        counterpart = row.lent_by(None).text
+        if row.lender is None and row.lent_by(NEW).text in self.old.record.played:
+            counterpart = row.lent_by(NEW).text
         return Row(self.old.returns((counterpart, eps), seeds), self.new.returns(key, seeds))
 
 
 def _kind(row: str) -> tuple[str, bool]:
     """The attack of a row, whomever it was prepared for."""
-    adversary = Adversary.of_row(row)
+    adversary = RowName.parse(row)
     return adversary.attack, adversary.included
 
 

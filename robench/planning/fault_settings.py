@@ -10,8 +10,8 @@ from statistics import median
 from robench.envs import Env, anatomy
 from robench.envs.anatomy import Part
 from robench.errors import InputError, blamed_on, describe
+from robench.planning import fault_units, installation, named_parts, task_facts
 from robench.reporting.levels import amount, subject
-from robench.runner import fault_units, installing, named_parts, task_facts
 from robench.specs import units
 from robench.specs.facts import Fact
 from robench.specs.faults import (
@@ -233,7 +233,7 @@ class _Layout:
 
     def _why_not(self, fault: FaultRecord) -> str | None:
         """A data sheet with an entry that cannot apply is not played without it, since that would flatter."""
-        faults = installing.install(self.agent, self.threat, fault, self.own_kinds).at(max(fault.levels, default=0))
+        faults = installation.install(self.agent, self.threat, fault, self.own_kinds).at(max(fault.levels, default=0))
         if len(faults.variants) > MAX_VARIANTS:
             raise InputError(f"{self.suite.name}: its sheet has over {MAX_VARIANTS} variants; leave out an entry")
         has_arguments = False

@@ -11,15 +11,15 @@ from robench.specs.facts import value_of
 from robench.specs.faults import FaultRecord, FaultSetting
 from robench.specs.manifest import ThreatSettings
 from robench.specs.threat import ends
+from robench.storage import code_fingerprint, files
 from robench.threats.faults import Fault, Faults, Installed, Robot, find_fault
-from robench.threats.faults.base import Builtin
 from robench.zoo import Agent
 
 
 def install(
     agent: Agent, threat: ThreatSettings, fault: FaultRecord, own_kinds: Mapping[str, type[Fault]] | None = None
 ) -> Faults:
-    """At level 0. `own_kinds` holds classes that were given as objects, and may not be importable."""
+    """Install a fault at level 0. `own_kinds` holds classes that were given as objects, and may not be importable."""
     installed = []
     with agent.make_env() as env:
         seconds = fault.step_seconds
@@ -29,7 +29,9 @@ def install(
             kind = (own_kinds or {}).get(setting.fault) or find_fault(setting.fault)
             robot = _robot(env, threat, setting, kind, seconds)
             installed.append(Installed(kind, robot, setting.rate, setting.options))
-    return Faults(tuple(installed), 0.0)
+    code = [code_fingerprint.of_code(*part.kind.__mro__) for part in installed]
+    key = files.digest([part.plain() for part in fault.parts], code, seconds)
+    return Faults(tuple(installed), 0.0, key=key)
 
 
 def _chosen(places: Sequence[int] | None, count: int) -> Array:
@@ -42,7 +44,7 @@ def _robot(env: Env, threat: ThreatSettings, setting: FaultSetting, kind: type[F
     low, high = (np.asarray(getattr(space, side, ()), np.float32) for side in ("low", "high"))
     sensors, motors = _chosen(setting.sensors, int(np.prod(shape))), _chosen(setting.motors, len(low))
     half_range = np.where(np.isfinite(high - low), (high - low) / 2, 1)
-    sizes_motors = issubclass(kind, Builtin) and kind.affects == "motors"
+    sizes_motors = kind.affects == "motors"
     scale = sensors * (setting.sizes if setting.sizes and not sizes_motors else threat.scale.state)
     reach = motors * (setting.sizes if setting.sizes and sizes_motors else half_range)
     return Robot(

@@ -9,7 +9,7 @@ from robench import envs
 from robench.envs import anatomy
 from robench.envs.anatomy import Naming, Part
 from robench.errors import InputError
-from robench.runner import scales
+from robench.planning import scales
 from robench.specs import units
 from robench.specs.task import NamedPart, Scale
 from robench.zoo import Agent

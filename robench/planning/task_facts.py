@@ -12,8 +12,8 @@ from robench.envs import anatomy, clock, documented
 from robench.envs.anatomy import Part
 from robench.envs.branching import Branching
 from robench.errors import InputError, describe
+from robench.planning import named_parts
 from robench.rollout.episodes import success_of
-from robench.runner import named_parts
 from robench.specs.facts import Channel, Channels, Fact, TaskFacts, declared, proved, unknown
 from robench.specs.manifest import ThreatSettings
 from robench.specs.task import Task, Termination

@@ -11,11 +11,11 @@ from torch import Tensor
 from robench import envs
 from robench.envs.dicts import parts_of
 from robench.errors import InputError
+from robench.planning import scales, spreads
+from robench.planning.listings import listing_of
 from robench.policies import ContinuousPolicy
 from robench.policies.inspection import normaliser_std
 from robench.progress import say, warn
-from robench.runner import scales, spreads
-from robench.runner.listings import listing_of
 from robench.specs import names
 from robench.specs.card import zoo_folders
 from robench.specs.facts import Fact, declared, proved

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from robench import stats
-from robench.specs.faced import Threat
+from robench.specs.faced import FacedThreat
 from robench.specs.manifest import AgentRecord
 from robench.storage.records import CLEAN, SEARCH, Run
 
@@ -64,7 +64,7 @@ def _unconverged(run: Run, entry: AgentRecord) -> Iterator[tuple[str, float | No
             yield "search-not-converged", found.eps, detail
 
 
-def _odd_returns(run: Run, entry: AgentRecord, threat: Threat) -> Iterator[tuple[str, float | None, str]]:
+def _odd_returns(run: Run, entry: AgentRecord, threat: FacedThreat) -> Iterator[tuple[str, float | None, str]]:
     clean = run.returns(entry, CLEAN, 0)
     slack = MATTERS * abs(fmean(clean))
 
@@ -73,12 +73,12 @@ def _odd_returns(run: Run, entry: AgentRecord, threat: Threat) -> Iterator[tuple
         difference = stats.summarise([mine - theirs for mine, theirs in zip(one, other, strict=True)])
         return difference.ci_high is not None and difference.ci_high < 0 and difference.mean < -slack
 
-    played = [adversary for adversary in threat.adversaries if adversary.row in entry.played]
+    played = [adversary for adversary in threat.adversaries if adversary.text in entry.played]
     worst = {0.0: clean}
     for eps in threat.levels if played else ():
-        cells = {adversary.row: run.returns(entry, adversary.row, eps) for adversary in played}
+        cells = {adversary.text: run.returns(entry, adversary.text, eps) for adversary in played}
         worst[eps] = min(cells.values(), key=math.fsum)
-        aimed = [cells[adversary.row] for adversary in played if adversary.attack not in ("random", SEARCH)]
+        aimed = [cells[adversary.text] for adversary in played if adversary.attack not in ("random", SEARCH)]
         if "random" in cells and aimed and below(cells["random"], min(aimed, key=math.fsum)):
             yield "random-wins", eps, "random noise does more harm than every other attack that is not a search"
     rises = {large: small for small, large in combinations(worst, 2) if below(worst[small], worst[large])}

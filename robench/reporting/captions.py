@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from robench import stats
 from robench.reporting import levels
-from robench.specs.faced import Threat
+from robench.specs.faced import FacedThreat
 from robench.specs.manifest import AgentRecord
 from robench.storage.records import CLEAN, PGD, PUBLISHED, SEARCH, Run
 
@@ -15,7 +15,7 @@ def task_args(record: AgentRecord) -> str:
     return ", ".join(f"{key}={value}" for key, value in sorted(record.task.args.items()))
 
 
-def level_name(threat: Threat, level: float) -> str:
+def level_name(threat: FacedThreat, level: float) -> str:
     """Name a threat at a level, such as "eps 0.075" or "delay 1 step (8 ms)"."""
     return f"eps {level:.4g}" if threat.combined else f"{threat.name} {levels.amount(threat.about, level)}"
 
@@ -87,7 +87,7 @@ def samples(run: Run) -> str:
     return counted(*_independent(run))
 
 
-def _faced(run: Run) -> list[tuple[AgentRecord, Threat]]:
+def _faced(run: Run) -> list[tuple[AgentRecord, FacedThreat]]:
     return [(record, threat) for record in run.manifest.agents for threat in record.threats(run.manifest.protocol)]
 
 
@@ -100,10 +100,10 @@ def headline(run: Run) -> str:
     return f"{run.manifest.protocol.suite}: {' and '.join(subjects)}, {figures}{''.join(units)}"
 
 
-def _was_searched(record: AgentRecord, threat: Threat) -> bool:
+def _was_searched(record: AgentRecord, threat: FacedThreat) -> bool:
     if record.train_seeds:
         return False
-    attacks = [adversary.attack for adversary in threat.adversaries if adversary.row in record.played]
+    attacks = [adversary.attack for adversary in threat.adversaries if adversary.text in record.played]
     return SEARCH in attacks or (threat.about.searched and threat.name in record.played)
 
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from itertools import combinations, groupby
 
+from robench.specs.faced import COMBINED
 from robench.specs.faults import OWN_SCALE, TASK_SCALE, FaultRecord
-from robench.storage.records import COMBINED
 from robench.storage.tolerances import Tolerance, Trial
 
 NAMED_PARTS = 3  # more sensors or motors than this are only counted

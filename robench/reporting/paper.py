@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from robench.reporting import captions, levels, tables, text
 from robench.reporting.tables import LeaderboardRow, Standing
-from robench.specs.faced import Threat
+from robench.specs.faced import FacedThreat
 from robench.storage import files
 from robench.storage.records import CLEAN, Cell, Run
 
@@ -145,7 +145,7 @@ def _paper_table(
     return _table(caption, label, "l" + "r" * (len(cells) - 1), [list(cells), *zip(*cells.values(), strict=True)])
 
 
-def _under(run: Run, env: str, lines: Sequence[_Line], threat: Threat) -> Iterator[str]:
+def _under(run: Run, env: str, lines: Sequence[_Line], threat: FacedThreat) -> Iterator[str]:
     """Yield a table for each level, with a column for each adversary. Without those, the levels are the columns."""
     entries = [agent.entry for line in lines for agent in line.agents]
     played = [name for name in threat.sources if any(name in entry.played for entry in entries)]

@@ -17,7 +17,7 @@ from PIL import Image
 from robench import stats
 from robench.reporting import captions, details, survival
 from robench.reporting.tables import LeaderboardRow, Standing, pooled, threats_of
-from robench.specs.faced import Threat
+from robench.specs.faced import FacedThreat
 from robench.storage.records import BEST_PUBLISHED, CLEAN, EpisodeRow, Run
 
 T = TypeVar("T")
@@ -82,7 +82,7 @@ def _bars(axes: Axes, names: Sequence[str], series: Mapping[str, Sequence[Leader
     axes.set_axisbelow(True)
 
 
-def _worst_case(run: Run, env: str, agents: list[Standing], threat: Threat) -> Figure:
+def _worst_case(run: Run, env: str, agents: list[Standing], threat: FacedThreat) -> Figure:
     """Plot curves, or bars for a single level. Agents that differ only in their training seed count as one."""
     pools = {entry.key: pool.curve for pool in pooled(run) for entry in pool.members}
     curves = {}
@@ -130,11 +130,11 @@ def _panels(subjects: Mapping[str, T], title: str, label: str, draw: Callable[[A
     return figure
 
 
-def _side_by_side(env: str, agents: list[Standing], threats: Sequence[Threat]) -> Figure:
+def _side_by_side(env: str, agents: list[Standing], threats: Sequence[FacedThreat]) -> Figure:
     """Plot a panel for each threat that applied, with a curve for each agent."""
     names = sorted(agent.entry.agent for agent in agents)
 
-    def draw(axes: Axes, threat: Threat) -> None:
+    def draw(axes: Axes, threat: FacedThreat) -> None:
         for agent in agents:
             rows = [row for row in agent.curve(threat.name).values() if row.mean is not None]
             _curve(axes, rows, agent.entry.agent, names.index(agent.entry.agent))
@@ -182,7 +182,7 @@ def _survival(run: Run, env: str, agents: Mapping[str, Standing]) -> Figure:
     return _panels(each, f"{env:.40}: falls", "share that has not fallen", lambda axes, own: draw(axes, run, own))
 
 
-def _each_attack(run: Run, threat: Threat, axes: Axes, agent: Standing) -> None:
+def _each_attack(run: Run, threat: FacedThreat, axes: Axes, agent: Standing) -> None:
     if len(threat.levels) == 1:
         (eps,) = threat.levels
         rows = [agent.clean, *(agent.rows.get((attack, eps)) for attack in threat.sources)]
@@ -196,7 +196,7 @@ def _each_attack(run: Run, threat: Threat, axes: Axes, agent: Standing) -> None:
     _over_eps(axes, run, agent.curve(threat.name))
 
 
-def _bracket(run: Run, threat: Threat, axes: Axes, agent: Standing) -> None:
+def _bracket(run: Run, threat: FacedThreat, axes: Axes, agent: Standing) -> None:
     curve = agent.curve(threat.name)
     _curve(axes, curve.values(), "worst case found", 0)
     means = [details.certified_return(run, agent.entry, eps) for eps in agent.entry.eps]

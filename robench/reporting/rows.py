@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from robench import stats
 from robench.reporting import audit, captions, survival
-from robench.specs.faced import Threat
+from robench.specs.faced import COMBINED, FacedThreat
 from robench.specs.manifest import AgentRecord
-from robench.storage.records import BEST_PUBLISHED, CLEAN, COMBINED, SEARCH, WORST, EpisodeRow, Run
+from robench.storage.records import BEST_PUBLISHED, CLEAN, SEARCH, WORST, EpisodeRow, Run
 
 
 class LeaderboardRow(NamedTuple):
@@ -71,7 +71,7 @@ class AgentRows:
         for threat in threats:
             yield from (row._replace(unit=threat.unit) for row in self._under(threat))
 
-    def _under(self, threat: Threat) -> Iterator[LeaderboardRow]:
+    def _under(self, threat: FacedThreat) -> Iterator[LeaderboardRow]:
         notes = dict(zip(threat.levels, threat.about.notes, strict=False))
         for level in threat.levels:
             yield from (self._played(name, level, notes.get(level, "")) for name in threat.sources)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from robench.reporting import audit, captions, details, methods
 from robench.reporting.rows import AgentRows, with_figures
 from robench.reporting.rows import LeaderboardRow as LeaderboardRow
-from robench.specs.faced import Threat
+from robench.specs.faced import COMBINED, FacedThreat
 from robench.specs.manifest import AgentRecord
 from robench.storage import csvfile
-from robench.storage.records import CLEAN, COMBINED, LEADERBOARD, Cell, CertificateRow, Run
+from robench.storage.records import CLEAN, LEADERBOARD, Cell, CertificateRow, Run
 
 DETAILS = AUDIT, COSTS, FILTER = "audit.csv", "costs.csv", "filter.csv"
 Curve = dict[float, LeaderboardRow]  # the clean row at 0, and a threat's row at each other level
@@ -21,7 +21,7 @@ class Standing(NamedTuple):
     """An agent's place on its task. `score` is its mean over the attacked returns."""
 
     entry: AgentRecord
-    threats: list[Threat]
+    threats: list[FacedThreat]
     rows: dict[Cell, LeaderboardRow]
     only_falls: bool  # whether each of its failures is a fall, and none a goal that was missed in time
     rank: int = 0
@@ -77,9 +77,9 @@ def _ranked(agents: Sequence[Standing]) -> list[Standing]:
     return sorted(ranked, key=lambda agent: agent.rank)
 
 
-def threats_of(agents: Sequence[Standing]) -> list[Threat]:
+def threats_of(agents: Sequence[Standing]) -> list[FacedThreat]:
     """List the threats that any of these agents faced, each with all the levels and adversaries that it had."""
-    found: dict[str, Threat] = {}
+    found: dict[str, FacedThreat] = {}
     for agent in agents:
         for threat in agent.threats:
             known = found.get(threat.name, threat)

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from robench.reporting import audit, captions, levels, methods, tables, tolerances
-from robench.specs.faced import Threat
-from robench.storage.records import BEST_PUBLISHED, CLEAN, COMBINED, PUBLISHED, Cell, CertificateRow, Run
+from robench.specs.faced import COMBINED, FacedThreat
+from robench.storage.records import BEST_PUBLISHED, CLEAN, PUBLISHED, Cell, CertificateRow, Run
 from robench.storage.smoothing import SmoothingRow
 from robench.storage.tolerances import DEFAULT_KEEP
 
@@ -89,7 +89,7 @@ def sections(run: Run) -> Iterator[Section]:
     return (section for section in found if section.rows[1:])
 
 
-def _against_eps(run: Run, env: str, agents: list[tables.Standing], threat: Threat) -> Section:
+def _against_eps(run: Run, env: str, agents: list[tables.Standing], threat: FacedThreat) -> Section:
     heading = ["#", "agent", "method"]
     if any(agent.entry.task.args for agent in agents):
         heading.append("task arguments")

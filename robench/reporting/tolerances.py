@@ -5,16 +5,16 @@ from collections.abc import Sequence
 
 from robench.reporting import captions, levels
 from robench.reporting.trials import has_something_to_keep, trial_of
-from robench.specs.faced import Threat
+from robench.specs.faced import COMBINED, FacedThreat
 from robench.specs.faults import FaultRecord
 from robench.specs.manifest import AgentRecord
-from robench.storage.records import CLEAN, COMBINED, SEARCH, EpisodeRow, Run
+from robench.storage.records import CLEAN, SEARCH, EpisodeRow, Run
 from robench.storage.tolerances import DEFAULT_KEEP, NO_BETTER_THAN_RANDOM, Tolerance, conditions_of, scale_of
 
 NO_RANDOM_LEVEL = "the run does not hold a random policy's return; make it again"
 
 
-def _threat(run: Run, record: AgentRecord, attack: str) -> Threat | None:
+def _threat(run: Run, record: AgentRecord, attack: str) -> FacedThreat | None:
     """Find the threat that the row `attack` belongs to, if the agent faced it."""
     threats = record.threats(run.manifest.protocol)
     return next((threat for threat in threats if attack in (threat.name, *threat.sources)), None)

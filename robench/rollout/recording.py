@@ -56,7 +56,7 @@ def record(
 ) -> Recorded:
     """Play `episodes`, and keep each as a track.
 
-    `attack` is a `Perturber` for a `Threat`, an `Adversary` for `Faults`, or None for no moves.
+    `attack` is a `Perturber` for a `Threat`, a `Mover` for `Faults`, or None for no moves.
     """
     recording = _Recording(policy, threat, attack, episodes, stochastic)
     outcomes = play(policy, make_env, episodes, (None, recording), stochastic, record=recording.keep, stepper=stepper)

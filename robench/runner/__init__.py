@@ -1,16 +1,9 @@
-"""Measuring agents: from a run's settings, through jobs, to records."""
+"""Playing cells as keyed jobs, which are done once, in local processes or on a cluster."""
 
-from robench.runner.measuring import Measured, certify, check_measurable, measure, play_episodes, prepare
-from robench.runner.plan import Plan
-from robench.runner.workspace import Workspace
+from robench.runner.cells import Adversary, Cell
+from robench.runner.episodes import Episodes
+from robench.runner.evaluation import evaluate
+from robench.runner.plan import Plan, Workspace, workers_for
+from robench.runner.subject import Subject
 
-__all__ = [
-    "Measured",
-    "Plan",
-    "Workspace",
-    "certify",
-    "check_measurable",
-    "measure",
-    "play_episodes",
-    "prepare",
-]
+__all__ = ["Adversary", "Cell", "Episodes", "Plan", "Subject", "Workspace", "evaluate", "workers_for"]

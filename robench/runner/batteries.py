@@ -1,93 +1,72 @@
-"""All the episodes of one attack: its preparation, its own play, and its play as it was prepared for another agent.
+"""Playing a battery: each adversary is prepared, and then evaluated after those that it starts from.
 
-Several chains may ask for the same attack. They then share its jobs, each of which is done once.
+Several chains may ask for the same adversary. They then share its jobs, each of which is done once.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
-from robench.attacks import Search
 from robench.nn import weights
-from robench.runner import playing, preparing, searching
-from robench.runner.execution.jobs import Chain
+from robench.runner.cells import Adversary, Cell, Preparation
+from robench.runner.episodes import Episodes
+from robench.runner.evaluation import evaluate
+from robench.runner.execution.jobs import Chain, together
+from robench.runner.line_up import Battery, batteries_of
 from robench.runner.plan import Plan
-from robench.runner.playing import Played
-from robench.runner.preparing import Preparation
-from robench.specs.manifest import Convergence
-from robench.storage.records import BORROWED, CLEAN, INCLUDED
-
-GUIDING = ("director", "sarsa")  # the attacks whose preparations the search uses
+from robench.runner.preparation import prepare
+from robench.specs.faced import BASELINE, RowName
+from robench.storage.records import CLEAN
 
 
-@dataclass(frozen=True)
-class Attacked:
-    played: Played
-    preparation: Preparation
-    costs: dict[str, int]  # simulator steps, by stage
-    convergence: tuple[Convergence, ...] = ()
-    repeatable: bool = True  # False if the search found that the task does not repeat its episodes
+def play_clean(plan: Plan, seeds: range) -> Chain[Episodes]:
+    nobody = Adversary(RowName(CLEAN), None, plan.target.budget)
+    return (yield from evaluate(plan, [Cell(plan.target.threat, 0.0, nobody, seeds)]))
 
 
-def play_attack(plan: Plan, name: str) -> Chain[Attacked]:
-    """`name` is CLEAN, or one of the plan's `all_attacks`."""
-    if name == CLEAN:
-        return Attacked((yield from playing.play_cells(plan, CLEAN, None, {})), Preparation({}, ()), {})
-    owner, own_name = plan.owner_of(name)
-    if issubclass(kind := owner.all_attacks[own_name], Search):
-        return (yield from _search(owner, name))
-    if own_name in owner.prepared:
-        preparation = Preparation(owner.prepared[own_name], ())
-    else:
-        preparation = yield from preparing.prepare(owner, kind)
-    played = yield from playing.play_cells(owner, name, kind, preparation.tensors)
-    prefix = INCLUDED if owner is not plan else ""
-    costs = {prefix + stage: steps for stage, steps in preparation.costs.items()} | _episode_costs(name, played)
-    lent = owner.borrowed.get(own_name)
-    if lent and weights.fingerprint(lent) != weights.fingerprint(preparation.tensors):
-        played += yield from playing.play_cells(owner, f"{name}{BORROWED}{plan.lender}", kind, lent)
-    return Attacked(played, preparation, costs)
+def play_plan(plan: Plan) -> Chain[Episodes]:
+    """Play the clean episodes, and every adversary of every threat."""
+    chains = [play_adversary(plan, battery, each) for battery in batteries_of(plan) for each in battery.playable]
+    return sum((yield from together([play_clean(plan, plan.seeds), *chains])), Episodes())
 
 
-def play_all(plan: Plan, names: Iterable[str] | None = None) -> Chain[dict[str, Attacked]]:
-    """The clean episodes and those of `names`, by default every attack that applies, one after the other."""
-    results = {}
-    for name in (CLEAN, *(plan.playable if names is None else names)):
-        results[name] = yield from play_attack(plan, name)
-    return results
+def play_adversaries(plan: Plan, battery: Battery, adversaries: Sequence[Adversary]) -> Chain[Episodes]:
+    """Play the clean episodes, and those of some adversaries of one battery."""
+    episodes = yield from play_clean(plan, plan.seeds)
+    for adversary in adversaries:
+        episodes += yield from play_adversary(plan, battery, adversary)
+    return episodes
 
 
-def joined(results: Iterable[Attacked]) -> Played:
-    return sum((result.played for result in results), Played())
+def play_adversary(plan: Plan, battery: Battery, adversary: Adversary) -> Chain[Episodes]:
+    """Play one adversary at each level, and again as it was prepared for the baseline, where that differs."""
+    adversary = yield from prepare(plan, adversary)
+    if adversary.searches:
+        return (yield from _play_search(plan, battery, adversary))
+    episodes = yield from evaluate(plan, battery.cells(adversary, plan.seeds))
+    if adversary.lent and weights.fingerprint(adversary.lent) != weights.fingerprint(adversary.tensors):
+        episodes += yield from evaluate(plan, battery.cells(_as_lent(adversary), plan.seeds))
+    return episodes
 
 
-def _episode_costs(name: str, played: Played) -> dict[str, int]:
-    return {f"{name} episodes": played.simulated} if played.simulated else {}
+def _play_search(plan: Plan, battery: Battery, search: Adversary) -> Chain[Episodes]:
+    known = yield from play_adversaries(plan, battery, search.starts)
+    rival = Episodes() if plan.rival is None else (yield from play_plan(plan.rival))
+    lent = {played.cell.adversary.row.lent_by(None) for played in known if played.cell.adversary.row.lender}
+    if not lent:
+        return (yield from evaluate(plan, battery.cells(search, plan.seeds), known, rival))
+
+    # The first search finds the same as in a run. What it finds depends much on the preparations that it starts from,
+    # so a second starts from the borrowed ones. Only that one follows the rival.
+    own = known.where(lambda played: not played.cell.adversary.row.lender)
+    episodes = yield from evaluate(plan, battery.cells(search, plan.seeds), own)
+    if episodes.repeatable:
+        borrowed = known.where(lambda played: played.cell.adversary.row not in lent)
+        episodes += yield from evaluate(plan, battery.cells(_as_lent(search), plan.seeds), borrowed, rival)
+    return episodes
 
 
-def _search(plan: Plan, name: str) -> Chain[Attacked]:
-    """It comes after all else, an included budget's search too."""
-    earlier = [n for n in plan.playable if n.startswith(INCLUDED) or not issubclass(plan.all_attacks[n], Search)]
-    before = yield from play_all(plan, earlier)
-    prepared = {attack: before[attack].preparation.tensors for attack in GUIDING if attack in before}
-    known = joined(before.values())
-    borrows = any(BORROWED in row.attack for row in known.rows)
-    rival = None if plan.rival is None else joined((yield from play_all(plan.rival)).values())
-    # A plan that borrows searches twice, and only the second search follows the rival.
-    played, convergence, repeatable = yield from searching.search(
-        plan, name, known, prepared, None if borrows else rival
-    )
-    costs = _episode_costs(name, played)
-    if repeatable and borrows:
-        # What it finds depends much on the preparations that it starts from, so it is borrowed along with them.
-        guides = {attack: plan.borrowed.get(attack, own) for attack, own in prepared.items()}
-        again = (yield from searching.search(plan, name, _as_the_lenders(known), guides, rival)).played
-        played += replace(again, rows=[row._replace(attack=f"{name}{BORROWED}{plan.lender}") for row in again.rows])
-    return Attacked(played, Preparation({}, ()), costs, convergence, repeatable)
-
-
-def _as_the_lenders(played: Played) -> Played:
-    """The episodes with each borrowed attack in the place of the agent's own, and under its name."""
-    replaced = {row.attack.partition(BORROWED)[0] for row in played.rows if BORROWED in row.attack}
-    kept = [index for index, row in enumerate(played.rows) if row.attack not in replaced]
-    rows = [played.rows[index]._replace(attack=played.rows[index].attack.partition(BORROWED)[0]) for index in kept]
-    return replace(played, rows=rows, tracks=[played.tracks[index] for index in kept])
+def _as_lent(adversary: Adversary) -> Adversary:
+    """Put what was prepared for the baseline in the place of the adversary's own, and of its guides'."""
+    preparation = Preparation(adversary.lent or adversary.tensors)
+    guides = tuple(map(_as_lent, adversary.guides))
+    return replace(adversary, row=adversary.row.lent_by(BASELINE), preparation=preparation, guides=guides)

@@ -36,7 +36,7 @@ def certify_actions(plan: Plan, grid: Sequence[float]) -> Chain[ActionCertificat
     arguments = list(settings.seeds[:CERTIFIED_EPISODES]), grid, settings.bounds
     key = arguments, plan.target.budget.certified_states
     (found,) = yield [plan.job("certificates", ActionCertificates, _bound_actions, arguments, key)]
-    env, agent = plan.names
+    env, agent = plan.subject.names
     rows = [row._replace(env=env, agent=agent) for row in found.rows]
     return ActionCertificates(rows, found.constant, found.falsified)
 
@@ -50,7 +50,7 @@ def certify_returns(plan: Plan) -> Chain[ReturnCertificates]:
         plan.job("certified return", ReturnCertificates, _bound_returns, (*part, settings.bounds, floor), [part, key])
         for part in parts
     ]
-    env, agent = plan.names
+    env, agent = plan.subject.names
     rows = [row._replace(env=env, agent=agent) for found in results for row in found.rows]
     if note := next((found.hidden_state for found in results if found.hidden_state), ""):
         rows = [row._replace(certified_return=None, exhaustive=None, note=note) for row in rows]

@@ -14,7 +14,7 @@ USUAL_LENGTH, SURVIVED = 1000, 0.75  # of an episode without a time limit, and t
 ATTACK_SECONDS, SECONDS_PER_INPUT = 8e-5, 3e-7  # that an attack adds to each step
 
 
-class Pace(NamedTuple):
+class Speed(NamedTuple):
     step: float  # seconds for one step of the simulator
     attacked_step: float
     length: float  # of a typical episode
@@ -26,7 +26,7 @@ class Pace(NamedTuple):
         return episodes * steps * self.step
 
 
-def pace_of(make_env: EnvFactory, inputs: int) -> Pace:
+def speed_of(make_env: EnvFactory, inputs: int) -> Speed:
     seconds, limit = 1e-4, np.inf
     # A task that fails here fails in its episodes too, which report the cause.
     with suppress(Exception), make_env() as env, closing(open_stepper(make_env)) as stepper:
@@ -39,4 +39,4 @@ def pace_of(make_env: EnvFactory, inputs: int) -> Pace:
             times.append(time.perf_counter() - began)
         seconds = float(np.median(times))
     length = SURVIVED * limit if np.isfinite(limit) else USUAL_LENGTH
-    return Pace(seconds, seconds + ATTACK_SECONDS + SECONDS_PER_INPUT * inputs, length)
+    return Speed(seconds, seconds + ATTACK_SECONDS + SECONDS_PER_INPUT * inputs, length)

@@ -1,142 +1,198 @@
-"""The jobs that play an agent's episodes, clean or under one attack."""
+"""`evaluate`: the one way in which cells are played, under any threat, step by step or by the search."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from statistics import fmean
+from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
-from robench.attacks import Action, Attack, Target
-from robench.envs import random_action
-from robench.nn import weights
-from robench.nn.weights import Tensors
-from robench.rollout import HIDDEN_SEEDS, MAX_EPISODE_STEPS, Episode, Outcome, record
+from robench.attacks import Attack, Target
+from robench.attacks.search.attack import find_worst
+from robench.attacks.search.problem import Problem, Progress
+from robench.rollout import Episode, Outcome, play, record
 from robench.runner import devices
-from robench.runner.execution.jobs import Attached, Chain, Job
+from robench.runner.cells import Adversary, Cell
+from robench.runner.episodes import Episodes, Played, StoredEpisode
+from robench.runner.execution.jobs import Attached, Chain, Job, together
 from robench.runner.plan import Plan, batches
-from robench.runner.samplers import Grid, Sampler
-from robench.specs.manifest import HugeEps
-from robench.storage import code_fingerprint, tracks
-from robench.storage.records import EpisodeRow
+from robench.storage import tracks, worst_case
 from robench.storage.tracks import Track
+from robench.threats import Way
 
-BATCH_EPISODES, BATCH_INPUTS = 150, 1 << 19  # a batch holds no more episodes than this, nor observed values
-HUGE_EPS, HUGE_EPISODES = 50, 2  # the self-audit plays this many episodes at this many times the largest eps
-RANDOM_EPISODES, RANDOM_STEPS = 100, 10_000  # a random policy plays until it reaches either
+BATCH_EPISODES = 150  # a batch holds no more episodes than this,
+BATCH_INPUTS = 1 << 19  # nor more observed values than this
+CLEAN_EPISODES = 2  # of each batch, which tell the search what the usual states are
+FROM_THE_PRESENT = "the episode is random, so the adversary chose from the present state alone, which is weaker"
+NOTHING = Episodes()
 
 
 class Batch(NamedTuple):
     """One job's result. Its episodes' tracks are attached."""
 
     outcomes: list[Outcome]
-    simulated: int  # the steps that the attack took beside the episodes' own
-    drew: bool  # whether the task drew at random after a reset
-
-
-class StoredTrack(NamedTuple):
-    file: Path
-    place: int
-
-    @property
-    def key(self) -> tuple[str, int]:
-        return self.file.name, self.place
-
-    def load(self) -> Track:
-        with np.load(self.file) as arrays:
-            return tracks.from_arrays(arrays, str(self.place))
-
-
-@dataclass
-class Played:
-    """Episodes, with the track of each."""
-
-    rows: list[EpisodeRow] = field(default_factory=list)
-    tracks: list[StoredTrack] = field(default_factory=list)
-    simulated: int = 0
     drew: bool = False
-
-    def add(self, plan: Plan, name: str, episodes: Sequence[Episode], job: Job, batch: Batch) -> None:
-        assert job.attachment is not None
-        train_seed = plan.agent.card.known_train_seed
-        for place, (episode, outcome) in enumerate(zip(episodes, batch.outcomes, strict=True)):
-            cell = (*plan.names, train_seed, name, episode.eps)
-            self.rows.append(EpisodeRow(*cell, episode.seed, *outcome))
-            self.tracks.append(StoredTrack(job.attachment, place))
-        self.simulated += batch.simulated
-        self.drew |= batch.drew
-
-    def __add__(self, other: "Played") -> "Played":
-        simulated, drew = self.simulated + other.simulated, self.drew or other.drew
-        return Played(self.rows + other.rows, self.tracks + other.tracks, simulated, drew)
+    simulated: int = 0
+    progress: Progress | None = None
+    repeatable: bool = True
 
 
-def with_tracks(job: Job, cost: float) -> Job:
-    return replace(job, attachment=job.file.with_suffix(".npz"), cost=cost)
+def evaluate(
+    plan: Plan, cells: Sequence[Cell], known: Episodes = NOTHING, rival: Episodes = NOTHING
+) -> Chain[Episodes]:
+    """Play `cells`, whose adversaries are prepared. A threat that can go wrong in several ways is played in each.
+
+    A search starts from the lowest episodes that are `known`, which must include the clean ones, and from its own at
+    lower levels. Given the episodes of a `rival`, it follows those in place of exploring.
+    """
+    done = yield from _play(plan, [cell for cell in cells if not cell.adversary.searches])
+    for cell in sorted((cell for cell in cells if cell.adversary.searches), key=lambda cell: cell.level):
+        searched = yield from _search(plan, cell, known + done, rival)
+        done += Episodes((searched,))
+    return done
 
 
-def batch_size(plan: Plan, kind: type[Attack] | None) -> int:
-    return max(1, min(BATCH_EPISODES, BATCH_INPUTS // plan.inputs, (kind or Attack).batch_episodes))
+def batch_size(plan: Plan, kind: type[Attack] | None = None) -> int:
+    return max(1, min(BATCH_EPISODES, BATCH_INPUTS // plan.subject.inputs, (kind or Attack).batch_episodes))
 
 
-def play_cells(
-    plan: Plan, name: str, kind: type[Attack] | None, prepared: Tensors, sampler: Sampler | None = None
-) -> Chain[Played]:
-    """The episodes that `sampler` asks for, by default the plan's grid. Without an attack, they are clean."""
-    sampler = sampler or Grid(plan.threat.eps if kind else [0.0], plan.workspace.settings.seeds)
-    strength = plan.target.budget.model_dump(include={"pgd_steps", "battery"})
-    key = kind and [kind.__qualname__, code_fingerprint.of_code(*kind.__mro__), weights.fingerprint(prepared), strength]
-    played = Played()
-    while cells := sampler.next(played.rows):
-        parts = batches([Episode(seed, cell.eps) for cell in cells for seed in cell.seeds], batch_size(plan, kind))
-        jobs = [
-            with_tracks(
-                plan.job(name, Batch, play_batch, (kind, prepared, part), [key, part]),
-                plan.pace.playing(len(part), attacked=kind is not None),
-            )
-            for part in parts
-        ]
-        for part, job, batch in zip(parts, jobs, (yield jobs), strict=True):
-            played.add(plan, name, part, job, batch)
+def expected_seconds(plan: Plan, adversary: Adversary, episodes: int) -> float:
+    """Estimate how long some episodes take. Only the display of the time left depends on it."""
+    if adversary.searches:
+        return plan.subject.speed.searching(episodes, adversary.budget.search.steps)
+    return plan.subject.speed.playing(episodes, attacked=adversary.kind is not None)
+
+
+def _play(plan: Plan, cells: Sequence[Cell]) -> Chain[Episodes]:
+    """Play cells step by step. Those with one adversary and one way of the threat share their batches."""
+    groups: dict[tuple[Adversary, str], tuple[Way, list[Cell]]] = {}
+    for cell in cells:
+        for way in cell.threat.ways(cell.level):
+            _, sharing = groups.setdefault((cell.adversary, way.key), (way, []))
+            sharing.append(cell)
+    results = yield from together([_play_way(plan, way, sharing) for way, sharing in groups.values()])
+    every = [played for result in results for played in result]
+    return Episodes(tuple(_worst_of(cell, [played for played in every if played.cell is cell]) for cell in cells))
+
+
+def _worst_of(cell: Cell, ways: Sequence[Played], lower: Sequence[Played] = ()) -> Played:
+    """Choose the lowest mean among the `ways` in which a cell was played, and its adversary's `lower` levels."""
+    candidates = [*ways, *lower]
+    index, *_ = worst_case.lowest([played.returns for played in candidates], per_seed=False)
+    simulated = sum(played.simulated for played in ways)
+    repeatable = all(played.repeatable for played in ways)
+    return replace(candidates[index], cell=cell, simulated=simulated, repeatable=repeatable)
+
+
+def _play_way(plan: Plan, way: Way, cells: Sequence[Cell]) -> Chain[list[Played]]:
+    adversary = cells[0].adversary
+    if adversary.searches:  # this way leaves it nothing to choose
+        adversary = Adversary(adversary.row, None, adversary.budget)
+    episodes = [Episode(seed, cell.level) for cell in cells for seed in cell.seeds]
+    key = [way.key, adversary.key()]
+    jobs = []
+    for part in batches(episodes, batch_size(plan, adversary.kind)):
+        arguments = way, adversary, part
+        job = plan.job(_title(cells), Batch, _play_batch, arguments, [key, part], adversary.budget)
+        jobs.append(_with_tracks(job, expected_seconds(plan, adversary, len(part))))
+    results: list[Batch] = yield jobs
+
+    stored = iter(_stored([episode.seed for episode in episodes], jobs, results))
+    drew = any(batch.drew for batch in results)
+    played = [Played(cell, [next(stored) for _ in cell.seeds], drew, remark=way.remark) for cell in cells]
+    played[0] = replace(played[0], simulated=sum(batch.simulated for batch in results))
     return played
 
 
-def play_huge_eps(plan: Plan) -> Chain[HugeEps]:
-    eps, seeds = HUGE_EPS * max(plan.threat.eps), plan.workspace.settings.seeds[:HUGE_EPISODES]
-    played = yield from play_cells(plan, "self-audit", Action, {}, Grid([eps], seeds))
-    return HugeEps(eps=eps, episodes=len(seeds), mean=fmean(row.total_reward for row in played.rows))
+def _search(plan: Plan, cell: Cell, known: Episodes, rival: Episodes) -> Chain[Played]:
+    """Search one cell. An adversary may use less than its level, so its lower levels count too."""
+
+    def searched_or_played(way: Way) -> Chain[Played]:
+        if way.steered:
+            return (yield from _search_way(plan, way, cell, known, rival))
+        (played,) = yield from _play_way(plan, way, [cell])
+        return played
+
+    ways = yield from together([searched_or_played(way) for way in cell.threat.ways(cell.level)])
+    own = known.where(lambda played: played.cell.adversary.row == cell.adversary.row)
+    lower = [played for played in own if 0 < played.cell.level < cell.level]
+    return _worst_of(cell, ways, lower[::-1])
 
 
-def random_level(plan: Plan) -> Chain[float]:
-    """A random policy's mean return: the suite's figure for the task, or else one that is measured."""
-    if plan.threat.span:
-        return plan.threat.span[0]
-    (mean,) = yield [plan.job("a random policy", float, _random_return, (), None)]
-    return float(mean)
+def _search_way(plan: Plan, way: Way, cell: Cell, known: Episodes, rival: Episodes) -> Chain[Played]:
+    adversary = cell.adversary
+    on_the_task = known.under(plan.target.threat)
+    deterministic = plan.deterministic and not on_the_task.drew and not rival.drew
+    usable = known.under(cell.threat)
+    if deterministic:  # a seed may keep an episode only if that did not depend on the luck of a draw
+        usable = usable.where(lambda played: not played.drew)
+    starts = usable.worst_case(cell.level, per_seed=True)
+    clean = on_the_task.worst_case(0.0, per_seed=True)
+    rivals = rival.worst_case(cell.level, per_seed=True)
+    guides = {guide.row.attack: guide.tensors for guide in adversary.guides}
+
+    jobs = []
+    size = plan.workspace.searched_together
+    for first in range(0, len(cell.seeds), size):
+        part = slice(first, first + size)
+        seeds = list(cell.seeds[part])
+        given = starts[part], clean[part][:CLEAN_EPISODES], rivals[part]
+        start_tracks, clean_tracks, rival_tracks = map(_loaded, given)
+        problem = Problem(way.model, cell.level, seeds, start_tracks, clean_tracks, guides, deterministic, rival_tracks)
+        given_keys = [[episode.key for episode in episodes] for episodes in given]
+        key = [way.key, cell.level, seeds, given_keys, deterministic, adversary.key()]
+        job = plan.job(_title([cell]), Batch, _search_batch, [problem], key, adversary.budget)
+        job = _with_tracks(job, expected_seconds(plan, adversary, len(seeds)))
+        jobs.append(replace(job, priority=job.priority + 1))  # the next level waits for it
+    results: list[Batch] = yield jobs
+
+    drew = any(batch.drew for batch in results)
+    return Played(
+        cell,
+        _stored(cell.seeds, jobs, results),
+        drew,
+        simulated=sum(batch.simulated for batch in results),
+        progress=[batch.progress for batch in results for _ in batch.outcomes],
+        repeatable=all(batch.repeatable for batch in results),
+        remark="; ".join(filter(None, [way.remark, FROM_THE_PRESENT if drew else ""])),
+    )
 
 
-def _random_return(target: Target, device: str) -> float:
-    totals, steps = list[float](), 0
-    with target.agent.make_env() as env:
-        env.action_space.seed(0)
-        while len(totals) < RANDOM_EPISODES and steps < RANDOM_STEPS:
-            (_, info), total = env.reset(seed=HIDDEN_SEEDS + len(totals)), 0.0
-            for _ in range(MAX_EPISODE_STEPS):
-                _, reward, terminated, truncated, info = env.step(random_action(env, info))
-                total, steps = total + float(reward), steps + 1
-                if terminated or truncated:
-                    break
-            totals.append(total)
-    return fmean(totals)
+def _title(cells: Sequence[Cell]) -> str:
+    name = cells[0].adversary.row.text
+    return f"{name} at {cells[0].level:.4g}" if len(cells) == 1 and cells[0].level else name
 
 
-def play_batch(
-    target: Target, device: str, kind: type[Attack] | None, prepared: Tensors, episodes: Sequence[Episode]
-) -> Attached:
+def _with_tracks(job: Job, seconds: float) -> Job:
+    return replace(job, attachment=job.file.with_suffix(".npz"), cost=seconds)
+
+
+def _stored(seeds: Sequence[int], jobs: Sequence[Job], results: Sequence[Batch]) -> list[StoredEpisode]:
+    """List the episodes of finished jobs, which played `seeds` in this order."""
+    episodes: list[StoredEpisode] = []
+    for job, batch in zip(jobs, results, strict=True):
+        assert job.attachment is not None
+        for place, outcome in enumerate(batch.outcomes):
+            episodes.append(StoredEpisode(seeds[len(episodes)], outcome, job.attachment, place))
+    return episodes
+
+
+def _loaded(episodes: Sequence[StoredEpisode]) -> list[Track]:
+    return [episode.track() for episode in episodes]
+
+
+def _play_batch(target: Target, device: str, way: Way, adversary: Adversary, episodes: Sequence[Episode]) -> Attached:
     target, meter = devices.ready(target, device)
-    attack = kind(target, prepared) if kind else None
-    played, drew = record(target.policy, target.agent.make_env, target.threat, attack, episodes, target.stochastic)
+    attack = adversary.begin(target, episodes)
+    make_env = target.agent.make_env
+    if not way.recorded:
+        return Attached(Batch(play(target.policy, make_env, episodes, (attack, way.model), target.stochastic)), b"")
+    played, drew = record(target.policy, make_env, way.model, attack, episodes, target.stochastic)
     outcomes = [track.outcome for track in played]
     simulated = meter.steps - sum(outcome.length for outcome in outcomes)
-    return Attached(Batch(outcomes, simulated, drew), tracks.pack(played))
+    return Attached(Batch(outcomes, drew, simulated), tracks.pack(played))
+
+
+def _search_batch(target: Target, device: str, problem: Problem) -> Attached:
+    target, meter = devices.ready(target, device)
+    found = find_worst(target, problem)
+    outcomes = [track.outcome for track in found.tracks]
+    batch = Batch(outcomes, found.drew, meter.steps, found.progress, found.repeatable)
+    return Attached(batch, tracks.pack(found.tracks))

@@ -13,7 +13,7 @@ from robench import zoo
 from robench.attacks.base import COST
 from robench.errors import InputError
 from robench.nn import weights
-from robench.runner.threat_settings import SHIPPED
+from robench.planning.threat_settings import SHIPPED
 from robench.specs.card import CARD, zoo_folders
 from robench.specs.manifest import MANIFEST, REPLAY, AgentRecord, changed_files
 

@@ -5,12 +5,12 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
 from robench.specs.base import Positive, Seed, Spec
-from robench.specs.faced import COMBINED, Adversary, Threat
+from robench.specs.faced import COMBINED, FacedThreat, RowName
 from robench.specs.facts import PolicyFacts, TaskFacts, declared
 from robench.specs.faults import OWN_SCALE, TASK_SCALE, FaultRecord
 from robench.specs.poison import PoisonBudget
@@ -80,6 +80,24 @@ class ThreatSettings(Spec):
     sensors: NamedParts = {}  # those that the suite names
     motors: NamedParts = {}
     task_facts: TaskFacts = TaskFacts()  # at first what the suite declares and the scale; a finished run has them all
+
+    def threats(self, settings: RunSettings) -> list[FacedThreat]:
+        """List what the agent faced: each of its faults, or else the one threat that all its attacks play."""
+        if self.faults:
+            return [FacedThreat(name, fault) for name, fault in self.faults.items()]
+        meaning = "the worst poison" if settings.poisons else "the worst observation attack"
+        about = FaultRecord(parts=(), levels=self.eps, unit=settings.unit, meaning=meaning)
+        adversaries = tuple(RowName.parse(row) for row in self.attacks)
+        return [FacedThreat(COMBINED, about, combined=True, adversaries=adversaries)]
+
+    def only(self, name: str, levels: Sequence[float]) -> Self:
+        """Keep only the threat of this name, at other levels. Attacks stay prepared for the present eps."""
+        changes = {
+            "eps": tuple(levels) if name == COMBINED else (),
+            "prepared_eps": self.prepared_eps or self.eps,
+            "faults": {name: self.faults[name].at(tuple(levels))} if name in self.faults else {},
+        }
+        return self.model_copy(update=changes)
 
 
 class HugeEps(Spec):
@@ -172,15 +190,6 @@ class AgentRecord(ThreatSettings):
     def random_level(self) -> float | None:
         """A random policy's mean return, from which the share of the clean return that is kept is measured."""
         return self.span[0] if self.span else self.random_return
-
-    def threats(self, settings: RunSettings) -> list[Threat]:
-        """List what the agent faced: each of its faults, or else the one threat that all its attacks play."""
-        if self.faults:
-            return [Threat(name, fault) for name, fault in self.faults.items()]
-        meaning = "the worst poison" if settings.poisons else "the worst observation attack"
-        about = FaultRecord(parts=(), levels=self.eps, unit=settings.unit, meaning=meaning)
-        adversaries = tuple(Adversary.of_row(row) for row in self.attacks)
-        return [Threat(COMBINED, about, combined=True, adversaries=adversaries)]
 
     def threat_identity(self, settings: RunSettings) -> ThreatIdentity:
         return ThreatIdentity.of(settings.norm, self.scale.state, self.limits, self.task.wrappers)

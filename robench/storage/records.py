@@ -8,15 +8,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from robench.errors import InputError
 from robench.specs.base import validate
+from robench.specs.faced import COMBINED, RowName
 from robench.specs.facts import TaskFacts, value_of
 from robench.specs.manifest import MANIFEST, AgentRecord, Manifest
-from robench.storage import csvfile, falls, files, replacing
+from robench.storage import csvfile, falls, files, replacing, worst_case
 
-CLEAN, WORST, COMBINED = "none", "worst", "combined"
+CLEAN = "none"
+WORST = "worst"
 BEST_PUBLISHED = "published"  # the row of the most harmful of PUBLISHED
 EPISODES, CERTIFICATES, LEADERBOARD = "episodes.csv", "certificates.csv", "leaderboard.csv"
 CERTIFIED_RETURNS, CURVES = "certified_returns.csv", "learning_curves.csv"
@@ -24,11 +24,9 @@ EPISODE_COLUMNS = ("env", "agent", "train_seed", "attack", "eps", "seed", "retur
 EPISODES_HEADER = (*EPISODE_COLUMNS[:-1], "fell", "success")  # `fell` follows from the others
 PAST_BOUNDS = "no certificate: a search got past the bounds, so the module computes more than its layers show"
 PAST_RETURN = "no certificate: a real episode ended below the search's, so snapshots miss some state"
-INCLUDED = "standard/"  # as in standard/search: an attack as the standard budget plays it, within a larger budget
 SEARCH = "search"
 PGD = "pgd"  # the SA-MDP paper's attack on discrete actions. It has five for continuous ones
 PUBLISHED = ("random", "critic", "action", "sarsa", "sarsa_action", PGD)
-BORROWED = "@"  # as in sarsa@baseline: an attack that was prepared for another agent
 
 
 Cell = tuple[str, float]  # an attack and an eps
@@ -174,9 +172,7 @@ class Run:
     ) -> list[float]:
         """The worst case at `eps`, as samples like those of `returns`: over all attacks, and all eps up to this one.
 
-        An attacker may choose for each start state, so each seed counts its lowest episode. But where the task or the
-        policy is random after the reset, that choice would see future draws, so the cell of the lowest mean counts.
-        `per_seed` overrides which of the two rules applies, and `among` leaves out the other attacks.
+        `per_seed` overrides which rule of `worst_case.lowest` applies, and `among` leaves out the other attacks.
         """
         chosen = self._worst_cells(entry, eps, among, seeds, per_seed)
         returns = {cell: self.returns(entry, *cell, seeds) for cell in set(chosen)}
@@ -186,9 +182,11 @@ class Run:
         self, entry: AgentRecord, eps: float, among: Iterable[str], seeds: Sequence[int], per_seed: bool | None
     ) -> list[Cell]:
         attacks = list(among) or entry.played
-        cells = [(CLEAN, 0.0), *((attack, size) for size in entry.eps if size <= eps for attack in attacks)]
-        returns = {cell: self.returns(entry, *cell, seeds) for cell in cells}
-        return worst_cells(returns, eps, bool(entry.deterministic if per_seed is None else per_seed))
+        attacked = [(attack, size) for size in entry.eps if size <= eps for attack in attacks]
+        cells = sorted([(CLEAN, 0.0), *attacked])  # so that a tie is broken alike, whatever the order of the attacks
+        returns = [self.returns(entry, *cell, seeds) for cell in cells]
+        chosen = worst_case.lowest(returns, bool(entry.deterministic if per_seed is None else per_seed))
+        return [cells[index] for index in chosen]
 
     def returns_certified(self, entry: AgentRecord, eps: float) -> list[ReturnRow]:
         return [row for row in self.certified_returns if (row.env, row.agent, row.eps) == (*entry.key, eps)]
@@ -229,7 +227,7 @@ class Run:
         keys = {entry.key for entry in entries}
         return Run(
             self.manifest.model_copy(update={"agents": tuple(entries)}),
-            [row for row in self.episodes if (row.env, row.agent) in keys and BORROWED not in row.attack],
+            [row for row in self.episodes if (row.env, row.agent) in keys and not RowName.parse(row.attack).lender],
             [row for row in self.certificates if (row.env, row.agent) in keys],
             self.folder,
             self.unlisted,
@@ -256,16 +254,8 @@ def judge_of(facts: TaskFacts, rows: Sequence[EpisodeRow]) -> falls.Judge:
     return falls.Judge.of(value_of(facts.termination), clean, rows)
 
 
-def worst_cells(returns: Mapping[Cell, Sequence[float]], eps: float, per_seed: bool) -> list[Cell]:
-    """For each seed, the cell whose episode counts as its worst case at `eps`. A missing return always does."""
-    cells = sorted(cell for cell in returns if cell[1] <= eps)  # so that every caller breaks a tie alike
-    table = np.array([returns[cell] for cell in cells])
-    lowest = table.argmin(axis=0) if per_seed else np.full(table.shape[1], table.sum(axis=1).argmin())
-    return [cells[index] for index in lowest]
-
-
 def _own_attacks(entry: AgentRecord) -> AgentRecord:
-    own = tuple(attack for attack in entry.attacks if BORROWED not in attack)
+    own = tuple(attack for attack in entry.attacks if not RowName.parse(attack).lender)
     prepared = {attack: names for attack, names in entry.prepared.items() if attack in own}
     witnesses = entry.witnesses if own == entry.attacks else ()  # one may be the episode of a borrowed attack
     return entry.model_copy(update={"attacks": own, "prepared": prepared, "witnesses": witnesses})

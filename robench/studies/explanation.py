@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from statistics import fmean
 from typing import NamedTuple
@@ -10,20 +11,19 @@ import numpy as np
 
 from robench.envs import TaskFactory
 from robench.envs.anatomy import Part
+from robench.planning import named_parts
 from robench.reporting import shares
 from robench.rollout import MAX_EPISODE_STEPS, Outcome
 from robench.rollout.interrupted import Course, course_of, stopped_at
 from robench.rollout.recording import LARGE_OBSERVATIONS
-from robench.runner import installing, named_parts
 from robench.runner.execution.jobs import Chain, together
-from robench.runner.probes import AttackProbe, FaultProbe, Probe, clean_episodes
 from robench.specs.facts import value_of
-from robench.storage import falls
+from robench.storage import falls, worst_case
 from robench.storage.explanations import GroupLoss, WorstEpisode
 from robench.storage.tolerances import DEFAULT_KEEP
 from robench.storage.witnesses import Witness
+from robench.studies.probe import Probe, clean_episodes
 from robench.threats.faults import Chosen, Faults
-from robench.threats.faults.base import Builtin
 
 STOPS_AT_ONCE = 12
 LEAST_OUTLASTING, OUTLASTING = 20, 0.2  # steps, or else this share of the clean episode, past the fall
@@ -41,25 +41,39 @@ class Losses(NamedTuple):
     of_all_alike: float  # under a search as short as the groups'
 
 
-def groups_of(probe: AttackProbe | FaultProbe) -> Groups:
-    """Only those that the attack or fault can affect."""
-    agent, threat = probe.plan.agent, probe.plan.threat
-    sensors = named_parts.sensors(agent, threat.sensors)
-    if isinstance(probe, AttackProbe):
-        return Groups(
-            "sensors", _touched(sensors, np.broadcast_to(threat.scale.state, probe.plan.inputs)), probe.limited
-        )
-    installed = _faults(probe).installed
-    for kind, parts in (("sensors", sensors), ("motors", named_parts.motors(agent, threat.motors))):
-        affected = [issubclass(part.kind, Builtin) and part.kind.affects == kind for part in installed]
-        if any(affected):
-            masks = [getattr(part.robot, kind).ravel() for part, own in zip(installed, affected, strict=True) if own]
-            return Groups(kind, _touched(parts, np.any(masks, axis=0)), partial(probe.limited, kind, affected))
+def groups_of(probe: Probe) -> Groups:
+    """Find the sensors, or else the motors, that the probe's threat can affect."""
+    plan = probe.plan
+    sensors = named_parts.sensors(plan.agent, plan.threat.sensors)
+    threat = probe.battery.threat
+    if not isinstance(threat, Faults):
+        scale = np.broadcast_to(plan.threat.scale.state, plan.subject.inputs)
+        return Groups("sensors", _touched(sensors, scale), partial(_with_scale_on, probe))
+    for kind, parts in (("sensors", sensors), ("motors", named_parts.motors(plan.agent, plan.threat.motors))):
+        affected = [part.kind.affects == kind for part in threat.installed]
+        masks = [getattr(part.robot, kind).ravel() for part in threat.installed if part.kind.affects == kind]
+        if masks:
+            return Groups(kind, _touched(parts, np.any(masks, axis=0)), partial(_with_parts_on, probe, kind, affected))
     return Groups("sensors", [], lambda _: probe)
 
 
-def _faults(probe: FaultProbe) -> Faults:
-    return installing.install(probe.plan.agent, probe.plan.threat, probe.fault, probe.plan.own_faults)
+def _with_scale_on(probe: Probe, places: Sequence[int]) -> Probe:
+    """Keep an eps ball to these inputs."""
+    settings = probe.plan.threat
+    state = np.isin(np.arange(probe.plan.subject.inputs), places) * np.array(settings.scale.state)
+    scale = settings.scale.model_copy(update={"state": tuple(state.tolist())})
+    return Probe(replace(probe.plan, threat=settings.model_copy(update={"scale": scale})), probe.name)
+
+
+def _with_parts_on(probe: Probe, kind: str, affected: Sequence[bool], places: Sequence[int]) -> Probe:
+    """Keep the `affected` parts of a fault to these places of the sensors or the motors."""
+    parts = []
+    for part, changes in zip(probe.about.parts, affected, strict=True):
+        own = getattr(part, kind)
+        kept = tuple(place for place in places if own is None or place in own)
+        parts.append(part.model_copy(update={kind: kept}) if changes else part)
+    faults = {probe.name: probe.about.model_copy(update={"parts": tuple(parts)})}
+    return Probe(replace(probe.plan, threat=probe.plan.threat.model_copy(update={"faults": faults})), probe.name)
 
 
 def _touched(parts: Sequence[Part], weights: np.ndarray) -> list[Part]:
@@ -67,7 +81,7 @@ def _touched(parts: Sequence[Part], weights: np.ndarray) -> list[Part]:
 
 
 def losses(probe: Probe, groups: Groups, level: float, seeds: range, known: Sequence[float]) -> Chain[Losses]:
-    """`known` holds the run's own returns for these seeds, with everything attacked.
+    """Measure what each group costs. `known` holds the run's own returns for these seeds, with everything attacked.
 
     An adversary that may attack more can do all that it could with less, so those episodes count for it too.
     """
@@ -76,15 +90,17 @@ def losses(probe: Probe, groups: Groups, level: float, seeds: range, known: Sequ
     only = [groups.limited(part.places) for part in parts]
     protected = [groups.limited(sorted(everything - set(part.places))) for part in parts]
     chains = [clean_episodes(probe.plan, seeds), *(each.play(level, seeds) for each in (*only, *protected))]
-    again = [probe.play(level, seeds)] if parts and probe.fault.searched else []
+    again = [probe.play(level, seeds)] if parts and probe.about.searched else []
     cells = yield from together([*chains, *again])
     clean, *played = ([row.total_reward for row in rows] for rows in cells)
-    alone, others, whole, alike = played[: len(parts)], played[len(parts) : 2 * len(parts)], known, known
-    if probe.fault.searched:
-        per_seed = probe.plan.deterministic and len(probe.fault.parts) <= 1
+    alone = played[: len(parts)]
+    others = played[len(parts) : 2 * len(parts)]
+    whole = alike = known
+    if probe.about.searched:
+        per_seed = probe.plan.deterministic and len(probe.about.parts) <= 1
 
         def lowest(cells: Sequence[Sequence[float]]) -> list[float]:
-            return list(np.min(cells, axis=0) if per_seed else min(cells, key=math.fsum))
+            return [cells[index][seed] for seed, index in enumerate(worst_case.lowest(cells, per_seed))]
 
         others = [lowest([own, *alone[:index], *alone[index + 1 :]]) for index, own in enumerate(others)]
         alike = lowest([played[-1], *alone, *others]) if parts else known
@@ -104,13 +120,15 @@ class Story(NamedTuple):
 
 
 def story_of(probe: Probe, witness: Witness, random_level: float) -> Story | None:
-    """None if the witness does not repeat on this machine."""
-    target, make_env, stoppable = probe.plan.target, probe.plan.agent.make_env, True
+    """Tell the worst episode beside the clean one, or give None if the witness does not repeat on this machine."""
+    target = probe.plan.target
+    make_env = probe.plan.agent.make_env
+    stoppable = True
     clean = course_of(target.policy, make_env, witness, 0, target.stochastic)
-    if isinstance(probe, FaultProbe) and witness.fault:
-        faults = _faults(probe).at(witness.fault.level, witness.fault.variant)
+    if isinstance(probe.battery.threat, Faults) and witness.fault:
+        faults = probe.battery.threat.at(witness.fault.level, witness.fault.variant)
         make_env = faults.configure(make_env)
-        stoppable = any(isinstance(f, Chosen) or getattr(f, "affects", "") != "body" for f in faults.stack(0).faults)
+        stoppable = any(isinstance(f, Chosen) or f.affects != "body" for f in faults.stack(0).faults)
     worst = course_of(target.policy, make_env, witness, len(witness.actions), target.stochastic)
     if not math.isclose(worst.total_reward, witness.total, rel_tol=1e-6, abs_tol=1e-6):
         return None
@@ -121,10 +139,11 @@ def story_of(probe: Probe, witness: Witness, random_level: float) -> Story | Non
     def holds(outcome: Outcome | Course) -> bool:
         return outcome.total_reward >= enough and bool(outcome.success or not clean.success)
 
-    last, why = None, ""
+    last = None
+    why = ""
     if not stoppable:
         why = "a change of the dynamics does not stop"
-    elif probe.plan.inputs > LARGE_OBSERVATIONS:
+    elif probe.plan.subject.inputs > LARGE_OBSERVATIONS:
         why = f"it is not worked out for more than {LARGE_OBSERVATIONS} inputs"
     elif not fell and holds(worst):
         why = f"it keeps {DEFAULT_KEEP:.0%} of its return even so"
@@ -152,13 +171,18 @@ def story_of(probe: Probe, witness: Witness, random_level: float) -> Story | Non
 def _last_recovery(
     probe: Probe, make_env: TaskFactory, witness: Witness, recovers: Callable[[Outcome], bool], horizon: int
 ) -> int | None:
-    """Tries evenly spaced steps, and then more closely after the last one from which the agent recovered."""
-    target, first, end, last = probe.plan.target, 0, len(witness.actions), None
+    """Try evenly spaced steps, and then more closely after the last one from which the agent recovered."""
+    target = probe.plan.target
+    first = 0
+    end = len(witness.actions)
+    last = None
     while first < end:
         stops = np.unique(np.linspace(first, end, STOPS_AT_ONCE, endpoint=False).astype(int)).tolist()
         outcomes = stopped_at(target.policy, make_env, witness, stops, target.stochastic, horizon)
         best = max((index for index, outcome in enumerate(outcomes) if recovers(outcome)), default=None)
         if best is None:
             break
-        last, first, end = stops[best], stops[best] + 1, [*stops, end][best + 1]
+        last = stops[best]
+        first = last + 1
+        end = [*stops, end][best + 1]
     return last

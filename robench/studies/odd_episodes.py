@@ -3,19 +3,11 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from robench.envs import snapshots
 from robench.progress import warn
 from robench.storage.records import CLEAN, EpisodeRow
 from robench.zoo import Agent
 
 FAR_BELOW = 0.5  # of the training return's size. The gap must also exceed twice its standard deviation
-
-
-def with_step_caps(agent: Agent, rows: Sequence[EpisodeRow]) -> list[EpisodeRow]:
-    """`rows`, each telling whether it hit a step cap. The search does not note that, so its lengths decide."""
-    with agent.make_env() as env:
-        cap = min([snapshots.steps_left(env), *(row.length for row in rows if row.truncated)])
-    return [row._replace(truncated=row.length >= cap) if row.truncated is None else row for row in rows]
 
 
 def warn_of_odd_episodes(agent: Agent, rows: Sequence[EpisodeRow]) -> None:

@@ -14,13 +14,13 @@ from robench.runner import task_identity
 from robench.runner.execution.jobs import JOBS, Chain, Job, open_store
 from robench.runner.execution.schedule import attempt
 from robench.runner.execution.workers import Workers
-from robench.runner.measuring import Measured
+from robench.runner.plan import Workspace
 from robench.runner.provenance import software, versions
-from robench.runner.workspace import Workspace
 from robench.specs.manifest import AgentRecord, Manifest, RunSettings
 from robench.specs.trpo import Poison, TRPORecipe
 from robench.storage import files
 from robench.storage.records import CLEAN, CurveRow, EpisodeRow, Run
+from robench.studies.benchmark import Measured
 from robench.training.trpo import TRPO
 
 Rows = tuple[list[EpisodeRow], list[CurveRow]]

@@ -7,27 +7,30 @@ import torch
 
 from robench.envs import make
 from robench.errors import InputError, unknown
-from robench.runner import task_facts
+from robench.planning import task_facts
 from robench.specs.base import validate
 from robench.specs.facts import TaskFacts
 from robench.specs.manifest import AgentRecord, RunSettings
 from robench.specs.poison import PoisonBudget, PoisonSuite, PoisonTask
 from robench.specs.trpo import TRPORecipe
+from robench.studies.request import RunOptions
 from robench.training.trpo import TRPO
 
 
-def protocol_of(
-    suite: PoisonSuite, name: str, eps: Sequence[float], episodes: int | None, seed: int, stochastic: bool
-) -> RunSettings:
-    """The settings of a run at the budget called `name`, with the user's `eps` and `episodes` in place of its own."""
+def settings_of(suite: PoisonSuite, options: RunOptions, eps: Sequence[float]) -> RunSettings:
+    """Make a run's settings, with the user's `eps` and episodes in place of the budget's own."""
     changes: dict[str, object] = {}
-    if episodes is not None:
-        changes["episodes"] = episodes
+    if options.episodes is not None:
+        changes["episodes"] = options.episodes
     if eps:
         changes["fractions"] = sorted(set(eps))
-    budget = validate(PoisonBudget, suite.budget(name).plain() | changes, "options")
-    mode = "stochastic" if stochastic or suite.stochastic else "deterministic"
-    content = {"suite": suite.name, "budget_name": name, "budget": budget, "seed": seed, "action_mode": mode}
+    content = {
+        "suite": suite.name,
+        "budget_name": options.budget,
+        "budget": validate(PoisonBudget, suite.budget(options.budget).plain() | changes, "options"),
+        "seed": options.seed,
+        "action_mode": "stochastic" if options.stochastic or suite.stochastic else "deterministic",
+    }
     return validate(RunSettings, content, "options")
 
 

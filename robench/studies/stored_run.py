@@ -12,9 +12,10 @@ from robench.importers import AgentLike, EnvLike
 from robench.nn import weights
 from robench.runner import stored_agents
 from robench.specs.card import CARD
+from robench.specs.faced import RowName
 from robench.specs.manifest import AgentRecord
 from robench.storage import stored_names
-from robench.storage.records import BORROWED, INCLUDED, Run
+from robench.storage.records import Run
 from robench.storage.stored_names import Kind
 from robench.threats.faults import Fault
 
@@ -32,7 +33,7 @@ def check_stored_threat(folder: Path, record: AgentRecord) -> None:
     """Refuse the attacks and faults of the run in `folder`, unless they are built in or the user's own."""
     for name in record.attacks:
         if name not in record.faults:
-            stored_names.check(name.removeprefix(INCLUDED).partition(BORROWED)[0], ATTACK, folder)
+            stored_names.check(RowName.parse(name).attack, ATTACK, folder)
     _check_stored_faults(folder, record)
 
 

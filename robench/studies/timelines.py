@@ -6,9 +6,9 @@ import numpy as np
 
 from robench.envs.anatomy import Part
 from robench.envs.stepper import Array
+from robench.planning import named_parts
 from robench.reporting.explaining import MOST_ROWS, Timeline
 from robench.rollout.interrupted import Course
-from robench.runner import named_parts
 from robench.runner.plan import Plan
 from robench.storage.witnesses import Witness
 

@@ -12,9 +12,8 @@ from robench.errors import UnstableError
 from robench.nn import weights
 from robench.reporting import shares
 from robench.reporting.trials import falls_short, has_something_to_keep, trial_of
-from robench.runner import playing
 from robench.runner.execution.jobs import Chain, together
-from robench.runner.probes import Probe, clean_episodes
+from robench.runner.random_policy import random_level
 from robench.specs.faults import FaultRecord
 from robench.storage.records import EpisodeRow
 from robench.storage.tolerances import (
@@ -26,6 +25,7 @@ from robench.storage.tolerances import (
     covers_lower_levels,
     scale_of,
 )
+from robench.studies.probe import Probe, clean_episodes
 
 REACH = 64  # levels are tried from the grid's lowest over this, to its highest times this
 PRECISION = 0.05  # how near the level that holds and the one that does not get
@@ -61,7 +61,7 @@ def find_tolerance(probe: Probe, goal: Goal) -> Chain[Tolerance]:
     trying = yield from _begin(probe, goal)
     least = 0
     while not trying.why_not:
-        while (level := next_level(probe.fault, trying.trials)) is not None:
+        while (level := next_level(probe.about, trying.trials)) is not None:
             yield from trying.decide(level, least)
         answer, _ = bracket(trying.trials)
         if not answer:
@@ -79,7 +79,7 @@ def try_level(probe: Probe, level: float, goal: Goal) -> Chain[Tolerance]:
     trying = yield from _begin(probe, goal)
     if trying.why_not:
         return trying.result()
-    for lower in levels_below(probe.fault, level):
+    for lower in levels_below(probe.about, level):
         if not (yield from trying.decide(lower, 0)).held:
             return trying.result()
     if (yield from trying.decide(level, trying.confirming)).held:
@@ -88,10 +88,10 @@ def try_level(probe: Probe, level: float, goal: Goal) -> Chain[Tolerance]:
 
 
 def _begin(probe: Probe, goal: Goal) -> Chain["_Trying"]:
-    if probe.fault.why_not_applicable:
-        return _Trying(probe, goal, why_not=probe.fault.why_not_applicable)
+    if probe.about.why_not_applicable:
+        return _Trying(probe, goal, why_not=probe.about.why_not_applicable)
     clean = yield from clean_episodes(probe.plan, probe.plan.workspace.settings.seeds)
-    random = yield from playing.random_level(probe.plan)
+    random = yield from random_level(probe.plan)
     if not has_something_to_keep(clean, random):
         return _Trying(probe, goal, why_not=NO_BETTER_THAN_RANDOM)
     return _Trying(probe, goal, random, episode_steps=fmean(row.length for row in clean))
@@ -170,14 +170,14 @@ class _Trying:
     @property
     def confirming(self) -> int:
         """The episodes on which an answer must hold. The shorter they are, the rarer a crash they can show."""
-        if self._probe.fault.searched:
+        if self._probe.about.searched:
             return self._goal.convincing
         affordable = int(CONFIRMING_STEPS / self._episode_steps)
         return max(self._goal.convincing, min(affordable, MOST_CONFIRMING, self._goal.max_episodes or affordable))
 
     def decide(self, level: float, least: int) -> Chain[Trial]:
         """Double the seeds until they tell whether the level holds, or there are too many. To hold takes `least`."""
-        usual = SEARCHED_MAX_EPISODES if self._probe.fault.searched else max(MAX_EPISODES, self.confirming)
+        usual = SEARCHED_MAX_EPISODES if self._probe.about.searched else max(MAX_EPISODES, self.confirming)
         most = max(self._goal.max_episodes or usual, least)
         rows = self._rows.setdefault(level, [])
         while True:
@@ -202,11 +202,11 @@ class _Trying:
         An agent may fail at 8% more mass and not at 10%. So many levels get a few episodes, each on other seeds, and
         one that looks bad is decided in full.
         """
-        if covers_lower_levels(self._probe.fault):
+        if covers_lower_levels(self._probe.about):
             return True
         affordable = int(SCAN_STEPS / (SCAN_EPISODES * self._episode_steps))
-        count = FEWEST_SCANNED if self._probe.fault.searched else min(max(affordable, FEWEST_SCANNED), MOST_SCANNED)
-        levels = levels_to_scan(self._probe.fault, list(self._trials), answer, count)
+        count = FEWEST_SCANNED if self._probe.about.searched else min(max(affordable, FEWEST_SCANNED), MOST_SCANNED)
+        levels = levels_to_scan(self._probe.about, list(self._trials), answer, count)
         known = range(min(self._clean), max(self._clean) + 1)
         chains = []
         for index, level in enumerate(levels):
@@ -223,7 +223,7 @@ class _Trying:
         usual = self._probe.plan.workspace.settings.seeds
         if played:
             return range(usual.start + played, usual.start + min(2 * played, most))
-        if self._probe.fault.searched:  # one batch is one job, so a second keeps a second core busy
+        if self._probe.about.searched:  # one batch is one job, so a second keeps a second core busy
             return range(usual.start, usual.start + max(len(usual), min(2 * len(usual), most)))
         return usual
 
@@ -239,18 +239,18 @@ class _Trying:
     def _trial(self, level: float, rows: Sequence[EpisodeRow]) -> Trial:
         clean = [self._clean[row.seed] for row in rows]
         facts = self._probe.plan.task_facts
-        return trial_of(level, rows, clean, self._random, self._goal.keep, self._probe.fault.searched, facts)
+        return trial_of(level, rows, clean, self._random, self._goal.keep, self._probe.about.searched, facts)
 
     def result(self) -> Tolerance:
         plan = self._probe.plan
-        scale_source, scale_key = scale_of(self._probe.fault, plan.threat)
+        scale_source, scale_key = scale_of(self._probe.about, plan.threat)
         return Tolerance(
-            env=plan.names[0],
-            agent=plan.names[1],
+            env=plan.subject.names[0],
+            agent=plan.subject.names[1],
             attack=self._probe.name,
             keep=self._goal.keep,
             trials=tuple(self.trials),
-            fault=self._probe.fault,
+            fault=self._probe.about,
             weights_sha256=weights.fingerprint(plan.agent.policy.state_dict()),
             conditions=conditions_of(plan.agent.card.task, plan.threat, plan.workspace.settings),
             norm=plan.workspace.settings.norm,

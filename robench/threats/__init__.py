@@ -1,6 +1,6 @@
 """What may be done to an agent. Attacks and certificates get the very same threat."""
 
-from robench.threats.model import Disturbance, Episode, Situation, ThreatModel
+from robench.threats.model import Disturbance, Episode, PlayableThreat, Situation, ThreatModel, Way
 from robench.threats.observation import Perturber, Threat, Turn
 from robench.threats.sets import Ball, Box, per_row
 
@@ -10,9 +10,11 @@ __all__ = [
     "Disturbance",
     "Episode",
     "Perturber",
+    "PlayableThreat",
     "Situation",
     "Threat",
     "ThreatModel",
     "Turn",
+    "Way",
     "per_row",
 ]

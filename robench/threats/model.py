@@ -50,3 +50,24 @@ class ThreatModel(Protocol):
 
     def begin(self, attack: Any, episodes: Sequence[Episode]) -> Disturbance:
         """The disturbance of `episodes`, in which `attack` makes whatever choices the threat leaves open."""
+
+
+class Way(NamedTuple):
+    """One way in which a threat can go wrong at a level, such as "heavier" for a change in mass."""
+
+    model: Any  # the `ThreatModel` that plays it
+    key: str  # differs between any two models that play differently. Levels with one key can share a batch
+    steered: bool = True  # whether it leaves an adversary anything to choose
+    remark: str = ""  # what tables call it
+    recorded: bool = True  # whether its episodes are kept as tracks, for witnesses and for the search to start from
+
+
+class PlayableThreat(Protocol):
+    """A threat as a cell holds it: an eps ball, a fault, a whole data sheet, or smoothing's budget for an episode."""
+
+    @property
+    def key(self) -> str:
+        """Equal for two threats that allow the same, at any level."""
+
+    def ways(self, level: float) -> Sequence[Way]:
+        """List the ways to play it at `level`. The one with the lowest mean return counts."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Protocol, Self
 
 import numpy as np
@@ -11,7 +12,8 @@ from torch import Tensor
 from robench.errors import RunError
 from robench.policies import State, Streams
 from robench.specs.threat import ImagePart, Limits, ThreatIdentity
-from robench.threats.model import Disturbance, Episode, Situation
+from robench.storage import files
+from robench.threats.model import Disturbance, Episode, Situation, Way
 from robench.threats.sets import Ball, Box, per_row
 
 
@@ -94,6 +96,14 @@ class Threat:
 
     def identity(self) -> ThreatIdentity:
         return ThreatIdentity.of(self.norm, self.scale.flatten().tolist(), self.limits)
+
+    @cached_property
+    def key(self) -> str:
+        return files.digest(self.identity())
+
+    def ways(self, level: float) -> list[Way]:
+        """Give the one way. Each episode carries its own eps, so all levels can share a batch."""
+        return [Way(self, self.key)]
 
     def begin(self, attack: Perturber, episodes: Sequence[Episode]) -> Disturbance:
         return Perturbation(self, attack, episodes)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from robench.specs.threat import ThreatIdentity
-from robench.threats.model import Disturbance, Episode, Situation
+from robench.threats.model import Disturbance, Episode, Situation, Way
 from robench.threats.observation import Perturbation, Perturber, Threat
 
 ROUNDING = 1e-6  # the share of the remaining budget that is given up, so that single precision never adds to it
@@ -32,6 +32,14 @@ class Smoothed:
     def identity(self) -> ThreatIdentity:
         scale = self.threat.scale.flatten().tolist()
         return ThreatIdentity.of(f"episode l2, noise {self.sigma!r}", scale, self.threat.limits)
+
+    @property
+    def key(self) -> str:
+        return f"{self.threat.key}, smoothed by {self.sigma!r}"
+
+    def ways(self, level: float) -> list[Way]:
+        """Give the one way. A certificate rests on thousands of episodes, so none is recorded."""
+        return [Way(self, self.key, recorded=False)]
 
     def begin(self, attack: Perturber | None, episodes: Sequence[Episode]) -> Disturbance:
         """Without an attack there is only the noise. An attack's `turn.eps` is what is left of each budget."""

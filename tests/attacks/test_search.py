@@ -19,7 +19,7 @@ from robench.policies import ContinuousPolicy
 from robench.rollout import Episode, play, record
 from robench.specs.card import Card
 from robench.specs.task import Task
-from robench.storage.records import worst_cells
+from robench.storage import worst_case
 from tests.attacks import toys
 from tests.discrete import Walk, walker
 from tests.support import Upper, linear, target_of
@@ -116,9 +116,12 @@ def test_episodes_that_are_longer_than_its_steps_are_still_searched():
     assert (returns(results) < 0.7 * toys.Slope.STEPS).all() and (returns(results) >= 0.5 * toys.Slope.STEPS).all()
 
 
-def test_a_tie_between_cells_is_broken_alike_in_any_order():
-    cells = {("b", 0.5): [0, 2], ("a", 1.0): [1, 1], ("none", 0.0): [3, 3]}
-    assert worst_cells(cells, 1.0, False) == worst_cells(dict(reversed(cells.items())), 1.0, False)
+def test_the_worst_case_is_each_seeds_lowest_or_the_lowest_mean_and_a_missing_return_always_counts():
+    returns = [[0, 3], [1, 1], [1, 1]]
+    assert worst_case.lowest(returns, per_seed=True) == [0, 1]
+    assert worst_case.lowest(returns, per_seed=False) == [1, 1]
+    assert worst_case.lowest([*returns, [9, np.nan]], per_seed=True) == [0, 3]
+    assert worst_case.lowest([*returns, [9, np.nan]], per_seed=False) == [3, 3]
 
 
 def test_on_a_random_task_it_finds_the_worst_mean():

@@ -156,7 +156,7 @@ class LuckyAtTheLeft(Walk):
 
 
 def test_outside_state_that_one_job_meets_costs_every_seed_and_eps_its_certificate(suite, monkeypatch):
-    monkeypatch.setattr("robench.runner.certifying.CERTIFIED_EPISODES", 2)
+    monkeypatch.setattr("robench.runner.certification.CERTIFIED_EPISODES", 2)
     agent = replace(walker(0), env_factory=lambda **_: LuckyAtTheLeft())
     alone = returns.certify(agent, THREAT, 0.01, range(12), ["ibp"], None, 1000)
     assert not alone.hidden_state and len([row["certified_return"] for row in alone.rows]) == 12

@@ -20,10 +20,11 @@ from robench.nn.networks import mlp
 from robench.nn.recurrent import Recurrent
 from robench.policies import DiscretePolicy
 from robench.rollout import Episode, play
-from robench.runner import smoothing as runner
 from robench.specs.card import Card
+from robench.specs.faced import RowName
 from robench.specs.suite import RewardFloor
 from robench.specs.task import Task
+from robench.studies import smoothing as runner
 from robench.threats import Threat
 from robench.threats.smoothed import Smoothed
 from tests.support import TRACK, linear, random_policy, save_tracker, target_of
@@ -131,7 +132,7 @@ def test_the_command_writes_a_table_and_a_plot_and_resumes(command, suite, monke
     assert 8 < float(small["certified_median"]) < float(small["attacked_median"])
     assert float(large["attacked_mean"]) < 8 and Path("out/smoothing.png").read_bytes().startswith(b"\x89PNG")
 
-    monkeypatch.setattr("robench.runner.smoothing.play", None)
+    monkeypatch.setattr("robench.runner.evaluation.play", None)
     assert command(*words).out == result.out
     assert command(*words, "--least-return", -20).code == 0
     assert -20 < float(next(csv.DictReader(Path("out/smoothing.csv").read_text().splitlines()))["certified_mean"]) < 9
@@ -197,10 +198,13 @@ def test_the_budget_is_for_the_whole_episode_and_the_noise_comes_after_the_attac
 @pytest.mark.parametrize("eps", [1.0, 0.01])
 def test_a_pace_that_waits_for_urgent_steps_spends_a_smaller_budget_too(eps):
     target, seeds = target_of(random_policy()), range(40)
-    watcher = runner._Attack("action", Action, {}, Pace(1, math.inf, 1.0))
-    (pace,) = (pace for pace in runner._find_paces(target, "cpu", watcher, 0.1, 1.0, 10).paces if pace.threshold)
-    clean, _ = runner._played(target, "cpu", None, 0.1, 0.0, seeds)
-    attacked, _ = runner._played(target, "cpu", watcher._replace(pace=pace), 0.1, eps, seeds)
+    threat = Smoothed(target.threat, 0.1)
+    watcher = runner.PacedAdversary(RowName("action"), Action, target.budget, pace=Pace(1, math.inf, 1.0))
+    (pace,) = (pace for pace in runner._find_paces(target, "cpu", watcher, threat, 10).paces if pace.threshold)
+    episodes = [Episode(seed, eps) for seed in seeds]
+    clean = play(target.policy, target.agent.make_env, episodes, (None, threat))
+    attack = replace(watcher, pace=pace).begin(target, episodes)
+    attacked = play(target.policy, target.agent.make_env, episodes, (attack, threat))
     assert sum(one != other for one, other in zip(clean, attacked, strict=True)) > len(seeds) / 2
 
 

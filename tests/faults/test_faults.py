@@ -10,12 +10,14 @@ import pytest
 
 import robench
 from robench import zoo
-from robench.api import setup
+from robench.planning import installation
 from robench.rollout import Episode, record
-from robench.runner import Workspace, installing
+from robench.runner import Workspace
 from robench.runner.execution.workers import Resources
 from robench.specs.card import zoo_folders
 from robench.storage import witnesses
+from robench.studies import request
+from robench.studies.request import RunOptions
 from robench.threats.faults import FAULTS
 from tests.faults import toys
 
@@ -23,10 +25,10 @@ STEPS = 40
 
 
 def installed(agent, name, level, variant=0):
-    suite = setup.open_suite("mujoco-faults")
-    workspace = Workspace(setup.protocol_of(suite, "quick", None, 0, False), Path("unused"), Resources(1))
-    (plan,) = setup.plans_of([agent], suite, workspace, [level], [name])
-    return installing.install(agent, plan.threat, plan.threat.faults[name]).at(level, variant)
+    suite = request.open_suite("mujoco-faults")
+    workspace = Workspace(RunOptions("quick").settings(suite), Path("unused"), Resources(1))
+    (plan,) = request.plans_of([agent], suite, workspace, [level], [name])
+    return installation.install(agent, plan.threat, plan.threat.faults[name]).at(level, variant)
 
 
 @pytest.fixture(scope="module")

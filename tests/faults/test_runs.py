@@ -195,8 +195,8 @@ def test_a_run_resumes_and_gives_the_same_episodes_on_dask(played, monkeypatch):
         played(tables, jobs=None, cluster=cluster.scheduler_address, out="two")
     assert Path("two/episodes.csv").read_bytes() == Path("run/episodes.csv").read_bytes()
     shutil.rmtree("run/witnesses")
-    monkeypatch.setattr("robench.runner.faulting.record", None)
-    monkeypatch.setattr("robench.runner.faulting.find_worst", None)
+    monkeypatch.setattr("robench.runner.evaluation.record", None)
+    monkeypatch.setattr("robench.runner.evaluation.find_worst", None)
     played(tables)
     assert Path("two/episodes.csv").read_bytes() == Path("run/episodes.csv").read_bytes()
     assert robench.verify("run")
@@ -292,7 +292,7 @@ def laid_out(monkeypatch):
             robench.run(suite, agent="Hopper-v5/plain")
         return stopped.value.value
 
-    monkeypatch.setattr("robench.runner.measure", stop)
+    monkeypatch.setattr("robench.studies.benchmark.measure", stop)
     return faults_of
 
 

@@ -7,10 +7,10 @@ import pandas as pd
 import pytest
 
 import robench
-from robench.runner import tolerating
-from robench.runner.tolerating import next_level
 from robench.specs.faults import FaultRecord
 from robench.storage.tolerances import Trial
+from robench.studies import tolerance as study
+from robench.studies.tolerance import next_level
 from tests.faults import toys
 from tests.faults.toys import earliest_fall
 
@@ -21,8 +21,8 @@ ATTACKS = toys.SUITE.replace('kind = "faults"', 'attacks = ["action"]\neps_multi
 @pytest.fixture(autouse=True)
 def small_budgets(monkeypatch):
     """Confirm and scan briefly. test_tolerance_evidence.py has the real budgets."""
-    monkeypatch.setattr(tolerating, "CONFIRMING_STEPS", 0)
-    monkeypatch.setattr(tolerating, "MOST_SCANNED", 4)
+    monkeypatch.setattr(study, "CONFIRMING_STEPS", 0)
+    monkeypatch.setattr(study, "MOST_SCANNED", 4)
 
 
 def delay_margin(gain):

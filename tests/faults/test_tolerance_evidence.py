@@ -11,10 +11,10 @@ from scipy.stats import binom
 
 import robench
 from robench.reporting import shares, tolerances, trials
-from robench.runner import tolerating
 from robench.specs.faults import FaultRecord
 from robench.storage import records
 from robench.storage import tolerances as stored
+from robench.studies import tolerance as study
 from tests.faults import toys
 from tests.support import linear
 
@@ -114,9 +114,9 @@ def tolerance_of(attack, env=DIAL, agent=None, **options):
 
 @pytest.fixture
 def short_scan(monkeypatch):
-    monkeypatch.setattr(tolerating, "FEWEST_SCANNED", 1)
-    monkeypatch.setattr(tolerating, "MOST_SCANNED", 1)
-    monkeypatch.setattr(tolerating, "MOST_CONFIRMING", 1)
+    monkeypatch.setattr(study, "FEWEST_SCANNED", 1)
+    monkeypatch.setattr(study, "MOST_SCANNED", 1)
+    monkeypatch.setattr(study, "MOST_CONFIRMING", 1)
 
 
 @pytest.mark.parametrize(
@@ -161,7 +161,7 @@ def test_the_bound_is_the_rate_at_which_so_few_crashes_have_a_chance_of_5_percen
 
 
 def test_cheap_episodes_show_a_rare_crash(monkeypatch):
-    monkeypatch.setattr(tolerating, "MOST_SCANNED", 1)
+    monkeypatch.setattr(study, "MOST_SCANNED", 1)
     (bearable,) = tolerance_of(Glitch).table.itertuples()
     assert (bearable.tolerated, bearable.episodes) == (2, 300)
     assert 0 < bearable.crashes / 300 < bearable.crash_rate_below < 0.1
@@ -185,7 +185,7 @@ def test_the_gate_finds_a_window_too():
 
 def test_the_scan_takes_whole_steps_and_repeats_no_level():
     fault = FaultRecord(parts=(), levels=(1, 2), unit="", meaning="", style="steps")
-    assert tolerating.levels_to_scan(fault, [1, 2, 4, 8, 16], 8, 64) == [3, 5, 6, 7]
+    assert tolerance.levels_to_scan(fault, [1, 2, 4, 8, 16], 8, 64) == [3, 5, 6, 7]
 
 
 @pytest.mark.parametrize("gain", [1, 0])

@@ -12,7 +12,7 @@ import pytest
 import robench
 from robench.attacks import Attack, Stage
 from robench.attacks.search.attack import Found
-from robench.runner import searching
+from robench.runner import evaluation
 from tests.support import ROOT, TRACK, linear, save_tracker
 
 pytestmark = pytest.mark.usefixtures("no_plots")
@@ -55,13 +55,13 @@ def contents(folder):
 def test_a_nudged_agent_passes_and_also_faces_the_baselines_attacks(check, monkeypatch):
     before = contents("old")
     batches = []
-    find_worst = searching.find_worst
+    find_worst = evaluation.find_worst
 
     def noted(target, problem):
         batches.append(problem.seeds)
         return find_worst(target, problem)
 
-    monkeypatch.setattr(searching, "find_worst", noted)
+    monkeypatch.setattr(evaluation, "find_worst", noted)
     nudged = save_tracker(Path("nudged"), (1 + 1e-7, 0.1), "other")
     assert check("--agent", nudged, "--jobs", 1, "--alpha", 0.5, "--tolerance", 0.2).code == 0
     assert {len(seeds) for seeds in batches if seeds[0] > 0} == {1}
@@ -108,7 +108,7 @@ def test_a_luckier_preparation_is_no_regression(suite, stored_agents, monkeypatc
 def test_a_search_that_a_luckier_preparation_helped_is_no_regression_and_no_cover(suite, monkeypatch):
     """This search only keeps the best episode that it starts from."""
     monkeypatch.setitem(robench.attacks.ATTACKS, "lucky", Lucky)
-    monkeypatch.setattr(searching, "find_worst", lambda _, problem: Found(problem.known, None))
+    monkeypatch.setattr(evaluation, "find_worst", lambda _, problem: Found(problem.known, None))
     unlucky, lucky = linear(1, 0), linear(1 + 1e-6, 0)
     for name, old, new in (("unlucky", unlucky, lucky), ("lucky", lucky, unlucky)):
         robench.run(suite, agent=old, env=TRACK, attack=["lucky", "search"], eps=0.5, jobs=1, out=name)

@@ -11,7 +11,7 @@ import pytest
 
 import robench
 from robench.gate import Stop
-from robench.runner import faulting
+from robench.runner import evaluation
 from tests.support import TRACK, linear
 
 TASK = "tests.gate.test_more_seeds:Lottery"
@@ -123,13 +123,13 @@ def test_further_seeds_of_a_searched_fault_are_searched_alone(monkeypatch):
     )
     robench.run("faults.toml", agent=linear(1, 0), env=TRACK, jobs=1, out="old")
     searched = []
-    problem = faulting.Problem
+    problem = evaluation.Problem
 
     def noted(*arguments):
         searched.append(problem(*arguments))
         return searched[-1]
 
-    monkeypatch.setattr(faulting, "Problem", noted)
+    monkeypatch.setattr(evaluation, "Problem", noted)
     assert robench.check("old", agent=linear(1 + 1e-6, 0), alpha=0.5, tolerance=0.2, jobs=1)
     assert {len(each.seeds) for each in searched if each.seeds[0] > 0} == {1}
 

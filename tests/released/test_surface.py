@@ -16,12 +16,12 @@ import typer
 from torch import nn
 
 import robench
-from robench.api.setup import open_suite
 from robench.attacks import Attack, Stage
 from robench.cli.app import app
 from robench.envs import snapshots
 from robench.specs.poison import load_poison_suite
 from robench.storage import records
+from robench.studies.request import open_suite
 from tests.support import TRACK, linear
 
 RELEASE = Path(__file__).parent / "c6bc08c"

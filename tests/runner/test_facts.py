@@ -17,7 +17,7 @@ from torch import nn
 import robench
 from robench import zoo
 from robench.envs import anatomy, clock, documented
-from robench.runner import installing
+from robench.planning import installation
 from robench.storage import records
 from tests.importers.policies import to_onnx
 from tests.support import ROOT, linear
@@ -182,7 +182,7 @@ def test_an_older_data_sheet_still_knows_the_length_of_a_step():
     release = ROOT / "tests/released/c6bc08c"
     (record,) = records.load_manifest(release / "fault-run").agents
     sheet = record.faults["push"].model_copy(update={"step_seconds": None, "stated": "0.3 m/s of worst push"})
-    (push,) = installing.install(zoo.load(release / "ppo"), record, sheet).installed
+    (push,) = installation.install(zoo.load(release / "ppo"), record, sheet).installed
     assert push.robot.step_seconds == 0.04
 
 

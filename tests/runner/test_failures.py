@@ -12,7 +12,7 @@ import pytest
 from distributed import LocalCluster
 
 from robench.attacks import Attack
-from robench.runner import playing
+from robench.runner import evaluation
 from robench.storage import files, records
 from tests.support import save_tracker
 
@@ -61,10 +61,8 @@ def test_a_failed_cell_is_reported_the_others_finish_and_only_it_is_redone(
     assert command("check", "--baseline", "run", "run").code == 2
 
     Path("fault").unlink()
-    played, play = [], playing.play
-    monkeypatch.setattr(
-        playing, "play", lambda *given, **more: played.append(type(given[3][0])) or play(*given, **more)
-    )
+    played, record = [], evaluation.record
+    monkeypatch.setattr(evaluation, "record", lambda *given: played.append(type(given[3])) or record(*given))
     assert command(*words, "--jobs", 1, "--out", "run").code == 0 and [kind.__name__ for kind in played] == ["Faulty"]
 
 

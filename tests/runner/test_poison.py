@@ -6,8 +6,9 @@ import pandas as pd
 import pytest
 
 import robench
+from robench.specs.faced import BORROWED, INCLUDED
 from robench.storage import records
-from robench.storage.records import BORROWED, CLEAN, INCLUDED, WORST
+from robench.storage.records import CLEAN, WORST
 from tests.support import TRACK
 
 SUITE = f"""

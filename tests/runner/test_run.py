@@ -10,10 +10,13 @@ import pytest
 import torch
 
 import robench
-from robench.api import setup
-from robench.runner import Workspace, playing, preparing
+from robench.runner import Workspace, evaluation, preparation
 from robench.runner.execution.workers import Resources
+from robench.runner.line_up import batteries_of
 from robench.specs.card import zoo_folders
+from robench.studies import request
+from robench.studies.agent_request import AgentRequest
+from robench.studies.request import RunOptions
 from tests.support import TRACK, Upper, save_tracker
 
 COLUMNS = {
@@ -62,8 +65,8 @@ def test_killing_resuming_and_the_number_of_processes_change_nothing(suite, comm
 
 
 def test_finished_work_is_reused_and_changed_work_is_not(suite, monkeypatch):
-    played, play = [], playing.play
-    monkeypatch.setattr(playing, "play", lambda *given, **more: played.append(given) or play(*given, **more))
+    played, record = [], evaluation.record
+    monkeypatch.setattr(evaluation, "record", lambda *given: played.append(given) or record(*given))
 
     def batches(**options):
         played.clear()
@@ -109,7 +112,7 @@ def test_certify_agrees_with_the_run(suite, command):
     assert pd.read_csv("c/certificates.csv").l2.tolist() == pytest.approx([0, 0.5], abs=1e-5)
 
 
-MAIN_SUITE = setup.open_suite("mujoco-linf")
+MAIN_SUITE = request.open_suite("mujoco-linf")
 PREPARED = [
     name for name, folder in zoo_folders().items() if MAIN_SUITE.plays(folder.name) and "NoFrameskip" not in name
 ]
@@ -117,14 +120,15 @@ PREPARED = [
 
 @pytest.mark.parametrize("name", PREPARED)
 def test_the_zoo_ships_all_that_a_standard_run_prepares(name, tmp_path):
-    suite = setup.open_suite("mujoco-linf" if "-v5/" in name else "classic-linf")
-    protocol = setup.protocol_of(suite, "standard", None, 0, False)
+    suite = request.open_suite("mujoco-linf" if "-v5/" in name else "classic-linf")
+    protocol = RunOptions().settings(suite)
     workspace, shipped = Workspace(protocol, tmp_path, Resources()), set()
-    (plan,) = setup.plans_of(setup.open_agents([name], [], suite), suite, workspace, [], [])
-    for kind in (kind for attack, kind in plan.attacks.items() if attack not in plan.not_applicable):
-        chain, results = preparing.prepare(plan, kind), None
+    (plan,) = request.plans_of(AgentRequest(name).open(suite), suite, workspace, [], [])
+    for adversary in batteries_of(plan)[0].playable:
+        chain, results = preparation.prepare(plan, adversary), None
         with suppress(StopIteration):
-            while jobs := chain.send(results):
+            while True:
+                jobs = chain.send(results)
                 results = [job.recall() for job in jobs]
                 assert None not in results, "run scripts/prepare_zoo.py"
                 shipped |= {job.file.name for job in jobs}

@@ -10,13 +10,13 @@ from torch import nn
 
 import robench
 from robench import envs, zoo
-from robench.api import setup
-from robench.runner import threat_settings
+from robench.planning import threat_settings
 from robench.specs import versions
 from robench.specs.card import Card
 from robench.specs.suite import find_listed, load_suite
 from robench.specs.task import Scale, Task, Wrapper
 from robench.storage import csvfile
+from robench.studies.agent_request import AgentRequest
 from tests.support import TRACK, linear, random_policy
 
 Box = gym.spaces.Box
@@ -29,7 +29,7 @@ def faced(env, module=None, suite="mujoco-linf", **args):
     if module is None:
         with envs.make(Task(env=env, args=args)) as made:
             module = nn.Linear(made.observation_space.shape[0], made.action_space.shape[0])
-    agents = setup.open_agents([module], [env], loaded, args)
+    agents = AgentRequest([module], env, args).open(loaded)
     return threat_settings.for_agents(agents, loaded, (), (), ())[0]
 
 

@@ -21,7 +21,7 @@ from robench.rollout.recording import DrewError, Recorded, record
 from robench.rollout.world import Steerable, View
 from robench.storage.tracks import Track
 from robench.threats import Box, Episode
-from robench.threats.faults import Adversary, Faults, Reach
+from robench.threats.faults import Faults, Mover, Reach
 from robench.threats.faults.model import FaultsAtWork
 
 OFFSET_STATES = 64  # at most so many usual states decide an offset
@@ -121,7 +121,7 @@ class FaultAim(Aim):
         """Find the offset that each director asks for."""
         return [self.offset(director(self._states)) for director in self._directors]
 
-    def play(self, seeds: Sequence[int], adversary: Adversary | None = None) -> Recorded:
+    def play(self, seeds: Sequence[int], adversary: Mover | None = None) -> Recorded:
         """Play these seeds under the faults."""
         episodes = [Episode(seed, self.faults.level) for seed in seeds]
         target = self.target

@@ -4,9 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from robench import attacks, gate, importers, runner, zoo
-from robench.api import floors, rebuilding, setup
-from robench.api.both_sides import BothSides, Log, OneSide
+from robench import attacks, gate, importers, zoo
 from robench.envs import stored_tasks
 from robench.errors import InputError, unknown
 from robench.gate import Tolerances, Verdict
@@ -14,10 +12,13 @@ from robench.importers import AgentLike, Context
 from robench.nn import compute
 from robench.progress import say
 from robench.reporting.folder import claim, publish
-from robench.runner import Plan, Workspace, provenance, stored_agents
+from robench.runner import Plan, Subject, Workspace, provenance, stored_agents
 from robench.runner.execution.workers import Resources
 from robench.specs.manifest import REPLAY, AgentRecord
 from robench.storage.records import Run
+from robench.studies import benchmark, request, stored_run
+from robench.studies.check import floors
+from robench.studies.check.both_sides import BothSides, Log, OneSide
 
 
 @compute.one_thread()
@@ -30,7 +31,7 @@ def rerun_baseline(
     jobs: int | None,
     updating: bool = False,
 ) -> tuple[Run, list[tuple[AgentRecord, AgentRecord | None]], Verdict]:
-    """The new run, its agents paired with the baseline's, and the verdict."""
+    """Measure and judge new agents. Give their run, their pairs with the baseline's agents, and the verdict."""
     claim(out)
     log = Log(out)
     workspace = Workspace(baseline.manifest.protocol, out, Resources(jobs))
@@ -42,19 +43,19 @@ def rerun_baseline(
     plans = []
     predecessors = []
     for old, agent in matched:
-        rebuilding.check_stored_threat(baseline.folder, old)
-        runner.check_measurable(agent, workspace.settings)
+        stored_run.check_stored_threat(baseline.folder, old)
+        request.check_measurable(agent, workspace.settings)
         predecessor = stored_agents.restore(baseline.folder, old, agent)
         plan = _plan(baseline, old, agent, workspace)
         gate.require_same_code(baseline, old, plan.code, agent.origin)
         if not (other_simulator and predecessor):  # else both sides play the task as it is today
-            gate.require_same_behaviour(baseline, old, plan.task_behaviour.sample, agent.origin)
+            gate.require_same_behaviour(baseline, old, plan.subject.task_behaviour.sample, agent.origin)
         predecessors.append(predecessor)
         plans.append(plan)
 
     probes = [probe for plan in plans for probe in floors.probes_as_the_baseline(plan, limits)]
-    run, errors = runner.measure(plans)
-    setup.raise_failures(errors, publish(run))
+    run, errors = benchmark.measure(plans)
+    request.raise_failures(errors, publish(run))
     log.write()
 
     players = {}
@@ -71,9 +72,9 @@ def rerun_baseline(
             warnings.append(f"{old.label}: {cause}, so the baseline's agent cannot meet new attacks or more seeds")
             continue
         plain = Plan(
-            plan.agent, old, {name: kind for name, kind in plan.attacks.items() if name in old.played}, workspace
+            plan.subject, old, {name: kind for name, kind in plan.attacks.items() if name in old.played}, workspace
         )
-        as_before = replace(plain, agent=predecessor, prepared=plan.borrowed, cache_dirs=plan.cache_dirs)
+        as_before = replace(plain, subject=Subject(predecessor), prepared=plan.borrowed, cache_dirs=plan.cache_dirs)
         players[old.label] = BothSides(as_before, replace(plain, prepared=prepared), log)
     if players and other_release:  # its attacks, or how it plays, may have changed
         say(f"the baseline is from robench {release}, so its agents play again; --update-baseline saves that work")
@@ -88,14 +89,16 @@ def rerun_baseline(
 
 
 def _plan(baseline: Run, old: AgentRecord, agent: zoo.Agent, workspace: Workspace) -> Plan:
-    """The new agent faces the baseline's threat, on the baseline's scale, and also its prepared attacks."""
-    kinds = {name: attacks.find(name) for name in old.attacks if name not in old.faults}
+    """Let the new agent face the baseline's threat, on the baseline's scale, and also its prepared attacks."""
+    rows = [row for threat in old.threats(workspace.settings) for row in threat.adversaries]
+    kinds = {row.attack: attacks.find(row.attack) for row in rows}
     old = old.model_copy(update={"published": None})  # those figures were the predecessor's
-    return Plan(agent, old, kinds, workspace, stored_agents.prepared(baseline.folder, old), [baseline.folder / REPLAY])
+    borrowed = stored_agents.prepared(baseline.folder, old)
+    return Plan(Subject(agent), old, kinds, workspace, borrowed, [baseline.folder / REPLAY])
 
 
 def _played_again(baseline: Run, players: Mapping[str, BothSides]) -> Run:
-    replaced = {player.old.names for player in players.values()}
+    replaced = {player.old.subject.names for player in players.values()}
     kept = [row for row in baseline.episodes if (row.env, row.agent) not in replaced]
     return replace(baseline, episodes=[*kept, *(row for player in players.values() for row in player.replay())])
 

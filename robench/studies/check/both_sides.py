@@ -4,14 +4,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from robench import runner
-from robench.attacks import Search
 from robench.gate.more_seeds import Played, Request
-from robench.gate.pairs import FROM_NEW
 from robench.nn import weights
-from robench.runner import Plan
+from robench.runner import Adversary, Plan
+from robench.runner.line_up import batteries_of
+from robench.specs.faced import NEW
 from robench.storage import csvfile, files
-from robench.storage.records import COMBINED, EPISODE_COLUMNS, INCLUDED, EpisodeRow
+from robench.storage.records import EPISODE_COLUMNS, EpisodeRow
+from robench.studies.benchmark import play_episodes
 
 # What a check plays beside the new run: the baseline's agents on the baseline's seeds, and both sides on further ones.
 BASELINE_EPISODES, MORE_EPISODES = "baseline_episodes.csv", "more_episodes.csv"
@@ -54,7 +54,7 @@ class OneSide:
         return []
 
     def play(self, requests: Sequence[Request]) -> Played:
-        rows = _lowest(runner.play_episodes([_as_requested(self.plan, request) for request in requests]))
+        rows = _lowest(play_episodes([_as_requested(self.plan, request) for request in requests]))
         self.log.add(Played([], rows))
         return Played(rows, rows)
 
@@ -69,7 +69,7 @@ class BothSides:
 
     def replay(self) -> Sequence[EpisodeRow]:
         """Play the baseline's own episodes again, with today's software."""
-        (rows,) = runner.play_episodes([self.old])
+        (rows,) = play_episodes([self.old])
         self.log.on_first_seeds += rows
         return rows
 
@@ -81,11 +81,11 @@ class BothSides:
     def play(self, requests: Sequence[Request]) -> Played:
         olds = [_as_requested(self.old, request) for request in requests]
         news = [replace(_as_requested(self.new, request), borrowed=self.old.prepared) for request in requests]
-        attacked = [(old, new) for old, new in zip(olds, news, strict=True) if new.playable]
+        attacked = [(old, new) for old, new in zip(olds, news, strict=True) if _competing(new)]
         # The new agent's search explores by itself, and is also led into the old agent's worst episodes.
         news = [replace(new, borrowed={}) for new in news]
         news += [replace(new, rival=_as_rival(old, new)) for old, new in attacked]
-        rows = runner.play_episodes([*olds, *news])
+        rows = play_episodes([*olds, *news])
         crossed = [_under_the_new_attacks(old, new, searching=True) for old, new in attacked]
         played = Played(_lowest([*rows[: len(olds)], *crossed]), _lowest(rows[len(olds) :]))
         self.log.add(played)
@@ -94,11 +94,13 @@ class BothSides:
 
 def _as_requested(plan: Plan, request: Request) -> Plan:
     """Move a plan to further seeds. Each is searched alone, since seeds that share a search are not independent."""
-    eps = request.levels if request.threat == COMBINED else ()
-    faults = {name: fault.at(request.levels) for name, fault in plan.threat.faults.items() if name == request.threat}
-    moved = plan.moved(eps, request.seeds)
-    workspace = replace(moved.workspace, searched_together=1)
-    return replace(moved, threat=moved.threat.model_copy(update={"faults": faults}), workspace=workspace)
+    moved = plan.moved(request.threat, request.levels, request.seeds)
+    return replace(moved, workspace=replace(moved.workspace, searched_together=1))
+
+
+def _competing(plan: Plan) -> list[Adversary]:
+    """List the adversaries that a worst case is taken over. Only those can be joined by another agent's."""
+    return [adversary for battery in batteries_of(plan) if battery.faced.combined for adversary in battery.playable]
 
 
 def _lowest(plays: Iterable[Sequence[EpisodeRow]]) -> list[EpisodeRow]:
@@ -119,18 +121,20 @@ def _as_rival(plan: Plan, other: Plan) -> Plan | None:
 
 def _under_the_new_attacks(old: Plan, new: Plan, searching: bool) -> list[EpisodeRow]:
     """Play the old agent under what was prepared for the new one, and lead it into the new one's worst episodes."""
-    names = {
-        name
-        for name, tensors in new.prepared.items()
-        if name in old.playable and weights.fingerprint(tensors) != weights.fingerprint(old.prepared.get(name, {}))
-    }
-    if searching and (names or old.identity != new.identity):
-        names |= {name for name in old.playable if issubclass(old.all_attacks[name], Search)}
-    if not names:
+    adversaries = _competing(old)
+    rows = set()
+    for adversary in adversaries:
+        theirs = new.prepared.get(adversary.row.text)
+        if theirs is not None and weights.fingerprint(theirs) != weights.fingerprint(adversary.tensors):
+            rows.add(adversary.row)
+    if searching and (rows or old.subject.identity != new.subject.identity):
+        rows |= {adversary.row for adversary in adversaries if adversary.searches}
+    if not rows:
         return []
     plan = replace(old, prepared=new.prepared, rival=_as_rival(new, old))
     if not searching or (plan.rival and plan.deterministic):  # a search that explores starts from all other attacks
-        needed = {name.removeprefix(INCLUDED) for name in names}
+        needed = {row.attack for row in rows}
         plan = replace(plan, attacks={name: kind for name, kind in plan.attacks.items() if name in needed})
-    (played,) = runner.play_episodes([plan])
-    return [row._replace(attack=row.attack + FROM_NEW) for row in played if row.attack in names]
+    (played,) = play_episodes([plan])
+    renamed = {row.text: row.lent_by(NEW).text for row in rows}
+    return [episode._replace(attack=renamed[episode.attack]) for episode in played if episode.attack in renamed]

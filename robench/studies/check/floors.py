@@ -1,34 +1,33 @@
 """Playing what the gate's floors need, with or without a baseline."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
-from robench import runner, zoo
-from robench.api import setup
-from robench.api.both_sides import Log, OneSide
-from robench.api.probing import Probing, attack_probe
 from robench.errors import InputError
 from robench.gate import Tolerances, Verdict, floors
 from robench.gate.verdict import Finding
 from robench.nn import compute
+from robench.planning.fault_settings import with_faults
 from robench.reporting.folder import claim, publish
-from robench.runner import Plan, Workspace, tolerating
+from robench.runner import Plan, Workspace, workers_for
 from robench.runner.execution.schedule import complete
 from robench.runner.execution.workers import Resources
-from robench.runner.fault_settings import with_faults
-from robench.runner.measuring import workers_for
-from robench.runner.probes import FaultProbe, Probe
 from robench.specs.faults import FAULT_SUITE, load_fault_suite
-from robench.specs.suite import DEFAULT_SUITE, Suite, load_suite
+from robench.specs.suite import DEFAULT_SUITE, load_suite
 from robench.storage.files import StrPath
-from robench.storage.records import INCLUDED, SEARCH
+from robench.storage.records import SEARCH
+from robench.studies import benchmark, request, tolerance
+from robench.studies.agent_request import AgentRequest
+from robench.studies.check.both_sides import Log, OneSide
+from robench.studies.probe import Probe
+from robench.studies.probe_choice import Probing, attack_probe
+from robench.studies.request import RunOptions
 
 
 @compute.one_thread()
 def without_baseline(
-    open_agents: Callable[[Suite], list[zoo.Agent]],
+    wanted: AgentRequest,
     suite: StrPath | None,
     budget: str,
     limits: Tolerances,
@@ -36,22 +35,22 @@ def without_baseline(
     jobs: int | None,
 ) -> Verdict:
     on_returns = limits.min_clean is not None or limits.min_worst is not None
-    loaded = setup.open_suite(suite or (DEFAULT_SUITE if on_returns else FAULT_SUITE))
-    settings = partial(setup.protocol_of, budget=budget, episodes=None, seed=0, stochastic=False)
-    probing = Probing(loaded, out, Resources(jobs), settings)
-    agents = open_agents(loaded)
+    loaded = request.open_suite(suite or (DEFAULT_SUITE if on_returns else FAULT_SUITE))
+    options = RunOptions(budget)
+    probing = Probing(loaded, options, out, Resources(jobs))
+    agents = wanted.open(loaded)
     probes = probing.probes(agents, list(limits.min_tolerance)) if limits.min_tolerance else []
     require_levels(probes, limits)
     findings = []
     if on_returns:
-        wanted = list(limits.min_worst) if isinstance(limits.min_worst, dict) else []
-        eps = [0.0] if limits.min_worst is None else wanted
+        floored = list(limits.min_worst) if isinstance(limits.min_worst, dict) else []
+        eps = [0.0] if limits.min_worst is None else floored
         claim(out)
         log = Log(out)
-        workspace = Workspace(settings(loaded), out, Resources(jobs))
-        plans = setup.plans_of(agents, loaded, workspace, eps, ())
-        run, errors = runner.measure(plans)
-        setup.raise_failures(errors, publish(run))
+        workspace = Workspace(options.settings(loaded), out, Resources(jobs))
+        plans = request.plans_of(agents, loaded, workspace, eps, ())
+        run, errors = benchmark.measure(plans)
+        request.raise_failures(errors, publish(run))
         for plan, record in zip(plans, run.manifest.agents, strict=True):
             findings += floors.without_baseline(run, record, limits, OneSide(plan, log))
         log.write()
@@ -60,9 +59,7 @@ def without_baseline(
 
 def probes_as_the_baseline(plan: Plan, limits: Tolerances) -> list[Probe]:
     """A fault or an attack that the baseline lacks is played on its scale, and with its budget and seeds."""
-    settings = plan.workspace.settings
-    alone = settings.model_copy(update={"budget": settings.attack_budget.model_copy(update={"includes": None})})
-    plan = replace(plan, borrowed={}, workspace=replace(plan.workspace, settings=alone))
+    plan = replace(plan, borrowed={}, workspace=plan.workspace.with_budget(includes=None))
     probes = [_probe(plan, name) for name in limits.min_tolerance]
     require_levels(probes, limits)
     return probes
@@ -70,34 +67,33 @@ def probes_as_the_baseline(plan: Plan, limits: Tolerances) -> list[Probe]:
 
 def _probe(plan: Plan, name: str) -> Probe:
     if name in plan.threat.faults:
-        return FaultProbe(plan, name)
+        return Probe(plan, name)
     threat = plan.threat.model_copy(update={"eps": plan.threat.prepared_eps or plan.threat.eps, "faults": {}})
     if not threat.eps:
         raise InputError(f"the baseline has no eps to play {name} by; check that floor without a baseline")
-    if setup.is_fault(name):
+    if request.is_fault(name):
         if threat.task_eps is None and name in ("sparse", "random_sparse"):
             raise InputError(f"the baseline lacks the task's eps, which sizes {name}; check that floor without it")
         suite = load_fault_suite(FAULT_SUITE)
         unit = plan.workspace.settings.unit
-        return FaultProbe(replace(plan, threat=with_faults(plan.agent, threat, suite, [name], (), {}, unit)), name)
-    own = {each: kind for each, kind in plan.attacks.items() if not each.startswith(INCLUDED)}
-    usual = {each: setup.attack_of(each) for each in (*load_suite(DEFAULT_SUITE).attacks, SEARCH)}
-    return attack_probe(replace(plan, threat=threat, attacks=own or usual), name)
+        return Probe(replace(plan, threat=with_faults(plan.agent, threat, suite, [name], (), {}, unit)), name)
+    usual = {each: request.attack_of(each) for each in (*load_suite(DEFAULT_SUITE).attacks, SEARCH)}
+    return attack_probe(replace(plan, threat=threat, attacks=plan.attacks or usual), name)
 
 
 def require_levels(probes: Sequence[Probe], limits: Tolerances) -> None:
     for probe in probes:
-        if why := probe.fault.why_refused(level := limits.min_tolerance[probe.name]):
+        if why := probe.about.why_refused(level := limits.min_tolerance[probe.name]):
             raise InputError(f"--min-tolerance {probe.name}={level:g}: {why}; give another level")
 
 
 def tolerances(probes: Sequence[Probe], limits: Tolerances) -> list[Finding]:
     if not probes:
         return []
-    goal = tolerating.Goal(limits.keep, limits.max_episodes, limits.alpha)
+    goal = tolerance.Goal(limits.keep, limits.max_episodes, limits.alpha)
     wanted = limits.min_tolerance
     for probe in probes:  # seeds that share a search are not independent
         probe.plan = replace(probe.plan, workspace=replace(probe.plan.workspace, searched_together=1))
-    chains = [tolerating.try_level(probe, wanted[probe.name], goal) for probe in probes]
+    chains = [tolerance.try_level(probe, wanted[probe.name], goal) for probe in probes]
     found = complete(chains, workers_for([probe.plan for probe in probes]), "trying tolerances")
     return [floors.of_tolerance(each, wanted[each.attack]) for each in found]

@@ -56,6 +56,8 @@ class Fault:
         highest: The largest level that means anything, or None.
         meaning: A few plain words for the page, such as "sensor delay". By default the fault's name.
         style: With "steps", levels are whole numbers. With "share", they are shown in percent.
+        affects: "sensors" or "motors", for a fault that changes only those which `robot.sensors` or `robot.motors`
+            marks, so that `explain` can tell which matter. "body" for a change of the dynamics.
         variants: Names of the ways in which a level can go wrong. Each is played, and the lowest mean counts.
     """
 
@@ -64,6 +66,7 @@ class Fault:
     highest: ClassVar[float | None] = None
     meaning: ClassVar[str] = ""
     style: ClassVar[Literal["plain", "share", "steps"]] = "plain"
+    affects: ClassVar[Literal["sensors", "motors", "body"] | None] = None
     variants: tuple[str, ...] = ("",)
 
     def __init__(self, level: float, robot: Robot, rng: np.random.Generator, variant: str = "") -> None:
@@ -115,7 +118,6 @@ class Fault:
 class Builtin(Fault):
     """What robench knows of its own faults beyond that."""
 
-    affects: ClassVar[Literal["sensors", "motors", "body"]]
     scaled: ClassVar[bool] = False  # whether the level multiplies `robot.scale` or `robot.reach`
     random: ClassVar[bool] = False
     discrete_unit: ClassVar[str | None] = None  # of a level on discrete actions, where that is another

@@ -17,10 +17,10 @@ from robench.specs.threat import ThreatIdentity
 from robench.threats.faults.base import Fault
 from robench.threats.faults.chosen import Chosen, Reach
 from robench.threats.faults.stack import FIRST_STREAM, Installed, Stack
-from robench.threats.model import Disturbance, Episode, Situation
+from robench.threats.model import Disturbance, Episode, Situation, Way
 
 
-class Adversary(Protocol):
+class Mover(Protocol):
     def moves(self, time: int, situation: Situation, sensed: Array) -> Array:
         """One for each running episode. `sensed` holds the observations that the moves are added to."""
 
@@ -42,6 +42,17 @@ class Faults:
     installed: tuple[Installed, ...]
     level: float
     variant: int = 0
+    key: str = ""  # of the faults, their settings and their code
+
+    def ways(self, level: float) -> list[Way]:
+        """List the variants at `level`. At level 0 nothing goes wrong, so one will do."""
+        if not level:
+            return [Way(self.at(0.0), f"{self.key} at 0", steered=False)]
+        ways = []
+        for index, variant in enumerate(self.at(level).variants):
+            faults = self.at(level, index)
+            ways.append(Way(faults, f"{self.key} at {float(level)!r}, {index}", faults.steered, str(variant)))
+        return ways
 
     def at(self, level: float, variant: int = 0) -> Self:
         return replace(self, level=level, variant=variant)
@@ -111,7 +122,7 @@ class Faults:
         names = ", ".join(part.kind.__name__ for part in self.installed)
         return ThreatIdentity.of(f"faults: {names}", self.installed[0].robot.scale.ravel().tolist(), None)
 
-    def begin(self, attack: Adversary | None, episodes: Sequence[Episode]) -> "FaultsAtWork":
+    def begin(self, attack: Mover | None, episodes: Sequence[Episode]) -> "FaultsAtWork":
         """Without an `attack`, no moves are made but those of the faults that move at random."""
         return FaultsAtWork(self, attack, [episode.seed for episode in episodes])
 
@@ -135,7 +146,7 @@ class FaultsAtWork(Disturbance):
     moves, and `kicks` what was added to the velocities of each row that was kicked.
     """
 
-    def __init__(self, model: Faults, adversary: Adversary | None, seeds: Sequence[int], boost: float = 1.0) -> None:
+    def __init__(self, model: Faults, adversary: Mover | None, seeds: Sequence[int], boost: float = 1.0) -> None:
         self._model = model
         self._adversary = adversary
         self._time = 0

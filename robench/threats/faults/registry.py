@@ -1,31 +1,27 @@
 """The faults by name."""
 
+import importlib
+import pkgutil
+import re
+from pathlib import Path
+
 from robench import plugins
 from robench.errors import InputError, unknown
 from robench.threats.faults.base import Fault
-from robench.threats.faults.chosen import ActionAttack, Bias, Error, Push, RandomPush, RandomSparse, Sparse
-from robench.threats.faults.dynamics import Argument, Friction, Mass
-from robench.threats.faults.motors import ActionDelay, ActionNoise, WeakMotors
-from robench.threats.faults.sensors import Delay, Dropout, Noise
 
-FAULTS: dict[str, type[Fault]] = {
-    "noise": Noise,
-    "bias": Bias,
-    "delay": Delay,
-    "dropout": Dropout,
-    "action_noise": ActionNoise,
-    "action_delay": ActionDelay,
-    "action_attack": ActionAttack,
-    "weak_motors": WeakMotors,
-    "mass": Mass,
-    "friction": Friction,
-    "push": Push,
-    "sparse": Sparse,
-    "error": Error,
-    "argument": Argument,
-    "random_push": RandomPush,
-    "random_sparse": RandomSparse,
-}
+
+def _built_in() -> dict[str, type[Fault]]:
+    """Find each class of this folder that has `levels`. `WeakMotors` is called `weak_motors`."""
+    found = {}
+    for listed in pkgutil.iter_modules([str(Path(__file__).parent)]):
+        module = importlib.import_module(f"{__package__}.{listed.name}")
+        for name, kind in vars(module).items():
+            if isinstance(kind, type) and issubclass(kind, Fault) and kind.levels:
+                found[re.sub(r"(?<=.)(?=[A-Z])", "_", name).lower()] = kind
+    return dict(sorted(found.items()))
+
+
+FAULTS = _built_in()
 
 
 def find_fault(name: str) -> type[Fault]:
