@@ -185,7 +185,7 @@ def test_the_gate_finds_a_window_too():
 
 def test_the_scan_takes_whole_steps_and_repeats_no_level():
     fault = FaultRecord(parts=(), levels=(1, 2), unit="", meaning="", style="steps")
-    assert tolerance.levels_to_scan(fault, [1, 2, 4, 8, 16], 8, 64) == [3, 5, 6, 7]
+    assert study.levels_to_scan(fault, [1, 2, 4, 8, 16], 8, 64) == [3, 5, 6, 7]
 
 
 @pytest.mark.parametrize("gain", [1, 0])
