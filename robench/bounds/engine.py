@@ -9,7 +9,6 @@ from torch import Tensor
 from robench.bounds.activations import Clamp, Relu, SlopedRelu, Tanh
 from robench.bounds.backward import backward_bounds, first_mixing
 from robench.bounds.checks import check_not_crossed
-from robench.bounds.fused import fused_bounds
 from robench.bounds.layers import Affine, Convolution, Dense, Flatten, Interval, Layer
 from robench.bounds.normalisation import OverGroups
 from robench.bounds.shallow import shallow_bounds
@@ -37,8 +36,6 @@ def propagate(layers: Sequence[Layer], lower: Tensor, upper: Tensor, method: str
 
 def mixed_bounds(layers: Sequence[Layer], lower: Tensor, upper: Tensor, beta: float) -> Interval:
     """`beta` times CROWN-IBP's bounds plus `1 - beta` times IBP's (Zhang et al., ICLR 2020)."""
-    if found := fused_bounds(layers, lower, upper, beta):
-        return found
     boxes = intervals(layers, lower, upper)
     if beta == 0 or not layers:
         return boxes[-1]

@@ -1,7 +1,5 @@
 """The kernels that the hand-written backpropagations share. Every private call into torch is made here."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -49,26 +47,3 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -
         return result
     result = nn.functional.linear(x, weight, bias)
     return result.relu_() if relu else result
-
-
-class _Linear(torch.autograd.Function):
-    """`linear` for use with autograd."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return linear(x, weight, bias)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        x, weight = ctx.saved_tensors
-        return linear(gradient, weight.T, None), linear(gradient.T, x.T, None), gradient.sum(0)
-
-
-def outputs(network: nn.Module, x: Tensor) -> Tensor:
-    """`network(x)` of a `Sequential`, with its large products done by `linear`."""
-    for layer in network.children():
-        large = isinstance(layer, nn.Linear) and x.dtype == torch.float32 and is_large(len(x), layer.weight.numel())
-        x = _Linear.apply(x, layer.weight, layer.bias) if large else layer(x)
-    return x

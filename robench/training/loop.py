@@ -27,8 +27,6 @@ from robench.training.folder import (
 )
 from robench.training.trainer import Trainer
 
-__all__ = ["CHECKPOINT", "Session", "Trainer"]
-
 HEALTH_EVERY = 200  # steps
 
 

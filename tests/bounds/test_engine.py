@@ -9,8 +9,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import robench
-from robench.bounds import backward, methods, mixed_bounds, to_layers
-from robench.bounds.fused import fused_bounds, outputs
+from robench.bounds import backward, methods, to_layers
 from robench.bounds.shallow import shallow_bounds
 from robench.nn.networks import Normalise, mlp
 from tests import lirpa
@@ -111,28 +110,6 @@ def test_the_path_without_gradients_is_sound_and_agrees_with_the_general_one(rad
         assert_sound(net, centre - half, centre + half, "crown")
         quick = robench.output_bounds(net, centre - half, centre + half)
     torch.testing.assert_close(quick, general, rtol=0, atol=1e-4 * radius + 1e-9)
-
-
-@pytest.mark.parametrize("beta", [0, 0.3, 1])
-@pytest.mark.parametrize("sizes", [[5, 9, 2], [5, 24, 16, 8, 3], [11, 400, 300, 3]])
-def test_hand_written_gradients_equal_autograds(beta, sizes):
-    torch.manual_seed(0)
-    net, centre, weights = mlp(sizes), torch.randn(32, sizes[0]), torch.randn(32, 2 * sizes[-1])
-    weights[:, :2] *= weights[:, :2].abs() == weights[:, :2].abs().amax(1, keepdim=True)
-    half, results = 0.1 * torch.rand_like(centre) * (torch.arange(32) > 0)[:, None], []
-    assert fused_bounds(to_layers(net), centre - half, centre + half, beta) is not None
-    for dtype in (torch.float32, torch.float64):
-        found = torch.cat(
-            mixed_bounds(to_layers(net, dtype), (centre - half).to(dtype), (centre + half).to(dtype), beta), 1
-        )
-        results.append([found.float(), *torch.autograd.grad((found * weights).sum(), list(net.parameters()))])
-    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
-
-
-def test_quick_outputs_and_their_gradients_equal_the_modules():
-    net, x = mlp([11, 400, 300, 3]), torch.randn(64, 11)
-    results = [[y, *torch.autograd.grad(y.square().sum(), list(net.parameters()))] for y in (outputs(net, x), net(x))]
-    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
 
 
 def test_chunks_change_nothing(monkeypatch):

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from robench.attacks.base import COST, Attack, Stage, Target
 from robench.attacks.gradient.pushing import Pusher
+from robench.attacks.learned.adversary import Adversary
 from robench.attacks.learned.director_search import DirectorSearch
 from robench.attacks.learned.director_training import DirectorTraining
 from robench.attacks.learned.learner import Learner
@@ -30,7 +31,7 @@ from robench.policies import State
 from robench.rollout import HIDDEN_SEEDS, Episode, Turn, play
 from robench.specs.suite import Budget
 
-METHOD_VERSION = 1  # raise it with any change to the learners, so that caches are not used
+METHOD_VERSION = 1  # raise it with a change to the learners that must not use the attacks in caches
 MAX_INPUTS = 4096
 ROUNDS = 4
 LEAD = 2.0  # after the first round, a learner gets this many times the steps of the one behind it
@@ -39,17 +40,10 @@ MAX_TRIALS = 8  # episodes in one trial
 FAIR_TRIAL = 3  # a trial of fewer episodes than this gives way to any longer one
 
 
-def _adversary(target: Target, eps: float, rng: np.random.Generator) -> Learner:
-    """Imported late, so that the other attacks do not load Stable-Baselines3."""
-    from robench.attacks.learned.adversary import Adversary
-
-    return Adversary(target, eps, rng)
-
-
 # The learners of each attack, by name.
 LEARNERS: dict[str, dict[str, Callable[[Target, float, np.random.Generator], Learner]]] = {
     "director": {"director-search": DirectorSearch, "director-training": DirectorTraining},
-    "learned": {"ppo": _adversary},
+    "learned": {"ppo": Adversary},
 }
 
 
@@ -92,7 +86,8 @@ class LearnedAttack(Attack):
             match key.split("/"):
                 case [eps, learner, name] if learner in LEARNERS[self.family]:
                     by_eps.setdefault(float(eps), {}).setdefault(learner, {})[name] = tensor
-        self._grid, self.push = torch.tensor(list(by_eps)), Pusher(target)
+        self._grid = torch.tensor(list(by_eps))
+        self.push = Pusher(target)
         self.ranked = [_most_harmful_first(learners) for learners in by_eps.values()]  # a list for each eps
         self._networks = [load_network(self.family, best) for best, *_ in self.ranked]
         self._reaches = np.array([[best["reach"]] for best, *_ in self.ranked], np.float32)
@@ -110,7 +105,8 @@ class LearnedAttack(Attack):
         return (turn.eps[:, None] - self._grid).abs().argmin(dim=1).tolist()
 
     def perturb(self, turn: Turn) -> Tensor:
-        box, places = turn.box, self.places(turn)
+        box = turn.box
+        places = self.places(turn)
         at_every_eps = np.stack([network(box.centre.numpy()) for network in self._networks])
         outputs = at_every_eps[places, np.arange(len(places))]
         if self.family == "learned":
@@ -148,7 +144,8 @@ class _Contestant:
 
     def trial(self, steps: float, first_seed: int) -> None:
         """Play the learner's current attack for about `steps`, and keep it unless an earlier one did more harm."""
-        target, eps = self.learner.target, self.learner.eps
+        target = self.learner.target
+        eps = self.learner.eps
         tensors = self.learner.tensors() | {"return": torch.zeros(())}
         if not all(bool(tensor.isfinite().all()) for tensor in tensors.values()):
             raise RunError(f"{self.name} is not finite; check that the task's observations and rewards are")
@@ -171,14 +168,16 @@ def race(families: Sequence[str], eps: float, target: Target, _: Tensors) -> Ten
 
     The race may pass its budget by one batch and the last trials. The trials' seeds are never reported.
     """
-    budget, contestants = target.budget.battery, list[_Contestant]()
+    budget = target.budget.battery
+    contestants: list[_Contestant] = []
     trial_seed = HIDDEN_SEEDS + 500 + 10 * (budget.seed % 49)
     with ExitStack() as stack:
         for kind in (Director, Learned):
             if kind.family not in families:
                 continue
             for name, make_learner in LEARNERS[kind.family].items():
-                meter, rng = Meter(), np.random.default_rng([budget.seed, len(contestants)])
+                meter = Meter()
+                rng = np.random.default_rng([budget.seed, len(contestants)])
                 metered = replace(target, agent=replace(target.agent, meter=meter))
                 learner = stack.enter_context(closing(make_learner(metered, eps, rng)))
                 contestants.append(_Contestant(name, kind, learner, meter))
@@ -186,7 +185,8 @@ def race(families: Sequence[str], eps: float, target: Target, _: Tensors) -> Ten
             round_steps = (budget.steps - sum(each.meter.steps for each in contestants)) / (ROUNDS - rounds_done)
             shares = LEAD ** -np.arange(len(contestants)) if rounds_done else np.ones(len(contestants))
             for contestant, share in zip(contestants, shares / shares.sum(), strict=True):
-                steps_before, allowed = contestant.meter.steps, (1 - TRIAL_SHARE) * round_steps * share
+                steps_before = contestant.meter.steps
+                allowed = (1 - TRIAL_SHARE) * round_steps * share
                 while (spent := contestant.meter.steps - steps_before) < allowed:
                     contestant.learner.advance((rounds_done + spent / allowed) / ROUNDS)
                 contestant.trial(TRIAL_SHARE * round_steps / len(contestants), trial_seed)

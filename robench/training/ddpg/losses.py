@@ -12,7 +12,6 @@ from robench.ascent import ascend, gradient_of
 from robench.bounds import Layer, mixed_bounds, propagate, to_layers
 from robench.bounds.activations import Square, Tanh
 from robench.bounds.layers import Affine, Dense, Interval
-from robench.nn.products import outputs
 from robench.threats import Box
 
 Bounder = Callable[[Sequence[Layer], Tensor, Tensor], Interval]
@@ -34,7 +33,8 @@ def action_bounds(actor: nn.Module, states: Box, bound: Bounder) -> Interval:
 
 def value_bounds(critic: nn.Module, states: Box, actions: Interval, bound: Bounder) -> Interval:
     """The range (batch, 1) of Q over each box of states and range of actions."""
-    lower, upper = torch.cat([states.lower, actions[0]], 1), torch.cat([states.upper, actions[1]], 1)
+    lower = torch.cat([states.lower, actions[0]], 1)
+    upper = torch.cat([states.upper, actions[1]], 1)
     return bound(to_layers(critic), lower, upper)
 
 
@@ -56,7 +56,7 @@ def actor_penalty(actor: nn.Module, states: Box, strategies: Collection[str], bo
     range's far end, and `actor_l2_reg` that distance squared.
     """
     lower, upper = action_bounds(actor, states, bound)
-    action = outputs(actor, states.centre).tanh()
+    action = actor(states.centre).tanh()
     distance = torch.maximum(upper - action, action - lower)
     terms: dict[str, Callable[[], Tensor]] = {
         "actor_reg": lambda: upper - lower,
