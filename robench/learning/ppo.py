@@ -38,6 +38,7 @@ class Sample(NamedTuple):
     actions: Array
     advantages: Array
     old_log_probabilities: Array
+    raw_advantages: Array  # of the scaled rewards, before they were standardised
 
 
 def log_probabilities(actions: Array, means: Array, log_std: Array) -> Array:
@@ -60,7 +61,8 @@ class Learner:
     """An actor and a critic on normalised inputs. Each batch must go on from the last, in the same environments."""
 
     def __init__(self, recipe: PPORecipe, inputs: int, outputs: int, rng: np.random.Generator) -> None:
-        self.recipe, self.rng = recipe, rng
+        self.recipe = recipe
+        self.rng = rng
         self.log_std = torch.full([outputs], recipe.log_std)
         network = WithLstm if recipe.lstm else FeedForward
         with torch.random.fork_rng(devices=[]):
@@ -69,9 +71,11 @@ class Learner:
             self.critic = network([inputs, *recipe.hidden, 1], last_gain=1.0)
         self._log_std = self.log_std.detach().numpy()
         self._log_std_gradient = self.actor.flat.gradient[-outputs:].numpy()
-        self._actor_adam, self._critic_adam = (FlatAdam(net.flat, recipe.adam_eps) for net in (self.actor, self.critic))
+        self._actor_adam = FlatAdam(self.actor.flat, recipe.adam_eps)
+        self._critic_adam = FlatAdam(self.critic.flat, recipe.adam_eps)
         self._critic_memory = np.zeros((recipe.envs, self.critic.memory_size), np.float32)
-        self._discounted, self._returns = np.zeros(recipe.envs), RunningMoments(())
+        self._discounted = np.zeros(recipe.envs)
+        self._returns = RunningMoments(())
 
     def act(self, shown: Array, memory: Array) -> tuple[Array, Array]:
         """Sampled actions, and the actor's memory after `shown`."""
@@ -90,6 +94,7 @@ class Learner:
         if recipe.robust and (pessimism := recipe.robust.pessimism):
             advantages = advantages - pessimism * np.abs(advantages)
         goals = (values + advantages).astype(np.float32)[:, None]
+        raw_advantages = advantages.astype(np.float32)
         advantages = standardised(advantages, robust=False)[0].astype(np.float32)
         whole = sequence_grid(batch.stops, recipe.memory_steps if recipe.lstm else 1)
         old = self._log_probabilities(batch, whole)
@@ -98,7 +103,7 @@ class Learner:
             shuffled = whole[:, self.rng.permutation(whole.shape[1])]
             for grid in np.array_split(shuffled, min(recipe.minibatches, whole.shape[1]), axis=1):
                 rows = grid[grid >= 0]
-                sample = Sample(rows, batch.actions[rows], advantages[rows], old[rows])
+                sample = Sample(rows, batch.actions[rows], advantages[rows], old[rows], raw_advantages[rows])
                 means, backward = self.actor.forward(batch.shown, batch.memories, grid)
                 at_means, at_log_std = objective_gradients(sample, means, self._log_std, recipe.clip)
                 backward(-at_means)
@@ -119,7 +124,8 @@ class Learner:
         }
 
     def _log_probabilities(self, batch: Batch, whole: Array) -> Array:
-        rows, (means, _) = whole[whole >= 0], self.actor.forward(batch.shown, batch.memories, whole)
+        rows = whole[whole >= 0]
+        means, _ = self.actor.forward(batch.shown, batch.memories, whole)
         return log_probabilities(batch.actions, means[rows.argsort()], self._log_std)
 
     def _values(self, batch: Batch) -> tuple[Array, Array, Array]:

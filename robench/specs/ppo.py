@@ -33,9 +33,13 @@ class StateAdversarial(Spec):
 
 
 class Radial(Spec):
-    """RADIAL (Oikarinen et al., NeurIPS 2021). `share` of the objective is its worst case within eps."""
+    """RADIAL (Oikarinen et al., NeurIPS 2021). `share` of the objective is its worst case within eps.
+
+    The authors' code weighs that worst case by the `raw` advantages, and the rest by the standardised ones.
+    """
 
     share: Fraction = 0.5
+    advantages: Literal["raw", "standardised"] = "raw"
 
 
 class Atla(Spec):

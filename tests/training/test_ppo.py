@@ -53,7 +53,7 @@ def test_the_objectives_gradients_equal_autograds():
     rng = np.random.default_rng(0)
     means, actions, log_std = rng.normal(size=(200, 3)), rng.normal(size=(200, 3)), rng.normal(size=3) / 3
     old = log_probabilities(actions, means, log_std) + rng.normal(size=200) / 3
-    sample = Sample(np.arange(200), actions, rng.normal(size=200), old)
+    sample = Sample(np.arange(200), actions, rng.normal(size=200), old, np.zeros(200))
     leaves = [torch.tensor(array, requires_grad=True) for array in (means, log_std)]
     expected = torch.autograd.grad(objective(*leaves, *map(torch.tensor, sample[1:])).mean(), leaves)
     for found, wanted in zip(objective_gradients(sample, means, log_std, 0.2), expected, strict=True):
@@ -99,7 +99,8 @@ def minibatch(actor):
     box, log_std = Box.around(torch.randn(40, 2), torch.tensor([0.1, 0.3])), torch.tensor([-0.5])
     actions = actor(box.centre).detach() + torch.randn(40, 1) / 2
     old = torch.from_numpy(log_probabilities(actions.numpy(), actor(box.centre).detach().numpy(), log_std.numpy()))
-    return Minibatch(actor, log_std, box, np.random.default_rng(0), actions, torch.randn(40), old)
+    advantages = torch.randn(40)
+    return Minibatch(actor, log_std, box, np.random.default_rng(0), actions, advantages, old, 0.1 * advantages + 0.02)
 
 
 @pytest.mark.parametrize("linear", [True, False])
@@ -114,10 +115,25 @@ def test_the_regularisers_bracket_brute_force_and_meet_it_for_a_linear_actor(lin
     steps = batch.log_std, batch.actions, batch.advantages, batch.old_log_probabilities
     lowest = torch.stack([objective(means, *steps) for means in everywhere]).amin(0)
     lost = (objective(clean, *steps) - lowest).mean().item()
-    searched, bounded, radial = (part.penalty(batch).item() for part in (Sgld(1, 10), Convex(1), Radial(1, 0.2)))
+    parts = Sgld(1, 10), Convex(1), Radial(1, 0.2, raw=False)
+    searched, bounded, radial = (part.penalty(batch).item() for part in parts)
     assert 0.7 * distance < searched <= distance * 1.001 and bounded >= distance * 0.999 and radial >= lost * 0.999
     if linear:
         assert (bounded, radial) == pytest.approx((distance, lost), rel=2e-3) and searched > 0.9 * distance
+
+
+def test_radial_as_released_takes_the_least_of_the_clean_objective_and_the_raw_one_anywhere_in_the_box():
+    torch.manual_seed(0)
+    actor = nn.Sequential(nn.Linear(2, 1))
+    batch = minibatch(actor)
+    shifts = torch.tensor(list(itertools.product(np.linspace(-1, 1, 21), repeat=2))).float() * batch.box.radius
+    old = batch.old_log_probabilities
+    with torch.no_grad():
+        clean = objective(actor(batch.box.centre), batch.log_std, batch.actions, batch.advantages, old)
+        everywhere = actor(batch.box.centre + shifts[:, None])
+        raw = [objective(means, batch.log_std, batch.actions, batch.raw_advantages, old) for means in everywhere]
+    lost = (clean - torch.stack([clean, *raw]).amin(0)).mean().item()
+    assert Radial(0.5, 0.2, raw=True).penalty(batch).item() == pytest.approx(0.5 * lost, rel=2e-3)
 
 
 def sensitivity(made):

@@ -31,6 +31,7 @@ class Minibatch(View):
     actions: Tensor
     advantages: Tensor
     old_log_probabilities: Tensor
+    raw_advantages: Tensor  # before they were standardised
 
 
 class Part:

@@ -33,10 +33,12 @@ class Sgld(Regulariser):
     """SA-PPO at a state that Langevin dynamics finds: a lower bound, where `Convex` gives an upper."""
 
     def __init__(self, kappa: float, steps: int) -> None:
-        self.kappa, self.steps = kappa, steps
+        self.kappa = kappa
+        self.steps = steps
 
     def penalty(self, batch: Minibatch) -> Tensor:
-        box, means = batch.box, batch.actor(batch.box.centre).detach()
+        box = batch.box
+        means = batch.actor(batch.box.centre).detach()
 
         def distances(states: Tensor) -> Tensor:
             return _squared_length(batch.actor(states) - means, batch.log_std) / len(states)
@@ -60,20 +62,27 @@ class Radial(Regulariser):
     """RADIAL-PPO (Oikarinen et al., NeurIPS 2021): how much of PPO's objective any states in the boxes can take away.
 
     With this penalty, `share` of the objective becomes its worst case under IBP's bounds on the mean action.
+
+    With `raw`, the worst case weighs the advantages as they were before standardising, as the authors' code does.
+    Those are about a tenth as large. At full size, the gradient of IBP's loose bounds drowns that of the return.
     """
 
-    def __init__(self, share: float, clip: float) -> None:
-        self.share, self.clip = share, clip
+    def __init__(self, share: float, clip: float, raw: bool) -> None:
+        self.share = share
+        self.clip = clip
+        self.raw = raw
 
     def penalty(self, batch: Minibatch) -> Tensor:
-        def objective(means: Tensor) -> Tensor:
+        def objective(means: Tensor, advantages: Tensor) -> Tensor:
             log_probabilities = -_squared_length(batch.actions - means, batch.log_std) / 2 - batch.log_std.sum()
             ratios = (log_probabilities - batch.old_log_probabilities).exp()
             clipped = ratios.clamp(1 - self.clip, 1 + self.clip)
-            return torch.minimum(ratios * batch.advantages, clipped * batch.advantages)
+            return torch.minimum(ratios * advantages, clipped * advantages)
 
         lower, upper = mixed_bounds(to_layers(batch.actor), batch.box.lower, batch.box.upper, beta=0)
         nearest = batch.actions.clamp(lower, upper)
         farthest = torch.where(batch.actions > (lower + upper) / 2, lower, upper)
-        worst = torch.minimum(objective(nearest), objective(farthest))
-        return self.share * (objective(batch.actor(batch.box.centre)) - worst).mean()
+        advantages = batch.raw_advantages if self.raw else batch.advantages
+        worst = torch.minimum(objective(nearest, advantages), objective(farthest, advantages))
+        clean = objective(batch.actor(batch.box.centre), batch.advantages)
+        return self.share * (clean - worst).clamp(min=0).mean()

@@ -39,7 +39,8 @@ class Episodes:
     """The episodes under way in a set of environments, with both players' memories and the returns so far."""
 
     def __init__(self, collector: Collector, memory_size: int) -> None:
-        self.collector, self.totals = collector, np.zeros(len(collector.observations))
+        self.collector = collector
+        self.totals = np.zeros(len(collector.observations))
         self.memory, self.adversary_memory = np.zeros((2, len(self.totals), memory_size), np.float32)
 
     def arrays(self) -> dict[str, Array]:
@@ -53,18 +54,23 @@ class PPO:
     metric_names = ("eps", "collected_return", "kl", "std", "value_error", "penalty")
 
     def __init__(self, recipe: PPORecipe, device: torch.device, pretrained: Agent | None) -> None:
-        self.recipe, self.step, robust = recipe, 0, recipe.robust
+        self.recipe = recipe
+        self.step = 0
+        robust = recipe.robust
         self.rng = np.random.default_rng(recipe.seed)
         if device.type != "cpu":
             warn(f"PPO runs on the CPU, not on {device}")
         with envs.make(recipe.task) as env:
-            shape, space = env.observation_space.shape or (), env.action_space
+            shape = env.observation_space.shape or ()
+            space = env.action_space
         if not (isinstance(space, gym.spaces.Box) and len(shape) == len(space.shape) == 1):
             raise InputError(
                 f"PPO needs flat observations and continuous actions, unlike {recipe.env}; try trpo or sa-dqn"
             )
-        self.low, self.high = space.low.astype(np.float32), space.high.astype(np.float32)
-        inputs, outputs = shape[0], space.shape[0]
+        self.low = space.low.astype(np.float32)
+        self.high = space.high.astype(np.float32)
+        inputs = shape[0]
+        outputs = space.shape[0]
         _check_memory(recipe, inputs, outputs)
         self.scale = _threat_scale(recipe, inputs)
         self.eps = robust.eps.end if robust and self.scale else None
@@ -123,8 +129,11 @@ class PPO:
 
     def _play(self, episodes: Episodes) -> tuple[dict[str, Array], list[float]]:
         """A batch's columns, and the returns of the episodes that ended in it."""
-        recipe, mean, std = self.recipe, self.inputs.mean.astype(np.float32), self.inputs.std
-        rounds, returns = [], []
+        recipe = self.recipe
+        mean = self.inputs.mean.astype(np.float32)
+        std = self.inputs.std
+        rounds = []
+        returns = []
         for _ in range(math.ceil(recipe.batch_size / recipe.envs)):
             states = np.minimum(np.maximum((episodes.collector.observations - mean) / std, -CLIP), CLIP)
             columns: dict[str, Array] = {"memory": episodes.memory.copy()}
@@ -152,7 +161,8 @@ class PPO:
 
     def _batch(self, played: Mapping[str, Array], memories: Array, actions: Array, rewards: Array) -> Batch:
         """One player's side of `played`, as if it was shown the true states."""
-        mean, std = self.inputs.mean.astype(np.float32), self.inputs.std
+        mean = self.inputs.mean.astype(np.float32)
+        std = self.inputs.std
         states, next_states = (
             ((played[name] - mean) / std).clip(-CLIP, CLIP) for name in ("observations", "next_observations")
         )
@@ -170,8 +180,16 @@ class PPO:
 
         def regularise(sample: Sample) -> None:
             view = self._view(batch.shown[sample.rows], batch.memories[sample.rows], eps)
-            steps = (torch.from_numpy(x) for x in (sample.actions, sample.advantages, sample.old_log_probabilities))
-            minibatch = parts.Minibatch(view.actor, view.log_std, view.box, view.rng, *steps)
+            minibatch = parts.Minibatch(
+                actor=view.actor,
+                log_std=view.log_std,
+                box=view.box,
+                rng=view.rng,
+                actions=torch.from_numpy(sample.actions),
+                advantages=torch.from_numpy(sample.advantages),
+                old_log_probabilities=torch.from_numpy(sample.old_log_probabilities),
+                raw_advantages=torch.from_numpy(sample.raw_advantages),
+            )
             penalties.append(sum(parts.add_gradient(regulariser, minibatch) for regulariser in self.regularisers))
 
         self.latest |= self.agent.learn(batch, rate, regularise)
@@ -201,7 +219,9 @@ class PPO:
     def policy(self) -> ContinuousPolicy:
         net = self._on_raw_inputs(self.agent.actor.module)
         value = None if self.recipe.lstm else self._on_raw_inputs(self.agent.critic.module)
-        low, high, std = torch.tensor(self.low), torch.tensor(self.high), self.agent.log_std.detach().exp()
+        low = torch.tensor(self.low)
+        high = torch.tensor(self.high)
+        std = self.agent.log_std.detach().exp()
         policy = ContinuousPolicy(net, self.inputs.mean.shape, low, high, "clip", std=std, value=value)
         return policy.requires_grad_(False)
 
@@ -212,7 +232,8 @@ class PPO:
     def _copy_weights(self, agent: Agent) -> None:
         """Take the agent's policy and normaliser. The critic and any adversary start afresh."""
         policy = agent.policy
-        found, wanted = describe_layers(policy.net), describe_layers(self.policy().net)
+        found = describe_layers(policy.net)
+        wanted = describe_layers(self.policy().net)
         if found != wanted or not isinstance(policy, ContinuousPolicy) or policy.squashing != "clip":
             raise InputError(
                 f"pretrained: {agent.origin} has the layers {list(found)}, and the recipe needs {list(wanted)} "
@@ -223,7 +244,8 @@ class PPO:
         self.agent.actor.module.load_state_dict(nn.Sequential(*layers).state_dict())
         if policy.std is not None:
             self.agent.log_std.detach().copy_(policy.std.log())
-        self.inputs.mean[:], self.inputs.variance[:] = normalise.mean.numpy(), normalise.std.numpy() ** 2
+        self.inputs.mean[:] = normalise.mean.numpy()
+        self.inputs.variance[:] = normalise.std.numpy() ** 2
         self.inputs.seen[...] = agent.card.training.steps if agent.card.training else self.recipe.steps
 
     def _tensors(self) -> dict[str, Tensor]:
@@ -255,11 +277,12 @@ class PPO:
 
 
 def _regularisers(recipe: PPORecipe) -> list[parts.Regulariser]:
-    robust, chosen = recipe.robust, list[parts.Regulariser]()
+    robust = recipe.robust
+    chosen: list[parts.Regulariser] = []
     if robust and (sa := robust.sa):
         chosen.append(Convex(sa.kappa) if sa.solver == "convex" else Sgld(sa.kappa, sa.sgld_steps))
     if robust and robust.radial:
-        chosen.append(Radial(robust.radial.share, recipe.clip))
+        chosen.append(Radial(robust.radial.share, recipe.clip, raw=robust.radial.advantages == "raw"))
     if robust and robust.regulariser:
         chosen.append(parts.make_own(robust.regulariser, parts.Regulariser))
     return chosen
@@ -290,7 +313,8 @@ def _threat_scale(recipe: PPORecipe, inputs: int) -> Scale | None:
 
 def _check_memory(recipe: PPORecipe, inputs: int, outputs: int) -> None:
     sizes = [inputs, *recipe.hidden, max(inputs, outputs)]  # no smaller than any actor or critic, or ATLA's
-    weights, numbers_per_row = memory.dense_weights(sizes), 4 * sum(sizes)
+    weights = memory.dense_weights(sizes)
+    numbers_per_row = 4 * sum(sizes)
     rows = recipe.batch_size
     if recipe.lstm:  # four gates, and sequences that are padded to the longest
         weights += 4 * sum(recipe.hidden) * recipe.hidden[-1]
