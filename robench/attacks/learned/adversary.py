@@ -14,7 +14,7 @@ from robench.specs.ppo import PPORecipe
 
 ENVS = 16
 ROUNDS = 128  # a batch has this many steps in each environment
-LEARNING_RATE = 1e-3
+LEARNING_RATE = 3e-3  # as ATLA's adversary has
 EPOCHS = 4
 MINIBATCHES = 8
 
