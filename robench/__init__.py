@@ -33,7 +33,7 @@ _NAMES = {
     "storage.tolerances": ["Tolerance"],
     "storage.witnesses": ["Witness"],
     "threats": ["Box", "Turn"],
-    "threats.faults": ["Fault", "Robot"],
+    "threats.faults": ["Chosen", "Fault", "Reach", "Robot"],
 }
 
 if TYPE_CHECKING:
@@ -88,7 +88,9 @@ if TYPE_CHECKING:
     from robench.storage.witnesses import Witness as Witness
     from robench.threats import Box as Box
     from robench.threats import Turn as Turn
+    from robench.threats.faults import Chosen as Chosen
     from robench.threats.faults import Fault as Fault
+    from robench.threats.faults import Reach as Reach
     from robench.threats.faults import Robot as Robot
 else:
     __all__ = sorted(name for names in _NAMES.values() for name in names)

@@ -11,6 +11,8 @@ import re
 import sys
 import textwrap
 from collections.abc import Iterator
+from enum import Enum
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +40,7 @@ SECTIONS = {
         Explanation Description TaskFacts PolicyFacts Fact""",
     "Agents": "Policy ContinuousPolicy DiscretePolicy Critic Named Normalise",
     "Your own attack": "Attack GradientAttack Turn Box Target Stage attacks.find",
-    "Your own fault": "Fault Robot",
+    "Your own fault": "Fault Robot Chosen Reach",
     "Errors": "RobenchError InputError NotComparableError UnsupportedNetworkError RunError",
 }
 
@@ -64,7 +66,9 @@ def _one_line(words: str | None) -> str:
 
 def _arguments(thing: Any) -> list[inspect.Parameter]:
     """Without their types, which the explanations give in words. An error's arguments are Python's own."""
-    if isinstance(thing, property) or (inspect.isclass(thing) and issubclass(thing, Exception)):
+    if isinstance(thing, property | cached_property) or (
+        inspect.isclass(thing) and issubclass(thing, Exception | Enum)
+    ):
         return []
     arguments = inspect.signature(thing).parameters.values()
     return [each.replace(annotation=each.empty) for each in arguments if each.name != "self"]
@@ -75,7 +79,7 @@ def _members(cls: type) -> Iterator[tuple[str, Any]]:
     ours = [base for base in cls.__mro__[1:] if base.__module__.startswith("robench.")]
     for name in vars(cls):
         member = getattr(cls, name, None)
-        if name.startswith("_") or not (inspect.isroutine(member) or isinstance(member, property)):
+        if name.startswith("_") or not (inspect.isroutine(member) or isinstance(member, property | cached_property)):
             continue
         if member.__doc__ or not any(hasattr(base, name) for base in ours):
             yield name, member
@@ -118,7 +122,7 @@ class Reference:
             yield f"A subclass of `{thing.__base__.__name__}`."
         yield from self._explanation(name, thing)
         for short, member in _members(thing) if inspect.isclass(thing) else ():
-            call = short if isinstance(member, property) else self._call(short, member)
+            call = short if isinstance(member, property | cached_property) else self._call(short, member)
             kind = ", a class method" if inspect.ismethod(member) else ""
             first, *rest = self._explanation(f"{name}.{short}", member)
             yield from [f"**`{call}`**{kind}. {first}", *rest]

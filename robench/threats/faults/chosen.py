@@ -24,12 +24,19 @@ UNKNOWN_STEP = "the length of a step is unknown; `robench describe` gives the li
 
 
 class Reach(Enum):
-    """What a move changes, and so what its entries are."""
+    """What a move changes, and so what its entries are.
 
-    SENSORS = auto()  # one entry for each input, which is added to it
-    OFFSET = auto()  # the same, but the first step's move holds for the whole episode
-    MOTORS = auto()  # one entry for each action, which is added to it
-    BODY = auto()  # one entry for each level direction: a kick to the root body, in m/s
+    Attributes:
+        SENSORS: One entry for each input, which is added to it.
+        OFFSET: The same, but the first step's move holds for the whole episode.
+        MOTORS: One entry for each action, which is added to it.
+        BODY: One entry for each level direction: a kick to the root body, in m/s.
+    """
+
+    SENSORS = auto()
+    OFFSET = auto()
+    MOTORS = auto()
+    BODY = auto()
 
 
 class Chosen(Builtin):
@@ -37,6 +44,12 @@ class Chosen(Builtin):
 
     The search proposes the moves, and this class applies them. `within_budget` and `savings` may read `steps_so_far`,
     `moves_so_far`, which counts the steps with a move, and `move`, which is the last step's.
+
+    Args:
+        level: How strong the fault is, in its `unit`.
+        robot: The task's sensors and motors.
+        rng: The episode's own NumPy generator.
+        variant: One of `variants`.
 
     Attributes:
         reaches: What a move changes.
@@ -105,7 +118,11 @@ class Chosen(Builtin):
         return None
 
     def choose(self, move: Array) -> Array:
-        """Take this step's move, and return as much of it as the budget allows."""
+        """Take this step's move, and return as much of it as the budget allows. robench calls this.
+
+        Args:
+            move: What the adversary asks for.
+        """
         if self.at_random:
             move = self._random_move()
         if self.reaches is Reach.OFFSET and self.steps_so_far:
