@@ -141,12 +141,16 @@ class World:
         return np.column_stack(parts)
 
     def _check(self, step: Transition) -> None:
-        ended = step.ended
-        if not (np.isfinite(step.rewards[~step.unstable]).all() and np.isfinite(step.observations[~ended]).all()):
-            raise RunError("the task gave a non-finite observation or reward")
-        if ended.any():
+        """Count the episodes that have ended, and refuse numbers that are not finite in those that count."""
+        rewards = step.rewards
+        observations = step.observations
+        if (ended := step.ended).any():
             self.diverged += int(step.unstable.sum())
             self.finished += int((ended & ~step.unstable).sum())
+            rewards = rewards[~step.unstable]
+            observations = observations[~ended]
+        if not (np.isfinite(rewards).all() and np.isfinite(observations).all()):
+            raise RunError("the task gave a non-finite observation or reward")
 
     def _store(self, rows: Array, observations: Array, infos: list[Any], memory: State | None) -> None:
         if (count := int(rows.max()) + 1) > len(self.observations):

@@ -128,7 +128,7 @@ class Chosen(Builtin):
         if self.reaches is Reach.OFFSET and self.steps_so_far:
             allowed = self.move
         elif self.savings < 1:
-            allowed = np.zeros_like(move)
+            allowed = np.zeros(move.shape, np.float32)
         else:
             allowed = np.asarray(self.within_budget(move), np.float32)
         if allowed.shape != move.shape:

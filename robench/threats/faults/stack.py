@@ -106,9 +106,11 @@ def _twin(fault: Fault) -> Fault:
     shared: dict[int, Any] = {id(fault.robot): fault.robot, id(fault.rng): fault.rng}
     if not isinstance(fault, Chosen):
         return copy.deepcopy(fault, shared)
-    twin = copy.copy(fault)  # searches copy these most, and most of their attributes are plain numbers
+    twin = copy.copy(fault)  # searches copy these most, and their attributes are mostly plain numbers
     for name, value in vars(fault).items():
-        if not isinstance(value, int | float | str) and id(value) not in shared:
+        if isinstance(value, np.ndarray):
+            vars(twin)[name] = value.copy()
+        elif not isinstance(value, (int, float, str)) and id(value) not in shared:
             vars(twin)[name] = copy.deepcopy(value, shared)
     return twin
 
