@@ -116,7 +116,7 @@ def run(
         if out is not None:
             _warn_of_replacing(folder, keys)
         measured, errors = measure()
-        if out is None and not errors:  # a run that failed replaces nothing
+        if out is None:
             earlier.keep_run(folder, [measured])
         written = publish(measured)
     request.raise_failures(errors, written)

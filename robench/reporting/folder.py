@@ -12,10 +12,10 @@ from robench.reporting import export, page, tables
 from robench.specs.base import FORMAT_VERSION, Spec, validate
 from robench.specs.manifest import MANIFEST, REPLAY, Manifest
 from robench.storage import files, records, replacing, witnesses
+from robench.storage.earlier import FAILED_RUN
 from robench.storage.records import Run
 
 WRITTEN = ".robench-files.json"  # lists the files of the folder that robench may replace
-FAILED_RUN = "failed-run"  # the folder for what a failed run finished, inside a folder that holds an earlier run
 CERTIFICATES_START = "env,agent,eps,method,"
 OF_EVERY_RUN = (
     MANIFEST, records.EPISODES, records.CERTIFICATES, records.LEADERBOARD, "methods.csv", "overall.csv",

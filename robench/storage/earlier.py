@@ -1,7 +1,7 @@
 """Keeping the results that a default folder held, before newer ones take their place."""
 
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, count
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from robench.storage import files, records
 from robench.storage.records import Run
 
 EARLIER = "earlier"  # the folder for them, beside the default one
+FAILED_RUN = "failed-run"  # the folder for what a failed run finished, inside a folder that holds an earlier run
 NO_RESULTS = (".jobs", ".tolerance", ".work", files.LOCK)  # what only serves resuming
 
 
@@ -22,8 +23,11 @@ def next_folder(folder: Path) -> Path:
 
 
 def keep_run(folder: Path, newer: Sequence[Run]) -> None:
-    """Copy away the run in `folder`, unless the `newer` ones have all of its results. Hold the folder's lock."""
-    if not (folder / MANIFEST).exists() or _is_repeated(folder, newer):
+    """Copy away the run in `folder`, unless the `newer` ones repeat all that they replace. Hold the folder's lock."""
+    replaced = [folder / FAILED_RUN]
+    if not any(record.failed for run in newer for record in run.manifest.agents):
+        replaced.append(folder)
+    if all(_is_repeated(each, newer) for each in replaced):
         return
     kept = next_folder(folder)
     draft = kept.with_name(f".{kept.name}.draft")
@@ -36,14 +40,19 @@ def keep_run(folder: Path, newer: Sequence[Run]) -> None:
     say(f"the earlier run of {folder} is now in {kept}")
 
 
+def keep_files(folder: Path, names: Iterable[str], kept: Path, what: str) -> None:
+    """Copy those of these files that `folder` holds to `kept`. `what` names them for the user."""
+    for name in names:
+        if (folder / name).is_file():
+            files.write(kept / name, (folder / name).read_bytes())
+    say(f"{kept} now holds the earlier {what} of {folder}")
+
+
 def write_keeping(folder: Path, contents: Mapping[str, bytes]) -> None:
     """Write a certificate's files, after copying away those of an earlier one whose tables differ."""
-    present = [name for name in contents if (folder / name).is_file()]
-    if any(name.endswith(".csv") and (folder / name).read_bytes() != contents[name] for name in present):
-        kept = next_folder(folder / "certificate")
-        for name in present:
-            files.write(kept / name, (folder / name).read_bytes())
-        say(f"the earlier certificate of {folder} is now in {kept}")
+    tables = [name for name in contents if name.endswith(".csv") and (folder / name).is_file()]
+    if any((folder / name).read_bytes() != contents[name] for name in tables):
+        keep_files(folder, contents, next_folder(folder / "certificate"), "certificate")
     for name, content in contents.items():
         files.write(folder / name, content)
 
@@ -59,6 +68,8 @@ def free_name(path: Path, content: bytes) -> Path:
 
 
 def _is_repeated(folder: Path, newer: Sequence[Run]) -> bool:
+    if not (folder / MANIFEST).exists():
+        return True
     try:
         older = records.load(folder, with_leaderboard=False)
     except InputError:

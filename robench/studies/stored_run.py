@@ -7,13 +7,13 @@ from torch import nn
 from robench import importers, zoo
 from robench.attacks import Attack
 from robench.envs import stored_tasks
-from robench.errors import InputError
+from robench.errors import InputError, NotComparableError
 from robench.importers import AgentLike, EnvLike
 from robench.nn import weights
-from robench.runner import stored_agents
+from robench.runner import Plan, stored_agents
 from robench.specs.card import CARD
 from robench.specs.faced import RowName
-from robench.specs.manifest import AgentRecord
+from robench.specs.manifest import AgentRecord, changed_files
 from robench.storage import stored_names
 from robench.storage.records import Run
 from robench.storage.stored_names import Kind
@@ -41,6 +41,17 @@ def _check_stored_faults(folder: Path, record: AgentRecord) -> None:
     for fault in record.faults.values():
         for part in fault.parts:
             stored_names.check(part.fault, FAULT, folder)
+
+
+def require_unedited(folder: Path, record: AgentRecord, plan: Plan) -> None:
+    """Refuse to set new episodes beside a run's, if its task, policy, attacks or faults have been edited since."""
+    cause = record.code_change(plan.code)
+    if changed := changed_files(record.policy_code or {}, plan.agent.sources):
+        cause = f"{record.label} may act in another way after a change to {' and to '.join(changed)}"
+    if not cause and record.task_sample and not record.behaves_as(plan.subject.task_behaviour.sample):
+        cause = f"{record.task.env} gives other observations or rewards than it did"
+    if cause:
+        raise NotComparableError(f"{folder}: is out of date, since {cause}; undo that change, or make the run again")
 
 
 def rebuilt_agent(run: Run, record: AgentRecord, given: AgentLike | None, env: EnvLike | None) -> zoo.Agent:

@@ -43,3 +43,13 @@ def test_a_second_merged_report_keeps_the_first(suite):
     first = robench.report("a", "b")
     robench.report("a", "c")
     assert robench.report("results/earlier/report-1").episodes.equals(first.episodes)
+
+
+def test_what_a_failed_run_finished_outlives_the_next_run(suite):
+    run(suite, 1)
+    with pytest.raises(robench.RunError):
+        run(suite, 0.5, attack=["random", "tests.support:Cheat"])
+    assert not Path("results/earlier").exists()
+    finished = Path("results/tiny/failed-run/episodes.csv").read_text()
+    run(suite, 1)
+    assert Path("results/earlier/tiny-1/failed-run/episodes.csv").read_text() == finished
