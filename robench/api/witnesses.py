@@ -31,6 +31,7 @@ from robench.storage.files import StrPath
 from robench.storage.records import CLEAN, Run
 from robench.storage.witnesses import DamagedWitnessError, Witness
 from robench.studies import selection
+from robench.studies.agent_request import many
 from robench.studies.stored_run import rebuilt_agent
 from robench.threats.faults import Faults
 
@@ -138,12 +139,14 @@ class Verification:
 @compute.one_thread()
 @full_precision()
 @hidden_deprecations()
-def verify(run_dir: StrPath, *, agent: AgentLike | None = None, env: EnvLike | None = None) -> Verification:
+def verify(
+    run_dir: StrPath, *, agent: AgentLike | Sequence[AgentLike] | None = None, env: EnvLike | None = None
+) -> Verification:
     """Play a run's witnesses and clean episodes again, and check its tables against them. A false one raises no error.
 
     Args:
         run_dir: The folder of a finished run.
-        agent: The torch module, for a run that was given one as a Python object, since a run stores no code.
+        agent: The torch modules that the run was given as Python objects, since a run stores no code.
         env: The function that makes the task, for a run that was given one that cannot be imported.
     """
     run = records.load(Path(run_dir), with_leaderboard=False)
@@ -161,13 +164,24 @@ def verify(run_dir: StrPath, *, agent: AgentLike | None = None, env: EnvLike | N
     clean: list[Checked] = []
     with progress("verifying", total) as report:
         for record in run.manifest.agents:
-            rebuilt = rebuilt_agent(run, record, agent, env)
+            rebuilt = _rebuilt(run, record, many(agent), env)
             for each in _check_agent(run, record, rebuilt) if record.cells else ():
                 checked.append(each)
                 report(len(checked), record.label)
             clean += _check_clean(run, record, rebuilt, any(each.drifted for each in checked))
     tables = consistency.check(run)
     return Verification(checked, clean, tables.mismatches, tables.whole)
+
+
+def _rebuilt(run: Run, record: AgentRecord, modules: Sequence[AgentLike], env: EnvLike | None) -> zoo.Agent:
+    """Rebuild an agent from the first of the user's `modules` that fits it, or else from what the run stores."""
+    refusals = []
+    for module in (*modules, None):
+        try:
+            return rebuilt_agent(run, record, module, env)
+        except InputError as refusal:
+            refusals.append(refusal)
+    raise refusals[0]
 
 
 def _check_clean(run: Run, record: AgentRecord, agent: zoo.Agent, simulator_drifts: bool) -> Iterator[Checked]:

@@ -50,7 +50,8 @@ def explain(
 def verify(
     run_dir: Annotated[Path, Argument(help="The folder of a finished run.")],
     agent: Annotated[
-        str | None, Option(metavar="MODULE:NAME", help="A function that makes the run's module, if it stores none.")
+        list[str] | None,
+        Option(metavar="MODULE:NAME", help="A function that makes a module of the run, if it stores none. Repeatable."),
     ] = None,
 ) -> None:
     """Play each seed's worst and clean episodes again, and check the tables. Exit with 1 if anything is false."""

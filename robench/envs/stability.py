@@ -1,16 +1,39 @@
 """Noticing that MuJoCo has diverged. It then resets itself and goes on, so its steps look like any others."""
 
 import sys
+from itertools import islice
+from types import ModuleType
 from typing import Any
 
 from robench.envs.wrappers import Env
 
+NESTING = 3  # as in self.robots[0].data
+MOST_ENTRIES = 16
+
 
 def simulators(env: Env) -> list[Any]:
-    """List the `MjData` that the task holds, whatever it calls the attribute."""
+    """List the `MjData` that the task holds: under any name, or else inside its own objects, as `self.robot.data`."""
     mujoco = sys.modules.get("mujoco")
-    held = vars(env.unwrapped).values()
-    return [value for value in held if mujoco and isinstance(value, mujoco.MjData)]
+    if mujoco is None:
+        return []
+    held: list[Any] = [env.unwrapped]
+    is_stock = type(env.unwrapped).__module__.startswith(("gymnasium.", "ale_py."))
+    for _ in range(1 if is_stock else NESTING):
+        held = [value for holder in held for value in _held_by(holder)]
+        if found := [value for value in held if isinstance(value, mujoco.MjData)]:
+            return found
+    return []
+
+
+def _held_by(holder: Any) -> list[Any]:
+    """List the entries of a short container, or the attributes of an instance."""
+    if isinstance(holder, type | ModuleType):
+        return []
+    if isinstance(holder, list | tuple):
+        return list(holder[:MOST_ENTRIES])
+    if isinstance(holder, dict):
+        return list(islice(holder.values(), MOST_ENTRIES))
+    return list(getattr(holder, "__dict__", {}).values())
 
 
 class Watch:

@@ -71,6 +71,14 @@ def convergence(record: AgentRecord, eps: float) -> str:
     return f"the second half of its steps gained {gain:.4g}"
 
 
+def percent(share: float) -> str:
+    """Show a share in whole percent, with decimals where it would otherwise read as none or as all."""
+    decimals = 0
+    while 0 < share < 1 and round(100 * share, decimals) in (0, 100):
+        decimals += 1
+    return f"{share:.{decimals}%}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
@@ -101,7 +109,7 @@ def headline(run: Run) -> str:
 
 
 def _was_searched(record: AgentRecord, threat: FacedThreat) -> bool:
-    if record.train_seeds:
+    if record.train_seeds or not any(threat.levels):
         return False
     attacks = [adversary.attack for adversary in threat.adversaries if adversary.text in record.played]
     return SEARCH in attacks or (threat.about.searched and threat.name in record.played)
@@ -138,10 +146,10 @@ def reading(run: Run) -> list[str]:
     count, noun = _independent(run)
     if count == 1:
         return sentences
-    unseen = stats.rate([False] * count).ci_high
+    unseen = stats.rate([False] * count).ci_high or 1
     sentences.append(
         f"An interval does not allow for an outcome that no {noun} showed, such as a fall. "
-        f"After {samples(run)}, that may still be up to {unseen:.0%} of all."
+        f"After {samples(run)}, that may still be up to {percent(unseen)} of all."
     )
     if any(_was_searched(record, threat) for record, threat in _faced(run)):
         sentences.append(

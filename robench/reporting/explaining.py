@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from robench.reporting import levels, plots, survival
+from robench.reporting import captions, levels, plots, survival
 from robench.reporting.text import number
 from robench.storage import csvfile, explanations, files
 from robench.storage.explanations import Explanation, WorstEpisode
@@ -74,7 +74,8 @@ def _step(found: Explanation, step: int) -> str:
 def _how_often(found: Explanation) -> str:
     if found.failure_rate is None or found.clean_failure_rate is None:
         return "The run does not show which episodes were failures."
-    there, clean = f"{found.failure_rate:.0%}", f"{found.clean_failure_rate:.0%}"
+    there = captions.percent(found.failure_rate)
+    clean = captions.percent(found.clean_failure_rate)
     return f"It fails in {there} of the run's episodes at this level, and in {clean} of the clean ones."
 
 

@@ -75,7 +75,7 @@ def _column(figures: Sequence[_Figure]) -> list[str]:
     for mean, std, success_rate in figures:
         shown = "--" if mean is None else _with_spread(mean, std)
         if success_rate is not None:
-            shown += latex_text(f" ({success_rate:.0%})")
+            shown += latex_text(f" ({captions.percent(success_rate)})")
         cells.append(rf"\textbf{{{shown}}}" if text.number(mean) == best and len(figures) > 1 else shown)
     return cells
 

@@ -173,7 +173,7 @@ def _survival(run: Run, env: str, agents: Mapping[str, Standing]) -> Figure:
         for threat in agent.threats:
             for level in threat.levels if len(agent.threats) == 1 else threat.levels[-1:]:
                 if agent.rows[threat.name, level].mean is not None:
-                    found[captions.level_name(threat, level)] = run.rows(agent.entry, threat.name, level)
+                    found[captions.level_name(threat, level)] = run.rows_for_rates(agent.entry, threat.name, level)
         return {label: rows for label, rows in found.items() if rows}
 
     each = {name: cells(agent) for name, agent in agents.items()}

@@ -9,7 +9,7 @@ from robench import stats
 from robench.reporting import audit, captions, survival
 from robench.specs.faced import COMBINED, FacedThreat
 from robench.specs.manifest import AgentRecord
-from robench.storage.records import BEST_PUBLISHED, CLEAN, SEARCH, WORST, EpisodeRow, Run
+from robench.storage.records import BEST_PUBLISHED, CLEAN, SEARCH, WORST, Run
 
 
 class LeaderboardRow(NamedTuple):
@@ -38,12 +38,16 @@ class LeaderboardRow(NamedTuple):
 
 
 def with_figures(
-    row: LeaderboardRow, run: Run, returns: Sequence[float], episodes: Sequence[EpisodeRow], reports_success: bool
+    row: LeaderboardRow, run: Run, entries: Sequence[AgentRecord], source: str, returns: Sequence[float]
 ) -> LeaderboardRow:
-    """Fill `row` with the figures of `episodes`, whose independent samples are `returns`."""
-    lengths = [episode.length for episode in episodes if episode.length is not None]
+    """Fill `row` with the figures of these agents under the attack `source`. `returns` are independent samples."""
+    lengths = [episode.length for entry in entries for episode in run.rows(entry, source, row.eps)]
+    lengths = [length for length in lengths if length is not None]
+    episodes = [episode for entry in entries for episode in run.rows_for_rates(entry, source, row.eps)]
     failure = survival.rate(episodes, run.failed)
-    success = survival.rate(episodes, lambda episode: bool(episode.success) if reports_success else None)
+    success = stats.Estimate()
+    if any(map(run.reports_success, entries)):
+        success = survival.rate(episodes, lambda episode: bool(episode.success))
     return row._replace(
         **stats.summarise(returns)._asdict(),
         mean_length=fmean(lengths) if lengths else None,
@@ -62,7 +66,6 @@ class AgentRows:
     def __init__(self, run: Run, entry: AgentRecord) -> None:
         self.run = run
         self.entry = entry
-        self.reports_success = any(row.success is not None for row in run.episodes if (row.env, row.agent) == entry.key)
 
     def __iter__(self) -> Iterator[LeaderboardRow]:
         threats = self.entry.threats(self.run.manifest.protocol)
@@ -121,4 +124,4 @@ class AgentRows:
         if published and (name == CLEAN or (name == COMBINED and math.isclose(eps, published.eps or 0))):
             row = row._replace(reference=published.worst if eps else published.clean)
         returns = run.combined(self.entry, eps) if source == COMBINED else run.returns(self.entry, source, eps)
-        return with_figures(row, run, returns, run.rows(self.entry, source, eps), self.reports_success)
+        return with_figures(row, run, [self.entry], source, returns)

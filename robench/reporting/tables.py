@@ -121,9 +121,7 @@ def _pooled_row(run: Run, method: str, entries: Sequence[AgentRecord], rows: lis
         note="each agent's own" if first.eps else "",
         reference=first.reference if len({row.reference for row in rows}) == 1 else None,
     )
-    episodes = [episode for entry in entries for episode in run.rows(entry, first.attack, first.eps)]
-    reports_success = any(row.success_rate is not None for row in rows)
-    return with_figures(labelled, run, [row.mean or 0 for row in rows], episodes, reports_success)
+    return with_figures(labelled, run, entries, first.attack, [row.mean or 0 for row in rows])
 
 
 def leaderboard(run: Run) -> list[LeaderboardRow]:

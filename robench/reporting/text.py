@@ -24,7 +24,7 @@ def cell(agent: tables.Standing, row: tables.LeaderboardRow | None) -> str:
         return "-"
     if agent.has_failed(row.attack):
         return "failed"
-    success = "" if row.success_rate is None else f", {row.success_rate:.0%} succeed"
+    success = "" if row.success_rate is None else f", {captions.percent(row.success_rate)} succeed"
     return _interval(row.mean, row.ci_low, row.ci_high) + success
 
 
@@ -34,7 +34,7 @@ def full_cell(agent: tables.Standing, row: tables.LeaderboardRow | None) -> str:
         return row.note
     if row is None or not row.failure_rate or row.success_rate is not None:
         return cell(agent, row)
-    return f"{cell(agent, row)}, {row.failure_rate:.0%} {'fall' if agent.only_falls else 'fail'}"
+    return f"{cell(agent, row)}, {captions.percent(row.failure_rate)} {'fall' if agent.only_falls else 'fail'}"
 
 
 def _interval(value: float | None, low: float | None, high: float | None) -> str:

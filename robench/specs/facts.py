@@ -1,7 +1,8 @@
 """What robench knows of a task and of a policy, and how it knows.
 
-To add a fact, give its record a field with a title, and fill it in `runner/task_facts.py` or `runner/policy_facts.py`.
-Runs then store it, and `robench describe` shows it. In a run that is older than a field, it is None.
+To add a fact, give its record a field with a title, and fill it in `planning/task_facts.py` or
+`planning/policy_facts.py`. Runs then store it, and `robench describe` shows it.
+In a run that is older than a field, it is None.
 """
 
 from functools import partial

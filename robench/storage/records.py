@@ -122,6 +122,9 @@ class Run:
         facts = {record.key: record.task_facts for record in self.manifest.agents}
         return {key: judge_of(facts.get(key, TaskFacts()), rows) for key, rows in played.items()}
 
+    def reports_success(self, entry: AgentRecord) -> bool:
+        return self._judges[entry.key].reports_success
+
     def failed(self, row: EpisodeRow) -> bool | None:
         """Tell whether an episode fell or missed its goal, or give None where the run does not show that."""
         return self._judges[row.env, row.agent].failed(row)
@@ -142,6 +145,21 @@ class Run:
             return self.rows(entry, *self._worst_cells(entry, eps, (), (), None)[0])
         chosen = zip(self._worst_cells(entry, eps, (), (), None), self.manifest.protocol.seeds, strict=True)
         return [self._cells[*entry.key, *cell][None, seed] for cell, seed in chosen]
+
+    def rows_for_rates(self, entry: AgentRecord, attack: str, eps: float) -> list[EpisodeRow]:
+        """Give the episodes whose failures count for a cell. Those of COMBINED are the worst by outcome, not by return.
+
+        An attack can make an agent miss its goal at little cost in return, so the lowest episode may be a success.
+        """
+        lowest = self.rows(entry, attack, eps)
+        if attack != COMBINED:
+            return lowest
+        candidates = [lowest, *(self.rows(entry, *cell) for cell in _cells_up_to(entry, eps, entry.played))]
+        candidates = [sorted(rows, key=lambda row: (row.train_seed or 0, row.seed)) for rows in candidates]
+        merit = {True: 0, None: 1, False: 2}
+        merits = [[merit[self.failed(row)] for row in rows] for rows in candidates]
+        chosen = worst_case.lowest(merits, bool(entry.deterministic))
+        return [candidates[cell][index] for index, cell in enumerate(chosen)]
 
     def by_training(self, entry: AgentRecord, attack: str, eps: float, seeds: Sequence[int] = ()) -> list[list[float]]:
         """For each training run a cell's returns, in the order of the seeds, with NaN for a missing episode."""
@@ -181,9 +199,7 @@ class Run:
     def _worst_cells(
         self, entry: AgentRecord, eps: float, among: Iterable[str], seeds: Sequence[int], per_seed: bool | None
     ) -> list[Cell]:
-        attacks = list(among) or entry.played
-        attacked = [(attack, size) for size in entry.eps if size <= eps for attack in attacks]
-        cells = sorted([(CLEAN, 0.0), *attacked])  # so that a tie is broken alike, whatever the order of the attacks
+        cells = _cells_up_to(entry, eps, list(among) or entry.played)
         returns = [self.returns(entry, *cell, seeds) for cell in cells]
         chosen = worst_case.lowest(returns, bool(entry.deterministic if per_seed is None else per_seed))
         return [cells[index] for index in chosen]
@@ -223,7 +239,7 @@ class Run:
 
     def select(self, keep: Callable[[AgentRecord], bool] = bool) -> "Run":
         """The run with only some of its agents, and without attacks that were borrowed from another run."""
-        entries = [_own_attacks(entry) for entry in self.manifest.agents if keep(entry)]
+        entries = [self._with_own_attacks(entry) for entry in self.manifest.agents if keep(entry)]
         keys = {entry.key for entry in entries}
         return Run(
             self.manifest.model_copy(update={"agents": tuple(entries)}),
@@ -234,6 +250,22 @@ class Run:
             [row for row in self.certified_returns if (row.env, row.agent) in keys],
             [row for row in self.curves if (row.env, row.agent) in keys],
         )
+
+    def _with_own_attacks(self, entry: AgentRecord) -> AgentRecord:
+        """Drop the borrowed attacks, and the witnesses at each eps where one of them gave a worst episode."""
+        attacks = tuple(attack for attack in entry.attacks if not RowName.parse(attack).lender)
+        if attacks == entry.attacks:
+            return entry
+        prepared = {attack: names for attack, names in entry.prepared.items() if attack in attacks}
+        own = entry.model_copy(update={"attacks": attacks, "prepared": prepared})
+        unchanged = {eps for eps in entry.eps if self._endings(own, eps) == self._endings(entry, eps)}
+        return own.model_copy(update={"witnesses": tuple(file for file in entry.witnesses if file.eps in unchanged)})
+
+    def _endings(self, entry: AgentRecord, eps: float) -> list[tuple[object, ...]]:
+        """List what each seed's witness must show."""
+        if self.gaps(entry):
+            return []
+        return [(row.total_reward, row.length, row.truncated, row.success) for row in self.rows(entry, COMBINED, eps)]
 
     def renamed(self, names: Mapping[tuple[str, str], str]) -> "Run":
         """The run with new names for the agents of these keys."""
@@ -254,11 +286,10 @@ def judge_of(facts: TaskFacts, rows: Sequence[EpisodeRow]) -> falls.Judge:
     return falls.Judge.of(value_of(facts.termination), clean, rows)
 
 
-def _own_attacks(entry: AgentRecord) -> AgentRecord:
-    own = tuple(attack for attack in entry.attacks if not RowName.parse(attack).lender)
-    prepared = {attack: names for attack, names in entry.prepared.items() if attack in own}
-    witnesses = entry.witnesses if own == entry.attacks else ()  # one may be the episode of a borrowed attack
-    return entry.model_copy(update={"attacks": own, "prepared": prepared, "witnesses": witnesses})
+def _cells_up_to(entry: AgentRecord, eps: float, attacks: Sequence[str]) -> list[Cell]:
+    """List the cells of the worst case at `eps`, sorted so that a tie is broken alike in any order of the attacks."""
+    attacked = [(attack, size) for size in entry.eps if size <= eps for attack in attacks]
+    return sorted([(CLEAN, 0.0), *attacked])
 
 
 def _cells_of(entry: AgentRecord) -> list[tuple[str, float]]:

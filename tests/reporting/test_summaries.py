@@ -10,7 +10,7 @@ from robench import Results, envs, stats
 from robench.reporting import audit, captions, methods, paper, tables, text
 from robench.specs.base import validate
 from robench.specs.faults import FaultRecord
-from robench.specs.manifest import AgentRecord, HugeEps, Manifest, RunSettings
+from robench.specs.manifest import AgentRecord, HugeEps, Manifest, RunSettings, WitnessFile
 from robench.specs.suite import load_suite
 from robench.specs.task import Task
 from robench.storage.falsified import withdraw_falsified
@@ -123,6 +123,27 @@ def test_success_has_a_column_and_failure_stays_empty_where_nothing_shows_it():
     assert rates == [(1, 0), (0.4, 0.6), (0, 1)]
     assert tables.leaderboard(run)[0].success_ci_low == pytest.approx(0.025 ** (1 / 5))
     assert "40% succeed" in text.ranking(run) and r"(40\%)" in paper.latex(run)
+
+
+@pytest.mark.parametrize(("deterministic", "success_rate"), [(True, 0.4), (False, 0.6)])
+def test_the_worst_case_fails_where_any_attack_does_though_its_lowest_episode_succeeds(deterministic, success_rate):
+    entry, rows = agent("a", 100, {"low": (9, 9), "x": (90, 90), "y": (90, 90)}, deterministic=deterministic)
+    missed = {("x", 1, 0), ("x", 1, 1), ("y", 2, 4)}
+    run = run_of((entry, [row._replace(success=(row.attack, row.eps, row.seed) not in missed) for row in rows]))
+    worst = tables.leaderboard(run)[-1]
+    assert (worst.attack, worst.mean, worst.success_rate) == ("combined", 9, success_rate)
+    assert worst.failure_rate == pytest.approx(1 - success_rate)
+
+
+def test_a_rate_is_never_rounded_to_none_or_all():
+    shown = [captions.percent(share) for share in (0, 0.0004, 0.004, 0.005, 0.2, 0.995, 0.996, 0.9996, 1)]
+    assert shown == ["0%", "0.04%", "0.4%", "0.5%", "20%", "99.5%", "99.6%", "99.96%", "100%"]
+
+
+def test_a_baseline_keeps_the_witnesses_that_no_borrowed_attack_gave():
+    files = [WitnessFile(eps=eps, seeds=range(5), file=f"w{eps}", sha256="") for eps in (1, 2)]
+    run = run_of(agent("a", 100, {"x": (50, 40), "x@baseline": (60, 30)}, witnesses=files))
+    assert [file.eps for file in run.select().manifest.agents[0].witnesses] == [1]
 
 
 FIVE = dict.fromkeys(["random", "critic", "action", "sarsa", "sarsa_action", "search"], (9, 9))

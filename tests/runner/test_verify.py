@@ -7,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
+from torch import nn
 
 import robench
 from robench.certificates.branching import open_episode
@@ -111,6 +112,37 @@ def test_the_tables_of_an_older_release_are_checked_in_what_has_not_changed(run)
     assert verify(run).passed and "another release's" in str(verify(run))
     edit(run / "leaderboard.csv", 1, "mean", "189")
     assert "mean is 189" in str(verify(run))
+
+
+@pytest.mark.usefixtures("no_plots")
+def test_a_run_of_modules_that_are_built_differently_is_verified_with_them_all(honest):
+    agents = [robench.Named(linear(1), "plain"), robench.Named(nn.Sequential(linear(2), nn.ReLU()), "other")]
+    robench.run(honest.with_name("suite.toml"), agent=agents, env=Clock, episodes=1, jobs=1, out="both")
+    assert robench.verify("both", agent=agents, env=Clock).passed
+    with pytest.raises(robench.InputError, match="Clock/other"):
+        robench.verify("both", agent=agents[0], env=Clock)
+
+
+class Housed(gym.Env):
+    """Keeps its simulator inside objects of its own."""
+
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (4,), float)
+    action_space = gym.spaces.Box(-3, 3, (1,))
+
+    def __init__(self):
+        self.robots = [gym.make("InvertedPendulum-v5").unwrapped]
+
+    def reset(self, *, seed=None, options=None):
+        return self.robots[0].reset(seed=seed)
+
+    def step(self, action):
+        self.robots[0].data.qvel[:] = 1e30
+        return self.robots[0].step(action)[0], 1.0, False, True, {}
+
+
+def test_a_simulator_inside_the_tasks_own_objects_is_watched_too():
+    with pytest.raises(UnstableError):
+        play(robench.load_agent(linear(0, 0, 0, 0), env="InvertedPendulum-v5"), Housed, [Episode(0)])
 
 
 class Blown(gym.Wrapper):
