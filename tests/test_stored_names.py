@@ -52,6 +52,23 @@ def lazy():
     from tests import support
     return support.Track()
 def annotated() -> gym.Env: return globals()["Sub"]()
+def quoted() -> "gym.Env": return globals()["Sub"]()
+def by_default(kind=Sub): return kind()
+def tweak(env): return env
+def tweaked(): return tweak(gym.make("Mine-v0")).unwrapped
+class Builder:
+    def build(self): return Sub()
+def built(): return Builder().build()
+
+def score(env): return mkdir("marker")
+def evaluate(): return score(Sub())
+def train():
+    from stable_baselines3 import PPO
+    return PPO("MlpPolicy", Sub())
+def lengths():
+    env = gym.make("Mine-v0")
+    return env.length_queue
+
 def policy(): return tracker().eval()
 """
 
@@ -88,6 +105,10 @@ def edit(path, old, new):
         "mine:make",
         "mine:tidy",
         "mine:Tool",
+        "mine:Builder",
+        "mine:evaluate",
+        "mine:train",
+        "mine:lengths",
         "script:main",
         "script:Task-v0",
         "agent.inside:Sub",
@@ -104,17 +125,37 @@ def test_a_card_leads_to_no_foreign_code_and_to_nothing_but_a_task(name, refused
 
 
 @pytest.mark.parametrize(
-    "name", ["Sub", "Track", "bound", "plain", "wrapped", "listed", "lazy", "annotated", "Mine-v0"]
+    "name",
+    [
+        *("Sub", "Track", "bound", "plain", "wrapped", "listed", "lazy", "annotated", "Mine-v0"),
+        *("quoted", "by_default", "tweaked", "built"),
+    ],
 )
 def test_the_users_own_task_is_recognised_without_importing_it(name):
     stored_tasks.check(Task(env=f"mine:{name}"), Path("agent"))
     assert not Path("imported").exists()
 
 
+def test_a_package_that_was_installed_from_this_project_is_the_users_own(monkeypatch):
+    site = Path("venv/site-packages").absolute()
+    for name, source in (("ours", Path.cwd()), ("theirs", Path.cwd().with_name("elsewhere"))):
+        about = site / f"{name}-1.dist-info"
+        about.mkdir(parents=True)
+        (about / "METADATA").write_text(f"Name: {name}")
+        (about / "RECORD").write_text(f"{name}.py,,")
+        (about / "direct_url.json").write_text(json.dumps({"url": source.as_uri(), "dir_info": {}}))
+        (site / f"{name}.py").write_text(MINE)
+    monkeypatch.setattr(sys, "path", [*sys.path, str(site)])
+    stored_tasks.check(Task(env="ours:plain"), Path("agent"))
+    with pytest.raises(robench.InputError, match="not your own code"):
+        stored_tasks.check(Task(env="theirs:plain"), Path("agent"))
+
+
 @pytest.mark.parametrize(
     "value", ["/elsewhere/log", "../log", "~/log", "agent/inside.py", "agent.inside", ["this:A-v0"]]
 )
 def test_a_stored_argument_leads_neither_out_of_the_project_nor_to_code(value):
+    Path("cuda").mkdir()  # a module of that name comes with torch's GPU builds
     task = Task(env=TRACK, args={"where": value, "mode": "fast", "device": "cuda:0", "log": "logs/today"})
     with pytest.raises(robench.InputError, match="if you trust it"):
         stored_tasks.check(task, Path("agent"))

@@ -14,7 +14,7 @@ from robench import plugins
 from robench.envs.dicts import Flattened
 from robench.envs.wrappers import Env, Meter, Metered, wrap
 from robench.errors import InputError, describe
-from robench.specs.task import MAX_INPUTS, Task, family
+from robench.specs.task import MAX_ACTIONS, MAX_INPUTS, Task, family
 
 EnvFactory = Callable[[], Env]
 
@@ -63,20 +63,22 @@ def make(task: Task, factory: EnvFactory | None = None) -> Env:
             "give a factory that wraps it in gymnasium.wrappers.FlattenObservation"
         )
     _refuse_running_statistics(env, task)
-    _refuse_huge_observations(env, task, frames=math.prod(wrapper.frames or 1 for wrapper in task.wrappers))
+    _refuse_huge_spaces(env, task)
     env = wrap(env, task.wrappers)
     return Flattened(env) if isinstance(env.observation_space, gym.spaces.Dict) else env
 
 
-def _refuse_huge_observations(env: Env, task: Task, frames: int) -> None:
-    space = env.observation_space
-    parts = space.values() if isinstance(space, gym.spaces.Dict) else [space]
-    size = frames * sum(gym.spaces.flatdim(part) for part in parts if part.is_np_flattenable)
-    if size > MAX_INPUTS:
-        raise InputError(
-            f"{task.env} gives observations of {size:,} values, and the limit is {MAX_INPUTS:,}; "
-            "give a factory that makes them smaller"
-        )
+def _refuse_huge_spaces(env: Env, task: Task) -> None:
+    frames = math.prod(wrapper.frames or 1 for wrapper in task.wrappers)
+    for name, space, copies, limit in (
+        ("observations", env.observation_space, frames, MAX_INPUTS),
+        ("actions", env.action_space, 1, MAX_ACTIONS),
+    ):
+        if space.is_np_flattenable and (size := copies * gym.spaces.flatdim(space)) > limit:
+            raise InputError(
+                f"{task.env} has {name} of {size:,} values, and the limit is {limit:,}; "
+                "give a factory that makes them smaller"
+            )
 
 
 def _refuse_running_statistics(env: Env, task: Task) -> None:

@@ -1,5 +1,6 @@
 """Whether a task from an agent's or a run's folder may be made. Making one imports a module and calls a function."""
 
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,7 +14,7 @@ from robench.storage import sources, stored_names
 from robench.storage.code_fingerprint import MODEL_SUFFIXES
 from robench.storage.used_code import UsedCode
 
-TASK = stored_names.Kind("a gymnasium.Env, or a function that returns one", gym.Env, makers=("gymnasium",))
+TASK = stored_names.Kind("a gymnasium.Env, or a function that returns one", gym.Env, made=True)
 
 
 def check(
@@ -57,7 +58,7 @@ def _names_a_module(text: str, folder: Path) -> bool:
     plugins.search_working_folder()
     name, colon, _ = text.partition(":")
     along = [module for module, _ in sources.modules_along(name)]
-    if colon:
+    if colon and not re.fullmatch(r"cuda:\d+", text):  # a device, though torch installs a module of that name
         return bool(along)
     return any(module.file and stored_names.lies_in(module.file, folder) for module in along)
 

@@ -1,6 +1,7 @@
 """Telling apart two tasks of one name, such as a user's factory before and after an edit."""
 
 from contextlib import ExitStack
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -71,24 +72,18 @@ def _code(task: Task, factory: envs.EnvFactory | None, env: envs.Env) -> Code:
     spec = env.unwrapped.spec
     function = getattr(factory, "func", factory)
     wrappers = list(map(type, snapshots.layers(env)))
-    given: list[object] = []
-    key = code_fingerprint.of_definitions(kind, function, *wrappers)
-    if factory:
-        given = code_fingerprint.bound_values(factory)
-        key += code_fingerprint.of_values(*given)
-    elif spec and not is_builtin(task.env):
-        given = [spec.kwargs]
-        key += code_fingerprint.of_values(spec.kwargs)
+    given = code_fingerprint.bound_values(factory)
+    if not factory and spec and not is_builtin(task.env) and (registered := envs.find_spec(spec.id)):
+        given = [registered.kwargs, registered.additional_wrappers]
+    key = code_fingerprint.of_definitions(kind, function, *wrappers) + code_fingerprint.of_values(*given)
+    key += files.digest(code_fingerprint.data_in([*given, getattr(function, "__self__", function)]))
     entry_point = spec.entry_point if spec and callable(spec.entry_point) else None
     imported = [task.env.partition(":")[0]] if factory is None and ":" in task.env else []
     used = code_fingerprint.used_by([kind, function, entry_point], [*wrappers, *given, task.args], imported)
     found = dict(used.files)
     if given:
-        found["the numbers that are bound to its factory or registration"] = files.digest(_numbers(given))
+        # A closure may hold much that the task ignores, such as the name of a training run, or a log.
+        is_closure = factory is not None and not isinstance(factory, partial)
+        settings = [value for value in given if not is_closure or isinstance(value, int | float | tuple | dict)]
+        found["the values that its factory or registration gives it"] = files.digest(code_fingerprint.data_in(settings))
     return Code(found, key + used.key, used.models)
-
-
-def _numbers(values: list[object]) -> list[object]:
-    """Only numbers, since a text may be a path that differs between machines."""
-    named = [sorted(value.items(), key=str) if isinstance(value, dict) else [("", value)] for value in values]
-    return [[str(name), value] for pairs in named for name, value in pairs if isinstance(value, int | float)]

@@ -1,12 +1,15 @@
 """Keys that change with a user's own code, so that an edit is not answered from old results."""
 
 import ast
+import hashlib
 import sys
+from argparse import Namespace
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import is_dataclass
 from functools import partial
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from robench.storage import files, sources
@@ -48,6 +51,8 @@ def used_by(roots: Iterable[object], carried: Iterable[object] = (), imported: I
         used.add_import(module)
     used.add_texts(thing for thing in things if isinstance(thing, str))
     found = used.digests() | without_source
+    for path in used.files_named((".py",)):  # which are run by their path, and not imported
+        found.setdefault(path.name, files.digest(path.read_bytes().replace(b"\r\n", b"\n").hex()))
     key = files.digest(found, _settings(used), _outdated(used)) if found else ""
     return Code(found, key, used.files_named(MODEL_SUFFIXES))
 
@@ -81,6 +86,26 @@ def bound_values(function: object) -> list[object]:
         with suppress(ValueError):  # a variable that has no value yet
             values.append(cell.cell_contents)
     return values
+
+
+def data_in(thing: Any, depth: int = 5) -> object:
+    """Give the numbers and texts that `thing` holds, as JSON. Code is left out, and so are absolute paths."""
+    inner = partial(data_in, depth=depth - 1)
+    if isinstance(thing, bool | int | float):
+        return thing
+    if isinstance(thing, str | Path):
+        return None if Path(thing).is_absolute() else str(thing)
+    if depth == 0 or isinstance(thing, type):
+        return None
+    if isinstance(thing, Mapping):
+        return {str(key): inner(value) for key, value in thing.items() if not str(key).startswith("__")}
+    if isinstance(thing, list | tuple):
+        return list(map(inner, thing))
+    if hasattr(thing, "tobytes"):  # an array, which may be as large as a replay buffer
+        return hashlib.sha256(thing.tobytes()).hexdigest()
+    home = sources.find(type(thing).__module__)
+    is_settings = is_dataclass(thing) or isinstance(thing, Namespace | SimpleNamespace) or (home and home.is_own)
+    return inner(getattr(thing, "__dict__", None)) if is_settings else None
 
 
 def _settings(used: UsedCode) -> list[object]:

@@ -2,11 +2,14 @@
 
 import ast
 import importlib.util
+import json
 import sys
 import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
+from importlib import metadata
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 PINNED = ("robench", "torch", "gymnasium", "ale_py", "builtins", "typing")  # a package version stands for these
@@ -47,7 +50,7 @@ class Module:
             return False
         if not self.places:
             return self.name == SCRIPT
-        return not any(map(_is_installed, self.places))
+        return not any(map(_is_installed, self.places)) or library_of(self.name) in _installed_from(Path.cwd())
 
     @cached_property
     def source(self) -> bytes:
@@ -101,6 +104,17 @@ def _is_installed(path: Path) -> bool:
     return any(map(path.is_relative_to, [*_python_folders(), Path(__file__).resolve().parents[1]]))
 
 
+@cache
+def _installed_from(folder: Path) -> set[str]:
+    """Name the packages that were installed from the project in or above `folder`, as by `pip install .`."""
+    projects = {each.as_uri() for each in (folder, *folder.parents)}
+    names: set[str] = set()
+    for installed in metadata.distributions():
+        if json.loads(installed.read_text("direct_url.json") or "{}").get("url") in projects:
+            names.update(file.parts[0].removesuffix(".py") for file in installed.files or ())
+    return names
+
+
 @lru_cache(maxsize=512)
 def _parsed(source: bytes) -> ast.Module:
     try:
@@ -123,23 +137,13 @@ def find(name: str) -> Module | None:
     if not all(part.isidentifier() for part in name.split(".")):
         return None
     package, _, last = name.rpartition(".")
-    if package:
-        parent = find(package)
-        return _submodule(name, [folder / last for folder in parent.folders]) if parent else None
-    if (spec := importlib.util.find_spec(name)) is None:  # for a top-level name, this imports nothing
+    parent = find(package)
+    folders = [str(folder) for folder in parent.folders] if parent else []
+    spec = PathFinder.find_spec(last, folders) if package else importlib.util.find_spec(name)  # neither imports
+    if spec is None:
         return None
     file = spec.origin if spec.has_location else None
     return Module(name, Path(file) if file else None, tuple(map(Path, spec.submodule_search_locations or ())))
-
-
-def _submodule(name: str, stems: list[Path]) -> Module | None:
-    for stem in stems:
-        if (stem / "__init__.py").is_file():
-            return Module(name, stem / "__init__.py", (stem,))
-        if stem.with_suffix(".py").is_file():
-            return Module(name, stem.with_suffix(".py"))
-    folders = tuple(stem for stem in stems if stem.is_dir())
-    return Module(name, None, folders) if folders else None
 
 
 def modules_along(dotted: str) -> Iterator[tuple[Module, str]]:
@@ -168,10 +172,9 @@ def in_scope(node: ast.AST) -> Iterator[ast.AST]:
             yield from in_scope(child)
 
 
-def body_of(function: Function) -> list[ast.AST]:
-    """All nodes in a function's own scope."""
-    statements = [function.body] if isinstance(function, ast.Lambda) else function.body
-    return [node for statement in statements for node in in_scope(statement)]
+def members(node: ast.AST) -> list[ast.AST]:
+    """All nodes in the scope of a module, a class or a function."""
+    return [each for child in ast.iter_child_nodes(node) for each in in_scope(child)]
 
 
 def names_used(node: ast.AST) -> set[str]:
@@ -181,7 +184,7 @@ def names_used(node: ast.AST) -> set[str]:
     used = set().union(*map(names_used, ast.iter_child_nodes(node)))
     if not isinstance(node, Function):
         return used
-    body = body_of(node)
+    body = members(node)
     local = {each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)}
     local |= {each.id for each in body if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
     local -= {name for each in body if isinstance(each, ast.Global) for name in each.names}

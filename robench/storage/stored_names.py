@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import FunctionType
 
 from robench import plugins
 from robench.errors import InputError
@@ -25,11 +25,12 @@ TRUST = "ROBENCH_TRUST"  # the variable that lists the names which the user vouc
 
 @dataclass(frozen=True)
 class Kind:
-    """A subclass of `base`. With `makers`, also a function that returns what such a class or library makes."""
+    """A subclass of `base`. If it can be `made`, also a function that returns one, or anything of the `libraries`."""
 
     words: str
     base: type
-    makers: tuple[str, ...] = ()
+    made: bool = False
+    libraries: tuple[str, ...] = ()
 
 
 def is_trusted(name: str) -> bool:
@@ -49,7 +50,7 @@ def check(name: str, kind: Kind, folder: Path, flag: str | None = None) -> None:
     module, _, attribute = name.partition(":")
     loaded = getattr(sys.modules.get(module), "__dict__", {}).get(attribute)
     is_subclass = isinstance(loaded, type) and kind.base in loaded.__mro__[1:] and kind.base is not object
-    if is_subclass and not kind.makers:  # imported already, and written to be used by robench
+    if is_subclass and not kind.made:  # imported already, and written to be used by robench
         return
     if cause := why_foreign(module, folder):
         raise refusal(name, folder, cause, flag)
@@ -91,10 +92,11 @@ def _in_notebook(function: object, kind: Kind) -> bool:
         return False
     if Path(function.__code__.co_filename).is_file() and "__file__" in function.__globals__:
         return False
-    used = [function.__globals__.get(name) for name in function.__code__.co_names]
-    if any(isinstance(each, ModuleType) and each.__name__ in kind.makers for each in used):
-        return True
-    return bool(kind.makers) and any(isinstance(each, type) and kind.base in each.__mro__ for each in used)
+    names = function.__code__.co_names
+    used = [function.__globals__.get(name) for name in names]
+    if any(isinstance(each, type) and kind.base in each.__mro__ for each in used):
+        return kind.made
+    return kind.made and ("make" in names or any(getattr(each, "__name__", "") in kind.libraries for each in used))
 
 
 @dataclass
@@ -118,11 +120,12 @@ class _Proof:
 
     def _of_library(self, dotted: str) -> bool:
         """The user's own code imports this library, so robench may too."""
-        if library_of(dotted) in self.kind.makers:
+        dotted = dotted.removesuffix(".unwrapped")
+        if library_of(dotted) in self.kind.libraries:
             return True
         if library_of(dotted) in sys.stdlib_module_names:
             return False
-        if self.kind.makers and dotted.rpartition(".")[2].startswith("make"):  # as in safety_gymnasium.make
+        if self.kind.made and dotted.rpartition(".")[2].startswith("make"):  # as in gymnasium.make
             return True
         try:
             found = pkgutil.resolve_name(dotted)
@@ -132,30 +135,36 @@ class _Proof:
 
     def _of_name(self, module: Module, dotted: str, local: list[ast.AST], own_only: bool) -> bool:
         name, dot, rest = dotted.partition(".")
-        for scope in (local, list(sources.in_scope(module.tree))):
+        for scope in (local, sources.members(module.tree)):
             if values := list(_bindings(name, scope)):
-                return any(self._of_value(module, value, scope if scope is local else [], own_only) for value in values)
+                visible = local if scope is local else []
+                return any(self._of_value(module, value, dot + rest, visible, own_only) for value in values)
         targets = [target + dot + rest for target in module.imports.get(name, ())]
         targets += [f"{target}.{dotted}" for target in module.imports.get("*", ())]
         return any(self.of_dotted(target, own_only) for target in targets)
 
-    def _of_value(self, module: Module, node: ast.AST, local: list[ast.AST], own_only: bool = False) -> bool:
-        if (node, own_only) in self.seen:
+    def _of_value(self, module: Module, node: ast.AST, rest: str, local: list[ast.AST], own_only: bool = False) -> bool:
+        """`rest` holds the attributes that are then taken, as in `.build` for `Builder().build()`."""
+        attribute = library_of(rest[1:])
+        if (node, attribute, own_only) in self.seen:
             return False
-        self.seen.add((node, own_only))
+        self.seen.add((node, attribute, own_only))
         if dotted := sources.dotted_name(node):
-            return self._of_name(module, dotted, local, own_only)
-        if isinstance(node, ast.ClassDef):
-            return self.kind.base is object or any(self._of_value(module, base, local) for base in node.bases)
-        if isinstance(node, sources.Function):
-            body = [*sources.body_of(node), *local]
-            return bool(self.kind.makers) and any(self._of_value(module, each, body) for each in _results(node))
+            return self._of_name(module, dotted + rest, local, own_only)
         if isinstance(node, ast.Subscript):  # an entry of a table, or a generic base class
-            return self._of_value(module, node.value, local, own_only)
-        if isinstance(node, ast.Call | ast.Attribute | ast.keyword | ast.IfExp | ast.BoolOp | ast.Dict):
-            parts = ast.iter_child_nodes(node)
-            return bool(self.kind.makers) and any(self._of_value(module, part, local) for part in parts)
-        return False
+            return self._of_value(module, node.value, rest, local, own_only)
+        if isinstance(node, ast.ClassDef):
+            methods = list(_bindings(attribute, sources.members(node)))
+            parts = [*methods, *node.bases]
+            inherited = "" if methods else rest
+            return self.kind.base is object or any(self._of_value(module, part, inherited, local) for part in parts)
+        if not self.kind.made:
+            return False
+        if isinstance(node, ast.Attribute):
+            return self._of_value(module, node.value, f".{node.attr}{rest}", local)
+        if isinstance(node, sources.Function):
+            local = [*sources.members(node), *local]
+        return any(self._of_value(module, origin, rest, local) for origin in _origins(node, module))
 
 
 def _bindings(name: str, scope: list[ast.AST]) -> Iterator[ast.AST]:
@@ -165,13 +174,38 @@ def _bindings(name: str, scope: list[ast.AST]) -> Iterator[ast.AST]:
             yield node
         if isinstance(node, ast.Assign) and name in map(sources.dotted_name, node.targets):
             yield node.value
-        if isinstance(node, ast.AnnAssign) and node.value and sources.dotted_name(node.target) == name:
+        if isinstance(node, ast.AnnAssign | ast.NamedExpr) and node.value and sources.dotted_name(node.target) == name:
             yield node.value
+        if isinstance(node, ast.arguments):
+            with_defaults = zip(reversed(node.args), reversed(node.defaults), strict=False)
+            yield from (default for parameter, default in with_defaults if parameter.arg == name)
 
 
-def _results(function: sources.Function) -> list[ast.AST]:
-    """What a function returns, and its annotation of that."""
-    if isinstance(function, ast.Lambda):
-        return [function.body]
-    returned = [node.value for node in sources.body_of(function) if isinstance(node, ast.Return)]
-    return [node for node in (*returned, function.returns) if node is not None]
+def _origins(node: ast.AST, module: Module) -> list[ast.expr]:
+    """The expressions that a function's result, or another expression's value, may come from."""
+    match node:
+        case ast.Lambda(body=body):
+            return [body]
+        case ast.FunctionDef(returns=annotation):
+            if isinstance(annotation, ast.Constant):  # in quotes
+                annotation = ast.Name(str(annotation.value))
+            returned = [each.value for each in sources.members(node) if isinstance(each, ast.Return)]
+            return [each for each in (*returned, annotation) if each is not None]
+        case ast.Call(func=function, args=[first, *_]) if _may_return_argument(function, module):
+            return [function, first]
+        case ast.Call(func=function):
+            return [function]
+        case ast.IfExp(body=body, orelse=other):
+            return [body, other]
+        case ast.BoolOp(values=values) | ast.Dict(values=values):
+            return values
+    return []
+
+
+def _may_return_argument(function: ast.expr, module: Module) -> bool:
+    """Tell whether it may hand back its first argument, as a wrapper does. The module's own functions must show so."""
+    for found in _bindings(sources.dotted_name(function) or "", sources.members(module.tree)):
+        if isinstance(found, ast.FunctionDef) and found.args.args:
+            returned = [each.value for each in sources.members(found) if isinstance(each, ast.Return) and each.value]
+            return found.args.args[0].arg in set().union(*map(sources.names_used, returned))
+    return True

@@ -27,7 +27,6 @@ class UsedCode:
         self.libraries: set[str] = set()  # the dotted names that are used of all other packages
         self._packages = set(packages) - set(sources.PINNED) - sys.stdlib_module_names
         self._nodes: dict[str, set[ast.AST]] = {}
-        self._acting: set[str] = set()  # the files that do something on import
         self._texts: set[str] = set()
         self._imports_by_text = False
 
@@ -40,8 +39,9 @@ class UsedCode:
             imports = {local: sorted(set(module.imports[local])) for local in used & module.imports.keys()}
             if nodes or imports:
                 found[module.label] = files.digest(_plain(nodes), imports)
-        if found:
-            found["which modules act on import"] = files.digest(sorted(self._acting))
+        if found:  # a script has another name once it is imported, so its list is compared only with a script's
+            name = "the list of the files that it uses" + (" from a script" if SCRIPT in self.modules else "")
+            found[name] = files.digest(sorted(found))
         return found
 
     def files_named(self, suffixes: tuple[str, ...]) -> list[Path]:
@@ -75,7 +75,6 @@ class UsedCode:
                 continue
             for statement in _statements(module):
                 if _acts(statement, module):
-                    self._acting.add(module.label)
                     self._take(module, statement)
                 elif module.is_own:
                     self._take_imports(module, sources.in_scope(statement))
@@ -167,16 +166,12 @@ def _definitions_of(thing: object, module: Module) -> Iterator[ast.AST]:
     line = getattr(getattr(thing, "__code__", None), "co_firstlineno", None)
     scopes: list[ast.AST] = [module.tree]
     for outer in str(getattr(thing, "__qualname__", "")).replace(".<locals>", "").split(".")[:-1]:
-        scopes = [node for scope in scopes for node in _members(scope) if getattr(node, "name", None) == outer]
-    for node in (node for scope in scopes for node in _members(scope)):
+        scopes = [node for scope in scopes for node in sources.members(scope) if getattr(node, "name", None) == outer]
+    for node in (node for scope in scopes for node in sources.members(scope)):
         if isinstance(node, Definition) and node.name == name:
             yield node
         if isinstance(node, ast.Lambda) and name == "<lambda>" and node.lineno == line:
             yield node
-
-
-def _members(scope: ast.AST) -> list[ast.AST]:
-    return [node for child in ast.iter_child_nodes(scope) for node in sources.in_scope(child)]
 
 
 def _statements(module: Module) -> list[ast.stmt]:

@@ -21,7 +21,8 @@ from robench.threats.faults import Fault
 
 ATTACK = Kind("a subclass of robench.attacks.Attack", Attack)
 FAULT = Kind("a subclass of robench.Fault", Fault)
-POLICY = Kind("a function that returns a policy", nn.Module, ("torch", "robench", "stable_baselines3", "sb3_contrib"))
+POLICY_LIBRARIES = ("torch", "robench", "stable_baselines3", "sb3_contrib")
+POLICY = Kind("a function that returns a policy", nn.Module, made=True, libraries=POLICY_LIBRARIES)
 
 
 def check_stored_task(folder: Path, record: AgentRecord, env: EnvLike | None = None) -> None:

@@ -2,10 +2,13 @@
 
 import importlib
 import sys
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import pytest
+from gymnasium.envs.registration import EnvSpec, WrapperSpec
 
 import robench
 from robench import importers, plugins
@@ -13,6 +16,7 @@ from robench.runner import task_identity
 from robench.specs.manifest import changed_files
 from robench.specs.task import Task
 from robench.storage import code_fingerprint
+from tests.support import TRACK, Track
 
 pytestmark = pytest.mark.usefixtures("no_plots", "project")
 
@@ -160,6 +164,54 @@ def test_the_gate_refuses_an_edited_task_or_attack_and_judges_an_edited_policy(s
     for compare in (robench.check, robench.report):
         with pytest.raises(robench.NotComparableError, match=r"parts/deep\.py"):
             compare("old", "new")
+
+
+def configured(settings):
+    return Track()
+
+
+def assert_noticed(before, after):
+    assert after.sample == before.sample
+    assert after.key != before.key
+    assert changed_files(before.files, after.files)
+
+
+@pytest.mark.parametrize("settings", [str, lambda n: [1, n], lambda n: SimpleNamespace(limits={"fall": n})])
+def test_other_settings_in_a_partial_are_noticed(settings):
+    factories = [partial(configured, settings(n)) for n in (1, 1, 2)]
+    before, again, after = (task_identity.behaviour(Task(env=TRACK), factory) for factory in factories)
+    assert again == before
+    assert_noticed(before, after)
+
+
+def test_another_registration_of_an_id_is_noticed(monkeypatch):
+    def registered(module, highest):
+        Path(f"parts/{module}.py").write_text("from tests.support import Track\nclass Task(Track): pass")
+        clip = WrapperSpec("ClipReward", "gymnasium.wrappers:ClipReward", {"max_reward": highest})
+        spec = EnvSpec("Mine-v0", f"parts.{module}:Task", additional_wrappers=(clip,))
+        monkeypatch.setitem(gym.registry, spec.id, spec)
+        forget_modules()
+        return task_identity.behaviour(Task(env=spec.id))
+
+    assert_noticed(registered("one", 5), registered("one", 6))
+    assert_noticed(registered("one", 5), registered("other", 5))
+
+
+def test_a_file_that_is_run_by_its_path_is_noticed():
+    edit("parts/late.py", "return DEEP", "return __import__('runpy').run_path('parts/unused.py')['IDLE']")
+    before = task_identity.behaviour(Task(env="both:Task"))
+    edit("parts/unused.py", "1", "2")
+    assert_noticed(before, task_identity.behaviour(Task(env="both:Task")))
+
+
+def test_a_module_is_held_to_the_limit_on_actions(suite):
+    def wide():
+        env = Track()
+        env.action_space = gym.spaces.Discrete(2**20 + 1)
+        return env
+
+    with pytest.raises(robench.InputError, match="limit is 1,048,576"):
+        robench.run(suite, agent="both:Policy", env=wide)
 
 
 MESH = "v 0 0 0\nv 1 0 0\nv 0 1 0\nv 0 0 1\nf 1 3 2\nf 1 2 4\nf 1 4 3\nf 2 3 4\n"
