@@ -25,7 +25,14 @@ from robench.policies import Policy, State, masked
 from robench.rollout import Turn, row_by_row
 from robench.rollout.world import Steerable, View, World
 
-LOOK_AHEAD = Style(keep=(Keep.LOW_VALUE,), leads={Lead.DIRECTOR: 1}, segment=8, surviving=0.5)
+LOOK_AHEAD = Style(
+    keep=(Keep.LOW_VALUE,),
+    leads={Lead.DIRECTOR: 1},
+    segment=8,
+    surviving=0.5,
+    deviations=(0.0, 0.5, 1.0, 3.0),
+    restless=True,
+)
 LEAST_WIDTH, MAX_WIDTH = 4, 48
 
 

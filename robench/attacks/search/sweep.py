@@ -20,7 +20,6 @@ from robench.attacks.search.paths import Path, Tree
 from robench.envs.stepper import Array, Transition
 from robench.rollout.world import View
 
-DEVIATIONS = (0.0, 0.5, 1.0, 2.0)  # lengths, beside a lead of length one
 SLACK_STEPS = 5  # a branch goes on until it is this many typical rewards past any hope of ending lower
 NARROWEST = 4  # a tapering sweep's last width
 RESTING = 0.5  # where moves are rationed, the odds that a new branch makes none
@@ -47,6 +46,8 @@ class Style:
     surviving: float = 1 / 3
     tapers: bool = False  # whether it is wider early on, where a gain lasts longest, and narrower late
     partial_pushes: float = 0.0  # the share of branches that use less than the level
+    deviations: tuple[float, ...] = (0.0, 0.5, 1.0, 2.0)  # lengths, beside a lead of length one
+    restless: bool = False  # whether the survivors get new directions too, which a narrow sweep needs to explore
 
 
 @dataclass
@@ -127,7 +128,7 @@ class Sweep:
         return narrowest + round(4 * (self.width - narrowest) * to_come**3)  # 4x³ averages 1
 
     def _next_generation(self, branches: Branches, time: int) -> Branches:
-        """Keep some of each seed's branches with their directions, and fill its other places with copies of them."""
+        """Keep some of each seed's branches, and fill its other places with copies of them."""
         hopeful = branches.totals + self._least_to_come <= self._bars[branches.seeds]
         hopeful |= time < self._patient_until[branches.seeds]
         scores = {reason: self._scores(reason, branches, time) for reason in self.style.keep}
@@ -145,7 +146,7 @@ class Sweep:
         self.context.world.fork(branches.rows[parents], np.array(free, int))
         generation = branches[np.array(survivors + parents, int)]
         generation.rows[len(survivors) :] = free
-        self._draw_directions(generation, first=len(survivors))
+        self._draw_directions(generation, first=0 if self.style.restless else len(survivors))
         return generation
 
     def _scores(self, reason: Keep, branches: Branches, time: int) -> Array:
@@ -199,7 +200,7 @@ class Sweep:
         if aim.rationed:
             odds[Lead.REST] = RESTING * sum(odds.values())
         leads = rng.choice(list(odds), count, p=np.array(list(odds.values())) / sum(odds.values()))
-        lengths = np.where(leads == Lead.NOTHING, 1, rng.choice(DEVIATIONS, count)) * (leads != Lead.REST)
+        lengths = np.where(leads == Lead.NOTHING, 1, rng.choice(self.style.deviations, count)) * (leads != Lead.REST)
         branches.leads[first:] = leads
         branches.deviations[first:] = lengths[:, None] * unit_length(rng.standard_normal((count, aim.size)))
         branches.strengths[first:] = np.where(rng.random(count) < self.style.partial_pushes, rng.random(count), 1)
