@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Union
 
 from robench import envs, plugins
@@ -23,7 +24,7 @@ class Context:
 
     env: EnvLike | None = None
     env_args: Mapping[str, Any] = field(default_factory=dict)
-    config: StrPath | None = None
+    config: Path | None = None
     vecnormalize: StatisticsLike | None = None
     without_code: bool = False  # whether a user's module must become robench's own layers, to be stored
     chosen_tasks: tuple[str, ...] = ()  # those that the user has named elsewhere in this call, as in their suite

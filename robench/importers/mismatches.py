@@ -70,12 +70,7 @@ def _plain(value: Any) -> Any:
 def other_game_settings(trained_on: str | None, spec: EnvSpec | None) -> dict[str, Any]:
     """The frame skip, sticky actions and action set of the game's id in training, where `spec` has others."""
     theirs = envs.find_spec(trained_on) if trained_on else None
-    if (
-        theirs is None
-        or spec is None
-        or "game" not in theirs.kwargs
-        or theirs.kwargs["game"] != spec.kwargs.get("game")
-    ):
+    if not (theirs and spec and "game" in theirs.kwargs and theirs.kwargs["game"] == spec.kwargs.get("game")):
         return {}
     wanted = {key: theirs.kwargs.get(key, default) for key, default in GAME_SETTINGS.items()}
     return {key: value for key, value in wanted.items() if value != spec.kwargs.get(key, GAME_SETTINGS[key])}

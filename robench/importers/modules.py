@@ -77,9 +77,7 @@ def _check_outputs(agent: zoo.Agent) -> None:
     except Exception as error:
         raise InputError(f"{agent.origin}: fails on {agent.card.task.env} ({describe(error):.200}); {fix}") from None
     if not isinstance(outputs, Tensor) or [*outputs.shape] != wanted or not outputs.is_floating_point():
-        found = (
-            f"{outputs.dtype} of shape {[*outputs.shape]}" if isinstance(outputs, Tensor) else type(outputs).__name__
-        )
+        found = f"{outputs.dtype} of shape {[*outputs.shape]}" if torch.is_tensor(outputs) else type(outputs).__name__
         raise InputError(f"{agent.origin}: gives a {found}; {fix}")
     if not bool(outputs.isfinite().all()):
         raise InputError(f"{agent.origin}: gives NaN or infinity; use weights from before training diverged")

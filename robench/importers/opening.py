@@ -1,11 +1,13 @@
 """From whatever a user calls an agent to an `Agent`."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Union
+from typing import TYPE_CHECKING, Any, TypeGuard, Union
 
 from torch import nn
+from torch.export import ExportedProgram
 
 from robench import plugins, zoo
 from robench.envs import stored_tasks
@@ -36,9 +38,8 @@ from robench.storage.files import StrPath
 
 if TYPE_CHECKING:
     from stable_baselines3.common.base_class import BaseAlgorithm
-    from torch.export import ExportedProgram
 
-AgentLike = Union[StrPath, nn.Module, zoo.Agent, "Named", "BaseAlgorithm", "ExportedProgram"]
+AgentLike = Union[StrPath, nn.Module, zoo.Agent, "Named", "BaseAlgorithm", ExportedProgram]
 
 
 @dataclass(frozen=True)
@@ -75,8 +76,8 @@ def _unnamed(source: AgentLike) -> AgentLike:
     return _unnamed(source.agent) if isinstance(source, Named) else source
 
 
-def _is_path(source: object) -> bool:
-    return isinstance(source, str) or hasattr(source, "__fspath__")
+def _is_path(source: object) -> TypeGuard[StrPath]:
+    return isinstance(source, str | os.PathLike)
 
 
 def _text(source: object) -> str:
@@ -85,7 +86,7 @@ def _text(source: object) -> str:
             f"a {type(source).__name__} is no agent; give a path, a zoo name, a torch.nn.Module or a "
             "Stable-Baselines3 model"
         )
-    return source if isinstance(source, str) else str(Path(source))  # type: ignore[arg-type]
+    return source if isinstance(source, str) else str(Path(source))
 
 
 def names_its_task(source: AgentLike) -> bool:
@@ -123,9 +124,8 @@ def contexts(
                 f"a module or an exported policy holds its own normaliser; {fix}"
             )
     for order, index in enumerate(places):
-        found[index] = replace(
-            common, config=configs[order] if configs else None, vecnormalize=statistics[order] if statistics else None
-        )
+        config = Path(configs[order]) if configs else None
+        found[index] = replace(common, config=config, vecnormalize=statistics[order] if statistics else None)
     return found
 
 
@@ -141,7 +141,7 @@ def _open(source: AgentLike, context: Context) -> zoo.Agent:
         return source.label(_open(source.agent, context))
     if isinstance(source, zoo.Agent):
         return _on_task(source, context)
-    if isinstance(source, nn.Module) or sb3_loaded.is_model(source) or exported.is_program(source):
+    if isinstance(source, nn.Module | ExportedProgram) or sb3_loaded.is_model(source):
         return _from_object(source, context, type(source).__name__, type(source).__name__)
     text = _text(source)
     if folder := zoo.locate(text):
@@ -153,7 +153,7 @@ def _open(source: AgentLike, context: Context) -> zoo.Agent:
         return pairing.paired(imported, context, str(path), path.stem)
     if exported.format_of(path):
         return exported.agent_of(path, context, str(path), path.stem)
-    agent = sa_ddpg.read(path, context.task(path), path.stem, Path(context.config) if context.config else None)
+    agent = sa_ddpg.read(path, context.task(path), path.stem, context.config)
     return replace(agent, env_factory=context.factory)
 
 
@@ -167,7 +167,7 @@ def _from_object(source: object, context: Context, origin: str, name: str) -> zo
             raise InputError(f"{origin}: a loaded model's own environment tells its wrappers; leave out config")
         return pairing.paired(sb3_loaded.read(source, origin, context.vecnormalize), context, origin, name)
     storing = context.without_code and isinstance(source, nn.Module) and not isinstance(source, Policy)
-    if storing or exported.is_program(source) or exported.needs_tracing(source, context, origin):
+    if storing or isinstance(source, ExportedProgram) or exported.needs_tracing(source, context, origin):
         return exported.agent_of(source, context, origin, name)
     return modules.read(source, context.task(origin), name, origin, context.factory)
 
@@ -175,7 +175,7 @@ def _from_object(source: object, context: Context, origin: str, name: str) -> zo
 def _read_checkpoint(path: Path, context: Context) -> Imported | None:
     """A Stable-Baselines3 zip or a PPO checkpoint, which both tell how they were trained. None for any other file."""
     if sb3_zip.is_model(path):
-        return sb3.Model(path, Path(context.config) if context.config else None, context.vecnormalize).imported
+        return sb3.read(sb3_zip.Zip(path, path), rl_zoo.find(path, context.config), context.vecnormalize)
     if context.vecnormalize and not vecnormalize.is_none(context.vecnormalize):
         raise InputError(f"{path}: is no Stable-Baselines3 zip, so --vecnormalize does not apply; leave it out")
     if exported.format_of(path):
@@ -231,7 +231,7 @@ def open_policy(source: AgentLike, vecnormalize: StatisticsLike | None) -> Polic
         source = _unnamed(_built(_text(source)))
     if sb3_loaded.is_model(source):
         return sb3_loaded.read(source, type(source).__name__, vecnormalize).policy
-    if isinstance(source, nn.Module) or exported.is_program(source):
+    if isinstance(source, nn.Module | ExportedProgram):
         if vecnormalize:
             raise InputError(f"a {type(source).__name__} must hold its own normaliser; leave out vecnormalize")
         return source if isinstance(source, Policy) else exported.policy_of(source, type(source).__name__)

@@ -36,14 +36,10 @@ def paired(imported: Imported, context: Context, origin: str, name: str) -> zoo.
     policy, trained = imported.policy, imported.trained
     is_chosen = context.env is not None
     if not is_chosen and (named := _playable(trained.env)):
-        say(
-            f"note: {origin}: "
-            + (
-                f"its files name {named}"
-                if named == trained.env
-                else f"is put on {named}, which is closest to its {trained.env}"
-            )
-        )
+        if named == trained.env:
+            say(f"note: {origin}: its files name {named}")
+        else:
+            say(f"note: {origin}: is put on {named}, which is closest to its {trained.env}")
         context = replace(context, env=named)
     task = context.task(origin)
     if not context.has_own_env:
@@ -72,8 +68,8 @@ def paired(imported: Imported, context: Context, origin: str, name: str) -> zoo.
 
 
 def _playable(env_id: str | None) -> str | None:
-    """The id itself, or v4 for a retired MuJoCo task. A file may not name code to import."""
-    if env_id is None or ":" in env_id:
+    """The id itself, or v4 for a retired MuJoCo task."""
+    if env_id is None:
         return None
     closest = [f"{family(env_id)}-v4"] * env_id.endswith(("-v2", "-v3"))
     return next((name for name in (env_id, *closest) if mismatches.can_be_made(name)), None)

@@ -9,7 +9,7 @@ from torch import nn
 from robench import zoo
 from robench.errors import InputError, describe
 from robench.importers import pickles
-from robench.importers.layers import take_stack
+from robench.importers.layers import OWN_CODE, take_stack
 from robench.nn import weights
 from robench.policies import ContinuousPolicy, Critic
 from robench.progress import warn
@@ -70,10 +70,8 @@ def read_policy(path: Path) -> ContinuousPolicy:
         if critic[0].in_features != inputs + actions or critic[-1].out_features != 1:
             raise ValueError("its critic does not fit its actor")
     except (ValueError, KeyError) as error:
-        raise InputError(
-            f"{path}: neither a Stable-Baselines3 zip nor an SA-DDPG checkpoint ({error}); "
-            "write a function that loads it, and give --agent package.module:function"
-        ) from None
+        cause = f"neither a Stable-Baselines3 zip nor an SA-DDPG checkpoint ({error})"
+        raise InputError(f"{path}: {cause}; {OWN_CODE}") from None
     ones = torch.ones(actions)  # that code sends tanh's outputs as they are, whatever the task's range
     return ContinuousPolicy(actor, [inputs], -ones, ones, "tanh", Critic(nn.Sequential(), [critic]))
 
@@ -127,9 +125,8 @@ def _released_critic(path: Path, policy: ContinuousPolicy) -> weights.Tensors:
         raise InputError(f"{path}: is a critic for another task; move it out of the agent's folder")
     assert other.critic is not None
     tensors = {}
-    for index, layer in enumerate(
-        module for module in other.critic.heads[0].children() if isinstance(module, nn.Linear)
-    ):
+    layers = [layer for layer in other.critic.heads[0].children() if isinstance(layer, nn.Linear)]
+    for index, layer in enumerate(layers):
         tensors[f"weight{index}"] = layer.weight.detach().T[None].contiguous()
         tensors[f"bias{index}"] = layer.bias.detach()[None, None]
     return tensors

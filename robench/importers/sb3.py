@@ -2,39 +2,21 @@
 
 import re
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
-from robench import envs, zoo
 from robench.errors import InputError, describe
-from robench.importers import pairing, rl_zoo, sb3_network, vecnormalize
-from robench.importers.context import Context, StatisticsLike
+from robench.importers import rl_zoo, sb3_network, vecnormalize
+from robench.importers.context import StatisticsLike
 from robench.importers.layers import OWN_CODE
 from robench.importers.sb3_zip import Zip
 from robench.importers.trained import Constants, Imported, constants_of
 from robench.importers.vecnormalize import Statistics
-from robench.nn import networks, weights
-from robench.policies import Policy
+from robench.nn import networks
 from robench.progress import warn
-from robench.specs.task import Task
 
 WHICH_STATISTICS = "give --vecnormalize FILE, the file that VecNormalize.save wrote"
 STEPS_APART = 1.5  # statistics from more than this many times the zip's steps, or fewer, are not the zip's own
-
-
-class Model:
-    """A zip file, with the settings and statistics that are given or lie beside it."""
-
-    def __init__(self, path: Path, config: Path | None = None, statistics: StatisticsLike | None = None) -> None:
-        weights.check_plausible(path)
-        self.path = path
-        self.imported = read(Zip(path, path), rl_zoo.find(path, config), statistics)
-        self.policy: Policy = self.imported.policy
-
-    def agent(self, task: Task, name: str, factory: envs.EnvFactory | None = None) -> zoo.Agent:
-        """The agent on `task`, under the wrappers that it was trained with."""
-        return pairing.paired(self.imported, Context(factory or task.env, task.args), str(self.path), name)
 
 
 def read(model: Zip, settings: rl_zoo.Settings, given: StatisticsLike | None) -> Imported:
@@ -52,12 +34,10 @@ def read(model: Zip, settings: rl_zoo.Settings, given: StatisticsLike | None) ->
     except (ValueError, KeyError, TypeError, RuntimeError) as error:
         cause = str(error) if type(error) is ValueError else describe(error)
         raise InputError(f"{model.origin}: cannot rebuild this policy: {cause:.200}; {OWN_CODE}") from None
+    has_bounds_of_clip = statistics and (len(layout.shape) == 3 or layout.keys)  # as VecNormalize gives an image
     trained = replace(
         settings,
-        # VecNormalize gives an image the bounds of its clip.
-        observation_bounds=None
-        if statistics and (len(layout.shape) == 3 or layout.keys)
-        else model.observation_bounds(),
+        observation_bounds=None if has_bounds_of_clip else model.observation_bounds(),
         constants=statistics.constants() if statistics else _always_zero(model, layout),
         masked=model.algorithm == "maskableppo",
         returns=model.training_returns(),
@@ -101,11 +81,11 @@ def _own_statistics(
 ) -> Statistics | None:
     if vecnormalize.is_none(given):
         if settings.normalised:
-            warn(
-                f"{model.origin}: {settings.source} says that observations were normalised, against --vecnormalize none"
-            )
+            says = f"{settings.source} says that observations were normalised"
+            warn(f"{model.origin}: {says}, against --vecnormalize none")
         return None
-    source, was_wrapped = settings.statistics if given is None else given, _was_wrapped(model, layout)
+    source = settings.statistics if given is None else given
+    was_wrapped = _was_wrapped(model, layout)
     if source is None:
         if settings.normalised or (was_wrapped and not settings.rewards_only):
             raise InputError(
@@ -149,9 +129,8 @@ def _why_other_statistics(model: Zip, layout: sb3_network.Layout, statistics: St
             f"{statistics.count:.0f}, so they may not belong together"
         )
     # A callback saves an on-policy zip before it notes the step's observations.
-    by_callback = re.search(r"\d+_steps|best_model", str(model.origin)) or model.steps < model.data.get(
-        "_total_timesteps", 0
-    )
+    is_unfinished = model.steps < model.data.get("_total_timesteps", 0)
+    by_callback = is_unfinished or re.search(r"\d+_steps|best_model", str(model.origin))
     comparable = model.off_policy or not (by_callback or model.algorithm == "ars")
     if comparable and abs(statistics.count - model.steps) < resets + 1 and gap is not None and gap > 0.05:
         return f"{statistics.origin} does not give the observations that it saw last"

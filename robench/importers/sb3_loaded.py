@@ -1,7 +1,6 @@
 """A Stable-Baselines3 model that is already loaded. It is read as its zip, and its environment tells the rest."""
 
 import io
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -43,25 +42,20 @@ def read(model: Any, origin: str, given: StatisticsLike | None) -> Imported:
         model.save(stream)
     except Exception as error:
         raise InputError(f"{origin}: cannot be saved ({describe(error):.160}); give the path of its zip") from None
-    own = model.get_vec_normalize_env()
-    settings = rl_zoo.Settings() if model.get_env() is None else _settings(model.get_env(), origin)
-    if own is None and model.get_env() is not None and given is None:
-        settings = replace(settings, normalised=False)
-    return sb3.read(Zip(stream, origin), settings, own if given is None else given)
-
-
-def _vector_layers(vector: Any) -> Iterator[Any]:
-    """From the outermost wrapper to the vector environment itself."""
-    while "venv" in vars(vector):
-        yield vector
-        vector = vector.venv
-    yield vector
+    statistics = model.get_vec_normalize_env() if given is None else given
+    settings = rl_zoo.Settings()
+    if model.get_env() is not None:
+        settings = replace(_settings(model.get_env(), origin), normalised=False if statistics is None else None)
+    return sb3.read(Zip(stream, origin), settings, statistics)
 
 
 def _settings(vector: Any, origin: str) -> rl_zoo.Settings:
-    *outer, innermost = _vector_layers(vector)
+    outer = []
+    while "venv" in vars(vector):
+        outer.append(vector)
+        vector = vector.venv
     frames, wrappers, foreign = 1, [], []
-    first = vars(innermost).get("envs", [None])[0]  # those in other processes cannot be seen
+    first = vars(vector).get("envs", [None])[0]  # those in other processes cannot be seen
     inner = [layer for layer in layers(first) if isinstance(layer, gym.Wrapper)] if first else []
     names = {type(layer).__name__ for layer in inner}
     for layer in reversed([*outer, *inner]):
@@ -80,7 +74,8 @@ def _settings(vector: Any, origin: str) -> rl_zoo.Settings:
     registered = envs.find_spec(spec.id) if spec else None
     args = {}
     if spec and registered:
-        args = {key: value for key, value in spec.kwargs.items() if _differs(value, registered.kwargs.get(key))}
+        defaults = registered.kwargs  # compared as text, which works for arrays too
+        args = {key: value for key, value in spec.kwargs.items() if repr(value) != repr(defaults.get(key))}
         if first.spec and first.spec.max_episode_steps not in (None, registered.max_episode_steps):
             args["max_episode_steps"] = first.spec.max_episode_steps
     return rl_zoo.Settings(
@@ -91,7 +86,3 @@ def _settings(vector: Any, origin: str) -> rl_zoo.Settings:
         foreign=tuple(foreign),
         frames=frames,
     )
-
-
-def _differs(value: Any, default: Any) -> bool:
-    return repr(value) != repr(default)  # which works for arrays too

@@ -3,6 +3,7 @@ import shutil
 from functools import partial
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import onnx
 import onnxruntime
@@ -14,6 +15,7 @@ from torch import nn
 import robench
 from robench import certificates
 from robench.certificates import States
+from robench.importers.exported.onnx_operators import OPERATORS
 from robench.nn.graph import Graph
 from robench.nn.networks import build, describe_layers
 from robench.threats import Threat
@@ -284,9 +286,35 @@ def test_operators_equal_onnxruntimes(operator, shape, constants, attributes):
     np.testing.assert_allclose(policy.act(batch), expected, atol=1e-5, rtol=1e-5)
 
 
-def test_a_rebuild_that_differs_from_onnxruntime_is_refused(monkeypatch):
-    from robench.importers.exported.onnx_operators import OPERATORS
+@pytest.mark.parametrize(
+    ("operator", "gates", "attributes"),
+    [("LSTM", 4, {}), ("GRU", 3, {}), ("GRU", 3, {"linear_before_reset": 1}), ("RNN", 1, {})],
+)
+def test_recurrent_operators_equal_onnxruntimes(operator, gates, attributes):
+    constants = {"w": floats(1, 4 * gates, 2), "r": floats(1, 4 * gates, 4), "b": floats(1, 8 * gates)}
+    node = helper.make_node(operator, ["x", *constants], ["y"], hidden_size=4, **attributes)
+    path = save_graph([node], (3, 1, 2), **constants)
+    sequence = floats(3, 1, 2)
+    (expected,) = onnxruntime.InferenceSession(path).run(None, {"x": sequence})
+    found = OPERATORS[operator](*map(torch.tensor, (sequence, *constants.values())), **attributes)[0]
+    np.testing.assert_allclose(found, expected, atol=1e-5)
 
+
+def test_a_module_with_memory_may_keep_its_tasks_spaces():
+    class Smoothing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.space = gym.spaces.Box(-1, 1, (1,))
+            self.register_buffer("last", torch.zeros(1, 1))
+
+        def forward(self, x):
+            self.last = 0.5 * self.last + x[:, :1]
+            return self.last
+
+    assert robench.load_agent(Smoothing(), env=WIDE).initial_state(1) is not None
+
+
+def test_a_rebuild_that_differs_from_onnxruntime_is_refused(monkeypatch):
     monkeypatch.setitem(OPERATORS, "Tanh", lambda x: 1.001 * x.tanh())
     with pytest.raises(robench.InputError, match="differs from onnxruntime"):
         robench.load_agent(save_graph([helper.make_node("Tanh", ["x"], ["y"])]))

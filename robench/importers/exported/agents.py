@@ -1,7 +1,6 @@
 """From an exported file or a module to a policy of robench's own layers, checked against the original."""
 
 import logging
-import sys
 import warnings
 import zipfile
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from typing import Any
 import gymnasium as gym
 import torch
 from torch import Tensor, nn
+from torch.export import ExportedProgram
 from torch.jit._fuser import optimized_execution
 
 from robench import envs, zoo
@@ -53,11 +53,6 @@ def format_of(path: Path) -> Format | None:
         start = stream.read(3)
     numbers_its_version = start[:1] == b"\x08" and start[2:] in (b"\x12", b"\x3a")  # the first fields of a model
     return Format.ONNX if numbers_its_version or (path.suffix.lower() == ".onnx" and start[:1] != b"\x80") else None
-
-
-def is_program(source: object) -> bool:
-    """Whether `source` is what `torch.export.export` gives."""
-    return isinstance(source, getattr(sys.modules.get("torch.export"), "ExportedProgram", ()))
 
 
 def _spaces(context: Context, origin: str) -> tuple[Observations, gym.Space[Any]]:
@@ -143,7 +138,7 @@ def _program(source: Any, seen: Observations | None, origin: str) -> Program:
             pickles.check_unpacked_size(archive, source)
         with source.open("rb") as stream:
             source = torch.jit.load(stream, "cpu") if kind is Format.TORCHSCRIPT else torch.export.load(stream)
-    return torch_modules.read(source.module() if is_program(source) else source, seen, origin)
+    return torch_modules.read(source.module() if isinstance(source, ExportedProgram) else source, seen, origin)
 
 
 def _policy(net: nn.Sequential, program: Program, actions: gym.Space[Any] | None, discrete: bool) -> Policy:

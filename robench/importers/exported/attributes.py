@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 _TORCHS_OWN = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"}
+_Number = Tensor | np.ndarray | np.generic | int | float | None
 
 
 class Slot(NamedTuple):
@@ -17,18 +19,14 @@ class Slot(NamedTuple):
     name: str
 
     def get(self, module: nn.Module) -> Any:
-        return getattr(_parts(module)[self.part], self.name, None)
+        return getattr(dict(module.named_modules())[self.part], self.name, None)
 
     def set(self, module: nn.Module, value: Any) -> None:
-        owner = _parts(module)[self.part]
+        owner: Any = dict(module.named_modules())[self.part]
         if isinstance(owner, torch.jit.ScriptModule):
             owner._c.setattr(self.name, value)
         else:
             (owner._buffers if self.name in owner._buffers else vars(owner))[self.name] = value
-
-
-def _parts(module: nn.Module) -> dict[str, Any]:
-    return dict(module.named_modules())
 
 
 def _names(part: Any) -> list[str]:
@@ -42,28 +40,20 @@ def _names(part: Any) -> list[str]:
 def values(module: nn.Module) -> dict[Slot, Any]:
     """A copy of each attribute that could be memory."""
     found = {}
-    for path, part in _parts(module).items():
+    for path, part in module.named_modules():
         for name in _names(part):
-            if name not in _TORCHS_OWN:
-                value = getattr(part, name, None)
-                if all(
-                    isinstance(leaf, Tensor | int | float | None) or hasattr(leaf, "shape")
-                    for leaf in tree_leaves(value)
-                ):
-                    found[Slot(path, name)] = tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), value)
+            value = None if name in _TORCHS_OWN else getattr(part, name, None)
+            if all(isinstance(leaf, _Number) for leaf in tree_leaves(value)):
+                found[Slot(path, name)] = tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), value)
     return found
 
 
 def _same(one: Any, other: Any) -> bool:
-    ours, theirs = tree_leaves(one), tree_leaves(other)
-    return len(ours) == len(theirs) and all(map(_same_leaf, ours, theirs))
-
-
-def _same_leaf(one: Any, other: Any) -> bool:
-    if one is None or other is None:
-        return one is other
-    one, other = torch.as_tensor(one), torch.as_tensor(other)
-    return one.shape == other.shape and bool(((one == other) | (one.isnan() & other.isnan())).all())
+    try:
+        torch.testing.assert_close(one, other, rtol=0, atol=0, equal_nan=True, check_dtype=False)
+    except (AssertionError, TypeError):
+        return False
+    return True
 
 
 def changed_by(call: Callable[[], object], module: nn.Module) -> dict[Slot, Any]:

@@ -132,21 +132,14 @@ class _Chain:
             return False
         weight, bias, stride, padding, dilation, transposed, _, groups = map(segment.constant, step.args[1:])
         square = weight.dim() == 4 and weight.shape[2] == weight.shape[3] and len(set(stride)) == 1
-        if (
-            not square
-            or len(set(padding)) > 1
-            or padding[0] > weight.shape[2]
-            or set(dilation) != {1}
-            or transposed
-            or groups != 1
-        ):
+        is_plain = set(dilation) == {1} and not transposed and groups == 1
+        if not (square and is_plain and len(set(padding)) == 1 and padding[0] <= weight.shape[2]):
             return False
         with torch.device("meta"):
             sizes = weight.shape[1], len(weight), weight.shape[2], stride[0]
             layer = nn.Conv2d(*sizes, padding=padding[0]) if padding[0] else Convolution(*sizes)
-        layer.load_state_dict(
-            {"weight": weight, "bias": torch.zeros(len(weight)) if bias is None else bias}, assign=True
-        )
+        bias = torch.zeros(len(weight)) if bias is None else bias
+        layer.load_state_dict({"weight": weight, "bias": bias}, assign=True)
         self.layers.append(layer)
         self.shape = tuple(layer(torch.zeros(segment.shape)).shape[1:])
         return True

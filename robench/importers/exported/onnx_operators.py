@@ -41,11 +41,6 @@ def _divide(a: Tensor, b: Tensor) -> Tensor:
     return a / b if a.is_floating_point() else a.div(b, rounding_mode="trunc")
 
 
-def _clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
-    x = x if min is None else x.maximum(torch.as_tensor(min, dtype=x.dtype))
-    return x if max is None else x.minimum(torch.as_tensor(max, dtype=x.dtype))
-
-
 def _reshape(x: Tensor, shape: Any, allowzero: int = 0) -> Tensor:
     return x.reshape([x.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(_ints(shape))])
 
@@ -196,7 +191,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Cast": lambda x, to, saturate=1: x.to(dtype_of(to)),
     "CastLike": lambda x, other, saturate=1: x.to(other.dtype),
     "Celu": F.celu,
-    "Clip": _clip,
+    "Clip": lambda x, min=None, max=None: x if min is None and max is None else x.clamp(min, max),
     "Concat": lambda *parts, axis: torch.cat(parts, axis),
     "Constant": _constant,
     "ConstantOfShape": _filled,

@@ -1,11 +1,11 @@
 """Recording the operators that a function applies to one row of inputs."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
+from torch._decomp import decomposition_table
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -45,13 +45,6 @@ _REWRITTEN: dict[object, Callable[..., Any]] = {
     _aten.fill.Tensor: lambda target, value: value.to(target.dtype).expand_as(target),
     _aten.zero.default: torch.zeros_like,
 }
-
-
-@cache
-def _decompositions() -> dict[Any, Callable[..., Any]]:
-    from torch._decomp import decomposition_table
-
-    return decomposition_table
 
 
 class _OneHotByComparing(TorchFunctionMode):
@@ -127,10 +120,8 @@ class _Recorder(TorchDispatchMode):
             if (written := sources[places] >= 0).any():
                 parts, picks = [write.name], sources[places]
                 if not written.all():
-                    parts, picks = (
-                        [write.name, name],
-                        picks.where(written, len(write.places) + torch.arange(len(picks))),
-                    )
+                    parts.append(name)
+                    picks = picks.where(written, len(write.places) + torch.arange(len(picks)))
                 flat = self._step("cat.default", [{"value": self._step(RESHAPE, {"value": p}, [-1])} for p in parts])
                 picked = self._step("index_select.default", {"value": flat}, 0, {"value": self._constant(picks)})
                 name = self._step(RESHAPE, {"value": picked}, list(tensor.shape))
@@ -201,9 +192,9 @@ def _recipe_for(func: Any) -> Callable[..., Any] | None:
     except ValueError:
         if func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
             return cast(Callable[..., Any], func.decompose)
-        if func._schema.is_mutable or func.namespace != "aten" or func not in _decompositions():
+        if func._schema.is_mutable or func.namespace != "aten" or func not in decomposition_table:
             raise
-        return _decompositions()[func]
+        return decomposition_table[func]
     return None
 
 
