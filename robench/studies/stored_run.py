@@ -12,7 +12,7 @@ from robench.importers import AgentLike, EnvLike
 from robench.nn import weights
 from robench.runner import Plan, stored_agents
 from robench.specs.card import CARD
-from robench.specs.faced import RowName
+from robench.specs.faced import COMBINED, RowName
 from robench.specs.manifest import AgentRecord, changed_files
 from robench.storage import stored_names
 from robench.storage.records import Run
@@ -33,7 +33,7 @@ def check_stored_task(folder: Path, record: AgentRecord, env: EnvLike | None = N
 def check_stored_threat(folder: Path, record: AgentRecord) -> None:
     """Refuse the attacks and faults of the run in `folder`, unless they are built in or the user's own."""
     for name in record.attacks:
-        if name not in record.faults:
+        if name not in record.faults or COMBINED in record.faults:  # the rows of `combined` are taken for attacks
             stored_names.check(RowName.parse(name).attack, ATTACK, folder)
     _check_stored_faults(folder, record)
 
