@@ -104,13 +104,13 @@ def stratified_iqm(strata: Sequence[Sequence[float]]) -> tuple[float, float | No
 
 
 def is_positive(gains: ArrayLike) -> bool | None:
-    """Whether the mean of independent `gains` is at least 0, or None if its 95% t-interval leaves that open."""
-    from scipy.stats import t
-
+    """Tell whether the mean of independent `gains` is at least 0. None means that its t interval leaves that open."""
     values = np.asarray(gains, dtype=float)
     if not np.isfinite(values).all():
         return False
     if len(values) < 2:
         return None
-    reach = t.ppf((1 + CONFIDENCE) / 2, len(values) - 1) * values.std(ddof=1) / np.sqrt(len(values))
-    return True if values.mean() - reach >= 0 else False if values.mean() + reach < 0 else None
+    reach = _t_quantile(len(values)) * values.std(ddof=1) / math.sqrt(len(values))
+    if values.mean() - reach >= 0:
+        return True
+    return False if values.mean() + reach < 0 else None

@@ -15,7 +15,7 @@ from robench.importers import AgentLike, EnvLike
 from robench.nn import compute
 from robench.planning import installation
 from robench.progress import hidden_deprecations, progress, warn
-from robench.reporting import consistency, text
+from robench.reporting import text
 from robench.rollout import Outcome, repeating, verification
 from robench.rollout.verification import FalseWitnessError
 from robench.runner import Plan, Subject, Workspace
@@ -149,6 +149,8 @@ def verify(
         agent: The torch modules that the run was given as Python objects, since a run stores no code.
         env: The function that makes the task, for a run that was given one that cannot be imported.
     """
+    from robench.reporting import consistency  # it needs Matplotlib, and `witness` does not
+
     run = records.load(Path(run_dir), with_leaderboard=False)
     attacked = [record for record in run.manifest.agents if record.cells]
     if run.manifest.protocol.poisons or not attacked:
@@ -160,17 +162,16 @@ def verify(
         if (made_with := run.manifest.versions.get(name)) != versions()[name]:
             warn(f"the run was made with {name} {made_with}, and this is {versions()[name]}, whose physics may differ")
     checked: list[Checked] = []
-    total = sum(len(_witnessed(record)) for record in attacked) * len(run.manifest.protocol.seeds)
+    total = sum(len(_witnessed(run, record)) for record in attacked) * len(run.manifest.protocol.seeds)
     clean: list[Checked] = []
     with progress("verifying", total) as report:
         for record in run.manifest.agents:
             rebuilt = _rebuilt(run, record, many(agent), env)
-            for each in _check_agent(run, record, rebuilt) if record.cells else ():
+            for each in _check_agent(run, record, rebuilt):
                 checked.append(each)
                 report(len(checked), record.label)
             clean += _check_clean(run, record, rebuilt, any(each.drifted for each in checked))
-    tables = consistency.check(run)
-    return Verification(checked, clean, tables.mismatches, tables.whole)
+    return Verification(checked, clean, consistency.mismatches(run), consistency.is_of_this_release(run))
 
 
 def _rebuilt(run: Run, record: AgentRecord, modules: Sequence[AgentLike], env: EnvLike | None) -> zoo.Agent:
@@ -197,9 +198,10 @@ def _check_clean(run: Run, record: AgentRecord, agent: zoo.Agent, simulator_drif
         yield from (Checked(record.label, 0.0, seed, *result) for seed, result in zip(seeds, results, strict=True))
 
 
-def _witnessed(record: AgentRecord) -> Sequence[tuple[str | None, float]]:
-    """Each fault and level, or else each eps."""
-    return record.cells if record.faults else [(None, eps) for eps in record.eps]
+def _witnessed(run: Run, record: AgentRecord) -> list[tuple[str | None, float]]:
+    """List each threat that was played, by the name of its witnesses, with each of its levels."""
+    played = [threat for threat in record.threats(run.manifest.protocol) if set(threat.sources) & set(record.played)]
+    return [(threat.witness_name, level) for threat in played for level in threat.levels]
 
 
 def _check_agent(run: Run, record: AgentRecord, agent: zoo.Agent) -> Iterator[Checked]:
@@ -207,7 +209,7 @@ def _check_agent(run: Run, record: AgentRecord, agent: zoo.Agent) -> Iterator[Ch
     stochastic = settings.action_mode == "stochastic"
     limits = ends(record.limits, agent.policy.observation_shape)
     claim = verification.Claim(np.array(record.scale.state), settings.norm or "linf", limits, stochastic)
-    for name, eps in _witnessed(record):
+    for name, eps in _witnessed(run, record):
         faults = installation.install(agent, record, record.faults[name]) if name else None
         label = f"{record.label}, {name}" if name else record.label
         rows = {row.seed: row for row in run.rows(record, name or COMBINED, eps)}

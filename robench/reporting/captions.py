@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from robench import stats
 from robench.reporting import levels
+from robench.reporting.grouping import grouped
 from robench.specs.faced import FacedThreat
 from robench.specs.manifest import AgentRecord
 from robench.storage.records import CLEAN, PGD, PUBLISHED, SEARCH, Run
@@ -35,13 +36,10 @@ def published_attacks(records: Iterable[AgentRecord]) -> str:
     return f"published attacks that ran ({', '.join(played[0])})"
 
 
-def published_by_agent(records: Iterable[AgentRecord]) -> dict[str, list[str]]:
+def published_by_agent(records: Iterable[AgentRecord]) -> dict[str, list[AgentRecord]]:
     """Give each list of published attacks that was played, with the agents that met it."""
-    agents: dict[str, list[str]] = {}
-    for record in records:
-        if record.eps and (played := published_played(record)):
-            agents.setdefault(", ".join(played), []).append(record.agent)
-    return agents
+    attacked = [record for record in records if record.eps and published_played(record)]
+    return grouped(attacked, lambda record: ", ".join(published_played(record)))
 
 
 def unfinished(record: AgentRecord) -> list[str]:

@@ -1,148 +1,107 @@
 """Checking that the tables of a run's folder follow from its records."""
 
-import csv
 import math
 import re
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator
+from itertools import zip_longest
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from robench import __version__
-from robench.reporting import export, tables
+from robench.reporting import export, page, tables
 from robench.storage import csvfile, files
 from robench.storage.records import LEADERBOARD, Run
 
-NAMING = ("env", "agent", "method", "other", "attack", "eps")  # the columns that tell a table's rows apart
+NAMING = ("env", "agent", "method", "attack")  # with eps, the columns that tell a table's rows apart
 # The figures that every release has computed alike. Intervals, ranks and failure rates have changed.
 LASTING = {
-    LEADERBOARD: re.compile("episodes|mean|std|mean_length"),
-    "reward_vs_eps.csv": re.compile(".*=.*"),
-    "methods.csv": re.compile("train_seeds|iqm"),
+    LEADERBOARD: "eps|episodes|mean|std|mean_length",
+    "reward_vs_eps.csv": ".*=.*",
+    "methods.csv": "eps|train_seeds|iqm",
 }
-EVERY_COLUMN = re.compile(".*")
-PRINTED = ("tables.md", "tables.tex")
 ROUNDING = 1e-4  # a spreadsheet keeps only the digits that it shows
 
 Row = dict[str, Any]
 
 
-class TableCheck(NamedTuple):
-    """`mismatches` says what does not follow. Unless `whole`, only the lasting figures were compared."""
-
-    mismatches: list[str]
-    whole: bool
+def is_of_this_release(run: Run) -> bool:
+    return run.manifest.versions.get("robench") == __version__
 
 
-def check(run: Run) -> TableCheck:
-    """Make the tables again, and compare their figures with the stored ones."""
-    with tempfile.TemporaryDirectory() as scratch:
-        fresh = Path(scratch)
-        tables.write(replace(run, folder=fresh))
-        export.write(replace(run, folder=fresh))
-        if run.manifest.versions.get("robench") != __version__:
-            found = [each for name, columns in LASTING.items() for each in _compare(run.folder, fresh, name, columns)]
-            return TableCheck(found, whole=False)
-        names = sorted(path.name for path in fresh.glob("*.csv"))
-        found = [each for name in names for each in _compare(run.folder, fresh, name, EVERY_COLUMN)]
-        found += [each for name in PRINTED for each in _compare_printed(run.folder, fresh, name)]
-        return TableCheck(found, whole=True)
+def mismatches(run: Run) -> list[str]:
+    """Make the tables again, and say where the stored figures differ. Of another release, only the lasting count."""
+    found = [] if (run.folder / LEADERBOARD).is_file() else [f"{LEADERBOARD}: is missing"]
+    whole = is_of_this_release(run)
+    for name, table in tables.csv_tables(run).items():
+        if (run.folder / name).is_file() and (whole or name in LASTING):
+            found += _compare(run.folder / name, table, ".*" if whole else LASTING[name])
+    if whole:
+        for name, content in (export.printed(run) | {page.REPORT: page.without_plots(run)}).items():
+            found += _compare_printed(run.folder / name, content)
+    return found
 
 
-def _compare(folder: Path, fresh: Path, name: str, wanted: re.Pattern[str]) -> Iterator[str]:
-    """Rows may be in any order. A table that is absent claims nothing, nor does a column, but the leaderboard's."""
-    if not (folder / name).is_file():
-        yield from [f"{name}: is missing"] if name == LEADERBOARD else []
-        return
-    columns = _columns(fresh / name)
-    stored_columns = csvfile.header(folder / name)
-    texts = [column for column in NAMING if column in columns and column != "eps"]
-    figures = [column for column, numeric in columns.items() if numeric and column not in texts]
-    figures = [column for column in figures if column in stored_columns]
-    figures = [column for column in figures if column == "eps" or wanted.fullmatch(column)]
-    expected = _by_name(csvfile.read(fresh / name, texts, figures), texts)
-    for names, rows in _by_name(csvfile.read(folder / name, texts, figures), texts).items():
-        for row in rows:
-            place = f"{name}, {_label(names, row)}"
-            candidates = [other for other in expected.get(names, ()) if _agrees(row, other, "eps")]
-            if not candidates:
-                yield f"{place}: the records give no such row"
-                continue
-            twin = min(candidates, key=lambda other: len(_differing(row, other)))
-            expected[names].remove(twin)
-            for column in _differing(row, twin):
+def _compare(path: Path, table: tables.Table, wanted: str) -> Iterator[str]:
+    """Compare the columns of figures that match `wanted`. Rows may be in any order, and columns may be absent."""
+    columns = [column.lower() for column in table.columns]
+    expected = [dict(zip(columns, row, strict=True)) for row in table.rows]
+    texts = [column for column in NAMING if column in columns]
+    numeric = {column for row in expected for column, value in row.items() if not isinstance(value, str)}
+    figures = [column for column in csvfile.header(path) if column in numeric and re.fullmatch(wanted, column)]
+    for row in csvfile.read(path, texts, figures):
+        place = f"{path.name}, {_label(row)}"
+        namesakes = [other for other in expected if all(row[column] == other[column].strip() for column in texts)]
+        candidates = [other for other in namesakes if "eps" not in row or _agrees(row, other, "eps")]
+        if not candidates:
+            yield f"{place}: the records give no such row"
+            continue
+        twin = max(candidates, key=lambda other: sum(_agrees(row, other, column) for column in figures))
+        expected.remove(twin)
+        for column in figures:
+            if not _agrees(row, twin, column):
                 yield f"{place}: {column} is {_shown(row[column])}, and the records give {_shown(twin[column])}"
-    for names, rows in expected.items():
-        yield from (f"{name}, {_label(names, row)}: the row is missing" for row in rows)
+    yield from (f"{path.name}, {_label(row)}: the row is missing" for row in expected)
 
 
-def _columns(path: Path) -> dict[str, bool]:
-    """The columns of a table that robench has just written, and whether each holds only numbers."""
-    with path.open(encoding="utf-8", newline="") as stream:
-        header, *rows = csv.reader(stream)
-    columns = {}
-    for index, column in enumerate(header):
-        cells = [row[index] for row in rows if row[index]]
-        if column == "eps" or cells:
-            columns[column.lower()] = all(map(_is_number, cells))
-        else:  # a figure may have been typed into an empty column
-            columns[column.lower()] = column.startswith(("ci_", "std")) or column.endswith("_rate")
-    return columns
+def _is_empty(figure: float | None) -> bool:
+    return figure is None or math.isnan(figure)
 
 
-def _is_number(text: str) -> bool:
-    try:
-        float(text)
-    except ValueError:
-        return False
-    return True
-
-
-def _by_name(rows: Sequence[Row], texts: Sequence[str]) -> dict[tuple[str, ...], list[Row]]:
-    named: dict[tuple[str, ...], list[Row]] = {}
-    for row in rows:
-        names = tuple(row[column] for column in texts)
-        named.setdefault(names, []).append({column: row[column] for column in row if column not in texts})
-    return named
-
-
-def _differing(stored: Row, expected: Row) -> list[str]:
-    return [column for column in expected if not _agrees(stored, expected, column)]
-
-
-def _agrees(stored: Mapping[str, float], expected: Mapping[str, float], column: str) -> bool:
-    """Allows for a spreadsheet's rounding of this figure, to two decimals or more, and of the returns behind it."""
-    if column not in expected:
-        return True
+def _agrees(stored: Row, expected: Row, column: str) -> bool:
+    """Compare one figure. A spreadsheet may have rounded it to two decimals or more, and the returns behind it."""
     ours = stored[column]
     theirs = expected[column]
-    if math.isnan(ours) or math.isnan(theirs):
-        return math.isnan(ours) and math.isnan(theirs)
-    from_returns = 1e-7 * abs(expected.get("mean", 0)) if column == "std" else 0
+    if _is_empty(ours) or _is_empty(theirs):
+        return _is_empty(ours) and _is_empty(theirs)
+    from_returns = 1e-7 * abs(expected["mean"]) if column == "std" else 0
     if math.isclose(ours, theirs, rel_tol=ROUNDING, abs_tol=from_returns + 1e-9):
         return True
     return column != "eps" and any(ours == round(theirs, decimals) for decimals in range(2, 9))
 
 
-def _label(names: Sequence[str], row: Row) -> str:
-    return " ".join(names) + (f" at eps {row['eps']:g}" if "eps" in row else "")
+def _label(row: Row) -> str:
+    names = " ".join(row[column] for column in NAMING if column in row)
+    return f"{names} at eps {_shown(row['eps'])}" if "eps" in row else names
 
 
-def _shown(figure: float) -> str:
-    return "empty" if math.isnan(figure) else f"{figure:.9g}"
+def _shown(figure: float | None) -> str:
+    return "empty" if _is_empty(figure) else f"{figure:.9g}"
 
 
-def _compare_printed(folder: Path, fresh: Path, name: str) -> Iterator[str]:
-    """Only the numbers count, so that a table's wording and layout may be changed."""
-    if not (folder / name).is_file():
-        return
-    stored = _numbers(folder / name)
-    expected = _numbers(fresh / name)
-    if stored != expected:
-        first = next((pair for pair in zip(stored, expected, strict=False) if pair[0] != pair[1]), None)
-        yield f"{name}: has {first[0]} where the records give {first[1]}" if first else f"{name}: has other rows"
+def _compare_printed(path: Path, expected: str) -> list[str]:
+    """Compare only the numbers, so that a table's wording and layout may be changed."""
+    if path.is_file():
+        for ours, theirs in zip_longest(
+            _numbers(path, files.read_text(path, csvfile.MAX_BYTES)), _numbers(path, expected)
+        ):
+            if ours != theirs:
+                return [f"{path.name}: has {ours or 'nothing'} where the records give {theirs or 'nothing'}"]
+    return []
 
 
-def _numbers(path: Path) -> list[str]:
-    return re.findall(r"(?:[-−]\$?)?\d+(?:\.\d+)?", files.read_text(path))
+def _numbers(path: Path, content: str) -> list[str]:
+    """List the numbers of a file. Of the page, only those that its tables of returns show count."""
+    if path.name == page.REPORT:
+        returns = re.findall(r'<table class="(?:ranking|faults)">.*?</table>', content, re.DOTALL)
+        content = re.sub("<[^>]*>", " ", "".join(returns))
+    return re.findall(r"(?:[-−]\$?)?\d+(?:\.\d+)?", content)

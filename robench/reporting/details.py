@@ -3,8 +3,9 @@
 from statistics import fmean
 from typing import NamedTuple
 
+from robench.reporting.grouping import grouped
 from robench.specs.manifest import AgentRecord
-from robench.storage.records import CurveRow, Run
+from robench.storage.records import Run
 
 ALL = "all"
 
@@ -50,18 +51,16 @@ def costs(run: Run) -> list[CostRow]:
 
 
 def filters(run: Run) -> list[FilterRow]:
-    cells: dict[tuple[str, str, str, float], list[CurveRow]] = {}
-    for row in run.curves:
-        cells.setdefault((row.env, row.agent, row.attack, row.eps), []).append(row)
     recipes = {entry.key: entry.recipe or {} for entry in run.manifest.agents}
     sizes = {key: recipe["batch_size"] for key, recipe in recipes.items() if "sever" in recipe or "screen" in recipe}
     rows = []
-    for key, batches in cells.items():
-        poisoned, dropped, caught = (
-            sum(getattr(b, name) for b in batches) for name in ("poisoned", "dropped", "caught")
-        )
+    for key, batches in grouped(run.curves, lambda row: (row.env, row.agent, row.attack, row.eps)).items():
+        poisoned = sum(batch.poisoned for batch in batches)
+        dropped = sum(batch.dropped for batch in batches)
+        caught = sum(batch.caught for batch in batches)
         if size := sizes.get(key[:2]):
-            recall, precision = (caught / total if poisoned and total else None for total in (poisoned, dropped))
+            recall = caught / poisoned if poisoned else None
+            precision = caught / dropped if poisoned and dropped else None
             rows.append(FilterRow(*key, dropped / (size * len(batches)), recall, precision))
     return rows
 

@@ -18,6 +18,10 @@ def markdown(run: Run) -> str:
     return "\n\n".join(parts) + "\n"
 
 
+def printed(run: Run) -> dict[str, str]:
+    return {"tables.md": markdown(run), "tables.tex": latex(run)}
+
+
 def write(run: Run) -> None:
-    files.write(run.folder / "tables.md", markdown(run))
-    files.write(run.folder / "tables.tex", latex(run))
+    for name, content in printed(run).items():
+        files.write(run.folder / name, content)

@@ -1,14 +1,14 @@
 """Training methods, over the agents that share one: on each task, and ranked over all tasks."""
 
 import math
-from collections.abc import Iterator
 from statistics import fmean
 from typing import NamedTuple
 
 from robench import stats
 from robench.reporting import captions
+from robench.reporting.grouping import grouped
 from robench.specs.manifest import AgentRecord
-from robench.storage.records import CLEAN, Run
+from robench.storage.records import Run
 
 UNKNOWN_METHODS = ("user", "ddpg-imported")  # labels that say nothing of how an agent was trained
 
@@ -16,6 +16,7 @@ UNKNOWN_METHODS = ("user", "ddpg-imported")  # labels that say nothing of how an
 class Sample(NamedTuple):
     """One training run: its clean mean return at eps 0, and its worst at every other."""
 
+    entry: AgentRecord
     agent: str
     curve: dict[float, float]
 
@@ -56,25 +57,25 @@ class OverallRow(NamedTuple):
     clean_score: float
 
 
-def _samples(run: Run, entry: AgentRecord) -> Iterator[Sample]:
-    samples = {0.0: run.returns(entry, CLEAN, 0)} | {eps: run.combined(entry, eps) for eps in entry.eps}
-    means = samples if entry.train_seeds else {eps: [fmean(returns)] for eps, returns in samples.items()}
-    names = [f"{entry.agent}, seed {seed}" for seed in entry.train_seeds] or [entry.agent]
-    yield from (Sample(name, {eps: means[eps][index] for eps in means}) for index, name in enumerate(names))
+def _samples(run: Run, entry: AgentRecord, grid: list[float]) -> list[Sample]:
+    returns = {eps: run.combined(entry, eps) for eps in grid}
+    if not entry.train_seeds:
+        return [Sample(entry, entry.agent, {eps: fmean(returns[eps]) for eps in grid})]
+    return [
+        Sample(entry, f"{entry.agent}, seed {seed}", {eps: returns[eps][index] for eps in grid})
+        for index, seed in enumerate(entry.train_seeds)
+    ]
 
 
-def members(run: Run) -> dict[tuple[str, str], list[AgentRecord]]:
-    """The agents of each task and method. Recipes that differ in more than the seed count as different methods."""
-    found: dict[tuple[str, str], list[AgentRecord]] = {}
-    for entry in run.manifest.agents:
-        peers = [e for e in run.manifest.agents if (e.task.env, e.method) == (entry.task.env, entry.method)]
-        method = entry.agent if entry.method in UNKNOWN_METHODS else entry.method
-        if entry.train_settings and len({peer.train_settings for peer in peers} - {None}) > 1:
-            method += f" (recipe {entry.train_settings[:6]})"
-        if any(peer.task.args != entry.task.args for peer in peers):
-            method += f" ({captions.task_args(entry) or 'no task arguments'})"
-        found.setdefault((entry.task.env, method), []).append(entry)
-    return found
+def _method(entry: AgentRecord, on_its_task: list[AgentRecord]) -> str:
+    """Name an agent's method. Recipes that differ in more than the seed count as different methods."""
+    peers = [other for other in on_its_task if other.method == entry.method]
+    method = entry.agent if entry.method in UNKNOWN_METHODS else entry.method
+    if entry.train_settings and len({peer.train_settings for peer in peers} - {None}) > 1:
+        method += f" (recipe {entry.train_settings[:6]})"
+    if any(peer.task.args != entry.task.args for peer in peers):
+        method += f" ({captions.task_args(entry) or 'no task arguments'})"
+    return method
 
 
 def _has_worst_case(run: Run, entry: AgentRecord) -> bool:
@@ -88,12 +89,13 @@ def groups(run: Run) -> dict[tuple[str, str], list[Sample]]:
 
     A method is left out if any of its agents lacks a worst case, since the others alone might flatter it.
     """
-    found: dict[tuple[str, str], list[Sample]] = {}
-    for (env, method), entries in members(run).items():
-        shared = sorted(set.intersection(*({0.0, *e.eps} for e in run.manifest.agents if e.task.env == env)))
+    tasks = grouped(run.manifest.agents, lambda entry: entry.task.env)
+    members = grouped(run.manifest.agents, lambda entry: (entry.task.env, _method(entry, tasks[entry.task.env])))
+    found = {}
+    for (env, method), entries in members.items():
+        shared = sorted(set.intersection(*({0.0, *entry.eps} for entry in tasks[env])))
         if all(_has_worst_case(run, entry) for entry in entries):
-            samples = (sample for entry in entries for sample in _samples(run, entry))
-            found[env, method] = [Sample(name, {eps: curve[eps] for eps in shared}) for name, curve in samples]
+            found[env, method] = [sample for entry in entries for sample in _samples(run, entry, shared)]
     return found
 
 

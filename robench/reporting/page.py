@@ -1,7 +1,7 @@
 """The plots of a run, and the pages, which hold them inline and need no network."""
 
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -45,12 +45,30 @@ def tolerance_page(found: Sequence[Tolerance]) -> str:
 
 def write(run: Run, out: Path, pdf: bool) -> None:
     """Write the plots and the page into `out`. The main plots are always written as PDF too, and with `pdf` all."""
-    files.write(out / REPORT, _report(run, out, pdf))
+    files.write(out / REPORT, _report(run, partial(_plotted, run, out, pdf)))
 
 
 def refresh(run: Run) -> None:
     """Write only the page again, with the tolerances and explanations that the run's folder holds now."""
-    files.write(run.folder / REPORT, _report(run, None, False))
+    files.write(run.folder / REPORT, _report(run, partial(_plotted, run, None, False)))
+
+
+def without_plots(run: Run) -> str:
+    return _report(run, lambda env, agents: {})
+
+
+def _plotted(run: Run, out: Path | None, pdf: bool, env: str, agents: list[tables.Standing]) -> dict[str, str]:
+    """Give a task's plots for the page, and write them into any `out`."""
+    images = {}
+    for kind, figure in plots.figures(run, env, agents).items():
+        stem = f"{files.safe_name(env)}{kind}"
+        image = plots.rendered(figure, "png")
+        images[kind] = _inline(image)
+        if out is not None:
+            files.write(out / f"{stem}.png", image)
+        if out is not None and (pdf or not kind):
+            files.write(out / f"{stem}.pdf", plots.rendered(figure, "pdf"))
+    return images
 
 
 def _summary(run: Run, record: AgentRecord, refined: Sequence[Tolerance]) -> dict[str, Any]:
@@ -73,19 +91,14 @@ def _refined(run: Run) -> list[Tolerance]:
         return []
 
 
-def _report(run: Run, out: Path | None, pdf: bool) -> str:
-    tasks, refined, protocol = [], _refined(run), run.manifest.protocol
+def _report(run: Run, images_of: Callable[[str, list[tables.Standing]], dict[str, str]]) -> str:
+    refined = _refined(run)
+    protocol = run.manifest.protocol
     standings = tables.standings(run)
-    for env, agents in standings.items():
-        images = {}
-        for kind, figure in plots.figures(run, env, agents).items():
-            stem, image = f"{files.safe_name(env)}{kind}", plots.rendered(figure, "png")
-            images[kind] = _inline(image)
-            if out is not None:
-                files.write(out / f"{stem}.png", image)
-            if out is not None and (pdf or not kind):
-                files.write(out / f"{stem}.pdf", plots.rendered(figure, "pdf"))
-        tasks.append({"env": env, "agents": agents, "threats": tables.threats_of(agents), "images": images})
+    tasks = [
+        {"env": env, "agents": agents, "threats": tables.threats_of(agents), "images": images_of(env, agents)}
+        for env, agents in standings.items()
+    ]
     ranked = [agent.entry for agents in standings.values() for agent in agents]
     return _rendered(
         "run",

@@ -4,9 +4,11 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from statistics import fmean, stdev
+from string import Template
 from typing import NamedTuple
 
 from robench.reporting import captions, levels, tables, text
+from robench.reporting.grouping import grouped
 from robench.reporting.tables import LeaderboardRow, Standing
 from robench.specs.faced import FacedThreat
 from robench.storage import files
@@ -14,6 +16,20 @@ from robench.storage.records import CLEAN, Cell, Run
 
 PREAMBLE = r"""% Needs \usepackage{booktabs}. With graphicx too, wide tables shrink to the line.
 \providecommand{\resizebox}[3]{#3}"""
+TABLE = Template(r"""\begin{table}[htbp]
+\centering\small
+\caption{$caption}
+\label{tab:$label}
+\smallskip
+\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%
+\begin{tabular}{$alignment}
+\toprule
+$header
+\midrule
+$body
+\bottomrule
+\end{tabular}}
+\end{table}""")
 MOST_DECIMALS = 6
 FLOATS_AT_ONCE = 16  # LaTeX holds back only so many
 _ESCAPES = {
@@ -60,10 +76,9 @@ class _Line(NamedTuple):
 def _lines(run: Run, agents: Sequence[Standing]) -> list[_Line]:
     """List the lines of a task's tables, best first by the attacked returns."""
     method_of = {entry.key: pool.method for pool in tables.pooled(run) for entry in pool.members}
-    found: dict[tuple[bool, str], list[Standing]] = {}
-    for agent in agents:
-        key = agent.entry.key
-        found.setdefault((key in method_of, method_of.get(key, agent.entry.agent)), []).append(agent)
+    found = grouped(
+        agents, lambda agent: (agent.entry.key in method_of, method_of.get(agent.entry.key, agent.entry.agent))
+    )
     lines = [_Line(name, own) for (_, name), own in found.items()]
     return sorted(lines, key=lambda line: -fmean(agent.score for agent in line.agents))
 
@@ -88,24 +103,7 @@ def _with_spread(mean: float, std: float | None) -> str:
 
 def _table(caption: str, label: str, alignment: str, rows: Sequence[Sequence[str]]) -> str:
     header, *body = (" & ".join(row) + r" \\" for row in rows)
-    return "\n".join(
-        [
-            r"\begin{table}[htbp]",
-            r"\centering\small",
-            rf"\caption{{{caption}}}",
-            rf"\label{{tab:{label}}}",
-            r"\smallskip",
-            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-            rf"\begin{{tabular}}{{{alignment}}}",
-            r"\toprule",
-            header,
-            r"\midrule",
-            *body,
-            r"\bottomrule",
-            r"\end{tabular}}",
-            r"\end{table}",
-        ]
-    )
+    return TABLE.substitute(caption=caption, label=label, alignment=alignment, header=header, body="\n".join(body))
 
 
 def _label(run: Run, *parts: str) -> str:

@@ -12,6 +12,7 @@ from matplotlib import colormaps, rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from numpy.typing import NDArray
 from PIL import Image
 
 from robench import stats
@@ -29,22 +30,23 @@ PLAIN_TEXT = rc_context({"text.parse_math": False})
 
 
 def _band(axes: Axes, places: Sequence[float], rows: Collection[LeaderboardRow | stats.Summary], colour: Any) -> None:
-    low = _gapped([row.ci_low for row in rows])
-    high = _gapped([row.ci_high for row in rows])
+    low = gapped([row.ci_low for row in rows])
+    high = gapped([row.ci_high for row in rows])
     axes.fill_between(places, low, high, color=colour, alpha=0.15, linewidth=0)
 
 
 def _curve(axes: Axes, rows: Collection[LeaderboardRow], label: str, index: int) -> None:
     eps = [row.eps for row in rows]
-    means = _gapped([row.mean for row in rows])
+    means = gapped([row.mean for row in rows])
     colour = colormaps["tab10"](index % 10)
     # A leading space keeps a name that begins with an underscore in the legend.
     axes.plot(eps, means, color=colour, marker=MARKERS[index % 9], markersize=4, label=f" {label:.40}")
     _band(axes, eps, rows, colour)
 
 
-def _gapped(values: Sequence[float | None]) -> list[float]:
-    return [math.nan if value is None else value for value in values]
+def gapped(values: Sequence[float | None]) -> NDArray[np.float64]:
+    """Turn each None into NaN, which leaves a gap in a plot."""
+    return np.array(values, float)
 
 
 def _over_eps(axes: Axes, run: Run, values: Collection[float]) -> None:
@@ -70,11 +72,11 @@ def _bars(axes: Axes, names: Sequence[str], series: Mapping[str, Sequence[Leader
     """A group of bars for each name, from the top down, with a bar for each series."""
     height = 0.8 / len(series)
     for index, (label, rows) in enumerate(series.items()):
-        mean, low, high = (
-            _gapped([row and getattr(row, key) for row in rows]) for key in ("mean", "ci_low", "ci_high")
-        )
+        mean = gapped([row and row.mean for row in rows])
+        low = gapped([row and row.ci_low for row in rows])
+        high = gapped([row and row.ci_high for row in rows])
         places = np.arange(len(names)) - 0.4 + (index + 0.5) * height
-        errors = np.abs([np.subtract(mean, low), np.subtract(high, mean)])
+        errors = np.abs([mean - low, high - mean])
         colour = ("#c4cad6", "C1", "C0")[index if index < len(series) - 1 else -1]
         axes.barh(places, mean, height, xerr=errors, color=colour, label=label, error_kw={"linewidth": 0.8})
     axes.set_yticks(range(len(names)), [f"{name:.40}" for name in names])
@@ -153,14 +155,10 @@ def survival_curves(axes: Axes, run: Run, cells: Mapping[str, Sequence[EpisodeRo
     """`order` holds every label that the figure has, so that each keeps its colour."""
     for label, rows in cells.items():
         index = order.index(label) - 1
-        colour, line = "black" if index < 0 else f"C{index % 10}", "--" if index >= 10 else "-"
-        axes.step(
-            *zip(*survival.curve(run, rows), strict=True),
-            where="post",
-            label=f" {label:.40}",
-            color=colour,
-            linestyle=line,
-        )
+        colour = "black" if index < 0 else f"C{index % 10}"
+        line = "--" if index >= 10 else "-"
+        steps, shares = zip(*survival.curve(run, rows), strict=True)
+        axes.step(steps, shares, where="post", label=f" {label:.40}", color=colour, linestyle=line)
     axes.set_xlabel("step")
     axes.set_ylim(-0.03, 1.03)
 
@@ -200,8 +198,8 @@ def _bracket(run: Run, threat: FacedThreat, axes: Axes, agent: Standing) -> None
     curve = agent.curve(threat.name)
     _curve(axes, curve.values(), "worst case found", 0)
     means = [details.certified_return(run, agent.entry, eps) for eps in agent.entry.eps]
-    greedy = _gapped([agent.clean.mean, *(found and found.greedy for found in means)])
-    certified = _gapped([agent.clean.mean, *(found and found.certified for found in means)])
+    greedy = gapped([agent.clean.mean, *(found and found.greedy for found in means)])
+    certified = gapped([agent.clean.mean, *(found and found.certified for found in means)])
     axes.plot(list(curve), greedy, "C1:.", markersize=4, label=" greedy worst case (estimate)")
     axes.plot(list(curve), certified, "C2--s", markersize=4, label=" certified return")
     _over_eps(axes, run, curve)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
@@ -60,12 +61,12 @@ def with_figures(
     )
 
 
+@dataclass(frozen=True)
 class AgentRows:
     """An agent's clean row, and then for each threat and level its adversaries' rows and the threat's own."""
 
-    def __init__(self, run: Run, entry: AgentRecord) -> None:
-        self.run = run
-        self.entry = entry
+    run: Run
+    entry: AgentRecord
 
     def __iter__(self) -> Iterator[LeaderboardRow]:
         threats = self.entry.threats(self.run.manifest.protocol)
@@ -90,8 +91,8 @@ class AgentRows:
         if attack in entry.not_applicable:
             return self._empty(attack, eps, f"not applicable: {entry.not_applicable[attack]}")
         if attack == SEARCH and not entry.train_seeds:  # a user's poison may have any name
-            return self._measured(attack, eps, attack, captions.convergence(entry, eps))
-        return self._measured(attack, eps, attack, entry.notes.get(attack, note))
+            return self.measured(attack, eps, attack, captions.convergence(entry, eps))
+        return self.measured(attack, eps, attack, entry.notes.get(attack, note))
 
     def _worst_cases(self, eps: float) -> list[LeaderboardRow]:
         entry = self.entry
@@ -102,11 +103,11 @@ class AgentRows:
         rows = []
         published = captions.published_played(entry)
         if best := published and self.run.worst_attack(entry, eps, sorted(published, key=entry.played.index)):
-            rows.append(self._measured(BEST_PUBLISHED, eps, best, best))
+            rows.append(self.measured(BEST_PUBLISHED, eps, best, best))
         hidden = [audit.HIDDEN] if entry.hides_gradients else []
-        rows.append(self._measured(WORST, eps, worst, "; ".join([worst, *hidden])))
+        rows.append(self.measured(WORST, eps, worst, "; ".join([worst, *hidden])))
         caveats = filter(None, [captions.rule(entry), captions.weakness(entry), *hidden])
-        rows.append(self._measured(COMBINED, eps, COMBINED, "; ".join(caveats)))
+        rows.append(self.measured(COMBINED, eps, COMBINED, "; ".join(caveats)))
         return rows
 
     def _empty(self, name: str, eps: float, note: str) -> LeaderboardRow:
@@ -115,7 +116,7 @@ class AgentRows:
         task_args = captions.task_args(entry)
         return LeaderboardRow(*entry.key, entry.method, trained, name, eps, 0, note=note, task_args=task_args)
 
-    def _measured(self, name: str, eps: float, source: str, note: str) -> LeaderboardRow:
+    def measured(self, name: str, eps: float, source: str, note: str) -> LeaderboardRow:
         """Make a row called `name` with the figures of the attack `source`."""
         run = self.run
         row = self._empty(name, eps, note)

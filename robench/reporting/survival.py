@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 
 from robench import stats
+from robench.reporting.grouping import grouped
 from robench.storage.records import EpisodeRow, Run
 
 
@@ -12,16 +13,11 @@ def rate(rows: Sequence[EpisodeRow], outcome: Callable[[EpisodeRow], bool | None
 
     Where the episodes are of several training runs, the interval is over those.
     """
-    runs: dict[tuple[str, int | None], list[bool]] = {}
-    for row in rows:
-        happened = outcome(row)
-        if happened is None:
-            return stats.Estimate()
-        runs.setdefault((row.agent, row.train_seed), []).append(happened)
-    outcomes = list(runs.values())
-    if not outcomes:
+    if not rows or None in map(outcome, rows):
         return stats.Estimate()
-    return stats.rate(outcomes[0] if len(outcomes) == 1 else [fmean(own) for own in outcomes])
+    runs = grouped(rows, lambda row: (row.agent, row.train_seed)).values()
+    samples = list(runs) if len(runs) > 1 else [[row] for row in rows]
+    return stats.rate([fmean(bool(outcome(row)) for row in sample) for sample in samples])
 
 
 def failure_rate(run: Run, rows: Sequence[EpisodeRow]) -> float | None:

@@ -13,7 +13,9 @@ from robench.specs.manifest import AgentRecord
 from robench.storage import csvfile
 from robench.storage.records import CLEAN, LEADERBOARD, Cell, CertificateRow, Run
 
-DETAILS = AUDIT, COSTS, FILTER = "audit.csv", "costs.csv", "filter.csv"
+AUDIT = "audit.csv"
+COSTS = "costs.csv"
+FILTER = "filter.csv"
 Curve = dict[float, LeaderboardRow]  # the clean row at 0, and a threat's row at each other level
 
 
@@ -65,15 +67,13 @@ def _ranked(agents: Sequence[Standing]) -> list[Standing]:
     """Rank by the mean over the threats and levels that all the agents met. The clean return only breaks ties."""
     means = [agent.attacked_means() for agent in agents]
     shared = [cell for cell in set().union(*means) if all(cell in own for own in means if own)]
-    keys = []
-    for agent, own in zip(agents, means, strict=True):
-        score = fmean(own[cell] for cell in shared or own) if own else -math.inf
-        clean = -math.inf if agent.clean.mean is None else agent.clean.mean
-        keys.append((score, clean))
-    ranked = []
-    for agent, key in zip(agents, keys, strict=True):
-        ahead = sum(other > key for other in keys)
-        ranked.append(agent._replace(rank=1 + ahead, score=key[0]))
+    scores = [fmean(own[cell] for cell in shared or own) if own else -math.inf for own in means]
+    cleans = [-math.inf if agent.clean.mean is None else agent.clean.mean for agent in agents]
+    keys = list(zip(scores, cleans, strict=True))
+    ranked = [
+        agent._replace(rank=1 + sum(other > key for other in keys), score=key[0])
+        for agent, key in zip(agents, keys, strict=True)
+    ]
     return sorted(ranked, key=lambda agent: agent.rank)
 
 
@@ -99,29 +99,25 @@ class Pooled(NamedTuple):
 
 
 def pooled(run: Run) -> Iterator[Pooled]:
-    members = methods.members(run)
-    for (env, method), samples in methods.groups(run).items():
-        entries = members[env, method]
-        seeds = [entry.train_seed for entry in entries]
-        if len(samples) > 1 and None not in seeds and len(set(seeds)) == len(samples):
-            rows = [row for entry in entries for row in AgentRows(run, entry) if row.attack in (CLEAN, COMBINED)]
-            curve = {}
-            for eps in samples[0].curve:
-                curve[eps] = _pooled_row(run, method, entries, [row for row in rows if row.eps == eps])
-            yield Pooled(method, entries, curve)
+    for (_, method), samples in methods.groups(run).items():
+        entries = [sample.entry for sample in samples]
+        seeds = {entry.train_seed for entry in entries} - {None}
+        if len(seeds) == len(samples) > 1:
+            yield Pooled(method, entries, {eps: _pooled_row(run, method, entries, eps) for eps in samples[0].curve})
 
 
-def _pooled_row(run: Run, method: str, entries: Sequence[AgentRecord], rows: list[LeaderboardRow]) -> LeaderboardRow:
-    first = rows[0]
-    labelled = first._replace(
+def _pooled_row(run: Run, method: str, entries: Sequence[AgentRecord], eps: float) -> LeaderboardRow:
+    name = COMBINED if eps else CLEAN
+    rows = [AgentRows(run, entry).measured(name, eps, name, "each agent's own" if eps else "") for entry in entries]
+    labelled = rows[0]._replace(
         agent=f"{method} ({len(rows)} seeds)",
         method=method,
         train_seeds=len(rows),
         episodes=sum(row.episodes for row in rows),
-        note="each agent's own" if first.eps else "",
-        reference=first.reference if len({row.reference for row in rows}) == 1 else None,
+        unit=run.manifest.protocol.unit,
+        reference=rows[0].reference if len({row.reference for row in rows}) == 1 else None,
     )
-    return with_figures(labelled, run, entries, first.attack, [row.mean or 0 for row in rows])
+    return with_figures(labelled, run, entries, name, [row.mean or 0 for row in rows])
 
 
 def leaderboard(run: Run) -> list[LeaderboardRow]:
@@ -140,21 +136,34 @@ def tightest(run: Run, entry: AgentRecord, eps: float, methods: Collection[str] 
     return min(rows, key=looseness, default=None)
 
 
-def write(run: Run) -> None:
-    """Write the CSV files that are computed from the records."""
-    csvfile.write(run.folder / LEADERBOARD, LeaderboardRow._fields, leaderboard(run))
-    csvfile.write(run.folder / "methods.csv", methods.MethodRow._fields, methods.by_task(run))
-    csvfile.write(run.folder / "overall.csv", methods.OverallRow._fields, methods.overall(run))
+class Table(NamedTuple):
+    columns: Sequence[str]
+    rows: Sequence[Sequence[object]]
+
+
+def csv_tables(run: Run) -> dict[str, Table]:
+    """Compute the tables that follow from the records, by the names of their files."""
+    found = {
+        LEADERBOARD: Table(LeaderboardRow._fields, leaderboard(run)),
+        "methods.csv": Table(methods.MethodRow._fields, methods.by_task(run)),
+        "overall.csv": Table(methods.OverallRow._fields, methods.overall(run)),
+        "reward_vs_eps.csv": _reward_vs_eps(run),
+    }
     if run.manifest.protocol.poisons:
-        csvfile.write(run.folder / FILTER, details.FilterRow._fields, details.filters(run))
+        found[FILTER] = Table(details.FilterRow._fields, details.filters(run))
     else:
-        csvfile.write(run.folder / AUDIT, audit.Flag._fields, audit.flags(run))
-        csvfile.write(run.folder / COSTS, details.CostRow._fields, details.costs(run))
-    _write_reward_vs_eps(run)
+        found[AUDIT] = Table(audit.Flag._fields, audit.flags(run))
+        found[COSTS] = Table(details.CostRow._fields, details.costs(run))
+    return found
 
 
-def _write_reward_vs_eps(run: Run) -> None:
-    """Write a column for each eps of the run, in rising order, and one for each other threat and level."""
+def write(run: Run) -> None:
+    for name, table in csv_tables(run).items():
+        csvfile.write(run.folder / name, table.columns, table.rows)
+
+
+def _reward_vs_eps(run: Run) -> Table:
+    """Make a column for each eps of the run, in rising order, and one for each other threat and level."""
     agents = [agent for task in standings(run).values() for agent in task]
     means = [_means_by_column(agent) for agent in agents]
     grid = sorted({0.0, *(eps for agent in agents for eps in agent.entry.eps)})
@@ -162,7 +171,7 @@ def _write_reward_vs_eps(run: Run) -> None:
     rows = []
     for agent, own in zip(agents, means, strict=True):
         rows.append([*agent.entry.key, agent.entry.method, agent.rank, *map(own.get, columns)])
-    csvfile.write(run.folder / "reward_vs_eps.csv", ["env", "agent", "method", "rank", *columns], rows)
+    return Table(["env", "agent", "method", "rank", *columns], rows)
 
 
 def _means_by_column(agent: Standing) -> dict[str, float | None]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from robench.reporting import audit, captions, levels, methods, tables, tolerances
+from robench.reporting.grouping import grouped
 from robench.specs.faced import COMBINED, FacedThreat
 from robench.storage.records import BEST_PUBLISHED, CLEAN, PUBLISHED, Cell, CertificateRow, Run
 from robench.storage.smoothing import SmoothingRow
@@ -165,10 +166,9 @@ def _references(run: Run, agents: Sequence[tables.Standing]) -> Section:
 
 
 def _weaknesses(run: Run) -> Section:
-    rows = [[entry.label, why] for entry in run.manifest.agents if (why := captions.weakness(entry))]
-    return Section(
-        "Worst cases that may flatter", "A stronger attack may do more harm", "weak", [["agent", "why"], *rows]
-    )
+    rows = [["agent", "why"]]
+    rows += [[entry.label, why] for entry in run.manifest.agents if (why := captions.weakness(entry))]
+    return Section("Worst cases that may flatter", "A stronger attack may do more harm", "weak", rows)
 
 
 def _methods(run: Run) -> Section:
@@ -176,7 +176,7 @@ def _methods(run: Run) -> Section:
     for row in methods.by_task(run):
         if row.train_seeds > 1 and not run.manifest.protocol.poisons:
             median = row.median_agent, number(row.median_agent_mean)
-            rows.append([row.env, row.method, str(row.train_seeds), f"{row.eps:.4g}", *median, _iqm(row)])
+            rows.append([row.env, row.method, str(row.train_seeds), f"{row.eps:.4g}", *median, iqm(row)])
     caption = "The median agent's mean worst-case return, and the interquartile mean (IQM) of the agents' means"
     return Section("Methods, over their agents", f"{caption} [95% interval]", "methods", rows)
 
@@ -186,7 +186,7 @@ def _overall(run: Run) -> Section:
     rows = [["#", "method", "tasks", "clean score", "attacked score", "IQM"]]
     if len(overall) > 1 and max(row.tasks for row in overall) > 1:
         for row in overall:
-            scores = [number(row.clean_score), number(row.score), _iqm(row)]
+            scores = [number(row.clean_score), number(row.score), iqm(row)]
             rows.append([str(row.rank or "-"), row.method, str(row.tasks), *scores])
     caption = "A score is the mean over tasks, and IQM the interquartile mean of all attacked scores"
     if any(row.ci_low is not None for row in overall):
@@ -194,7 +194,7 @@ def _overall(run: Run) -> Section:
     return Section("Overall, where a random policy scores 0 and the reference 1", caption, "overall", rows)
 
 
-def _iqm(row: methods.MethodRow | methods.OverallRow) -> str:
+def iqm(row: methods.MethodRow | methods.OverallRow) -> str:
     return _interval(row.iqm, row.ci_low, row.ci_high)
 
 
@@ -221,9 +221,9 @@ def certificates(rows: Sequence[CertificateRow]) -> str:
 def smoothing(rows: Sequence[SmoothingRow]) -> str:
     """A table for each smoothed agent, with its notes below it."""
     parts = []
-    for key in dict.fromkeys((row.env, row.agent) for row in rows):
-        own = [row for row in rows if (row.env, row.agent) == key]
-        first, table = own[0], [["eps", "certified mean", "attacked mean", "certified median", "attacked median"]]
+    for key, own in grouped(rows, lambda row: (row.env, row.agent)).items():
+        first = own[0]
+        table = [["eps", "certified mean", "attacked mean", "certified median", "attacked median"]]
         for row in own:
             means = number(row.certified_mean), _interval(row.attacked_mean, row.attacked_ci_low, row.attacked_ci_high)
             table.append([f"{row.eps:.4g}", *means, number(row.certified_median), number(row.attacked_median)])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, get_args, get_type_hints
 
 from robench.errors import InputError
 from robench.specs.base import validate
@@ -22,13 +22,14 @@ EPISODES, CERTIFICATES, LEADERBOARD = "episodes.csv", "certificates.csv", "leade
 CERTIFIED_RETURNS, CURVES = "certified_returns.csv", "learning_curves.csv"
 EPISODE_COLUMNS = ("env", "agent", "train_seed", "attack", "eps", "seed", "return", "length", "truncated", "success")
 EPISODES_HEADER = (*EPISODE_COLUMNS[:-1], "fell", "success")  # `fell` follows from the others
+LATER_COLUMNS = ("truncated", "success")  # which older runs lack
 PAST_BOUNDS = "no certificate: a search got past the bounds, so the module computes more than its layers show"
 PAST_RETURN = "no certificate: a real episode ended below the search's, so snapshots miss some state"
 SEARCH = "search"
 PGD = "pgd"  # the SA-MDP paper's attack on discrete actions. It has five for continuous ones
 PUBLISHED = ("random", "critic", "action", "sarsa", "sarsa_action", PGD)
 
-
+Row = TypeVar("Row")
 Cell = tuple[str, float]  # an attack and an eps
 
 
@@ -314,56 +315,53 @@ def load_manifest(folder: Path) -> Manifest:
     return validate(Manifest, files.read_json(folder / MANIFEST), folder / MANIFEST)
 
 
-def _flag(text: object) -> bool | None:
-    return str(text).lower() == "true" if text else None
+def _read(path: Path, manifest: Manifest, kinds: Mapping[str, type]) -> list[list[Any]]:
+    """Read the columns `kinds`, each as its type. A figure that is not finite becomes None, but for a return."""
+    numbers = [name for name, kind in kinds.items() if kind in (int, float)]
+    texts = [name for name in kinds if name not in (*numbers, *LATER_COLUMNS)]
+    grids = {entry.key: {0.0, *entry.eps, *(eps for _, eps in entry.cells)} for entry in manifest.agents}
+    rows = []
+    for row in csvfile.read(path, texts, numbers, LATER_COLUMNS):
+        grid = grids.get((row["env"], row["agent"]), ())
+        close = [eps for eps in grid if math.isclose(eps, row["eps"], rel_tol=1e-4)]  # a spreadsheet rounds
+        row["eps"] = min(close, key=lambda eps: abs(eps - row["eps"]), default=row["eps"])
+        rows.append([row[name] if name == "return" else _as(kind, row[name]) for name, kind in kinds.items()])
+    return rows
+
+
+def _as(kind: type, value: Any) -> Any:
+    if kind is bool:
+        return value.lower() == "true" if value else None
+    return kind(value) if kind is str or math.isfinite(value) else None
+
+
+def _rows(path: Path, manifest: Manifest, row_type: type[Row], columns: Sequence[str] = ()) -> list[Row]:
+    """Read a file into rows whose annotations give the columns' types. By default their fields name the columns."""
+    hints = get_type_hints(row_type)
+    kinds = [(*get_args(hint), hint)[0] for hint in hints.values()]  # `int` for `int | None`
+    return [row_type(*row) for row in _read(path, manifest, dict(zip(columns or hints, kinds, strict=True)))]
 
 
 def load(folder: Path, with_leaderboard: bool = True) -> Run:
-    """The run in `folder`, with whatever rows it has; `Run.gaps` tells what is missing."""
+    """Open the run in `folder`, with whatever rows it has. `Run.gaps` tells what is missing."""
     manifest = load_manifest(folder)
-    grids = {entry.key: {0.0, *entry.eps, *(eps for _, eps in entry.cells)} for entry in manifest.agents}
-
-    def rows(name: str, texts: Sequence[str], numbers: Sequence[str], *optional: str) -> list[dict[str, object]]:
-        found = csvfile.read(folder / name, ["env", "agent", *texts], ["eps", *numbers], optional)
-        for row in found:  # a spreadsheet keeps only the digits that it shows
-            nearest = min(grids.get((row["env"], row["agent"]), {0.0}), key=lambda eps: abs(eps - row["eps"]))
-            row["eps"] = nearest if math.isclose(nearest, row["eps"], rel_tol=1e-4) else row["eps"]
-        return found
-
-    def tidy(row: dict[str, object], *whole: str) -> dict[str, object]:
-        finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
-        return finite | {k: int(v) for k in whole if isinstance(v := finite[k], float)}
-
-    episodes, seen = [], set()
-    for row in rows(EPISODES, ["attack"], ["train_seed", "seed", "return", "length"], "truncated", "success"):
-        row["truncated"] = _flag(row["truncated"])
-        row["success"] = _flag(row["success"])
-        values = tidy(row, "train_seed", "seed", "length") | {"return": row["return"]}
-        episodes.append(episode := EpisodeRow._make(values[name] for name in EPISODE_COLUMNS))
+    episodes = _rows(folder / EPISODES, manifest, EpisodeRow, EPISODE_COLUMNS)
+    seen = set()
+    for episode in episodes:
         trained = (episode.train_seed,) * manifest.protocol.poisons
         if (key := (episode.env, episode.agent, *trained, episode.attack, episode.eps, episode.seed)) in seen:
             raise InputError(f"{folder / EPISODES}: two rows for the episode {key}; remove one")
         seen.add(key)
-    figures = CertificateRow._fields[4:-1]
-    certificates = [
-        CertificateRow._make(map(tidy(row, "states").get, CertificateRow._fields))
-        for row in rows(CERTIFICATES, ["method", "note"], figures)
-    ]
-    returns, curves = [], []
+    run = Run(manifest, episodes, _rows(folder / CERTIFICATES, manifest, CertificateRow), folder)
     if (folder / CERTIFIED_RETURNS).exists():
-        for row in rows(
-            CERTIFIED_RETURNS, ["exhaustive", "note"], ["seed", "certified_return", "greedy_worst_case", "nodes"]
-        ):
-            row["exhaustive"] = _flag(row["exhaustive"])
-            returns.append(ReturnRow._make(map(tidy(row, "seed", "nodes").get, ReturnRow._fields)))
+        run = replace(run, certified_returns=_rows(folder / CERTIFIED_RETURNS, manifest, ReturnRow))
     if (folder / CURVES).exists():
-        counts = ("train_seed", "batch", "poisoned", "dropped", "caught")
-        for row in rows(CURVES, ["attack"], [*counts, "true_return", "delta"]):
-            curves.append(CurveRow._make(map(tidy(row, *counts).get, CurveRow._fields)))
-    run = Run(manifest, episodes, certificates, folder, certified_returns=returns, curves=curves)
+        run = replace(run, curves=_rows(folder / CURVES, manifest, CurveRow))
     if not with_leaderboard:
         return run
-    means = [row for row in map(tidy, rows(LEADERBOARD, ["attack"], ["mean"])) if row["mean"] is not None]
-    listed = {(row["env"], row["agent"], row["attack"], row["eps"]) for row in means}
+    means = _read(
+        folder / LEADERBOARD, manifest, {"env": str, "agent": str, "attack": str, "eps": float, "mean": float}
+    )
+    listed = {tuple(cell) for *cell, mean in means if mean is not None}
     expected = {(*entry.key, *cell) for entry in manifest.agents for cell in _cells_of(entry)}
     return replace(run, unlisted=frozenset(cell for cell in expected if cell not in listed))
