@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from robench.errors import InputError
 from robench.reporting import captions, tables, text
+from robench.reporting.rows import LeaderboardRow
 from robench.specs.manifest import MANIFEST, AgentRecord
 from robench.storage import earlier, files, records
 from robench.storage.files import StrPath
@@ -41,7 +42,7 @@ class Results:
     @property
     def leaderboard(self) -> "DataFrame":
         """The mean return and its interval, for each agent, attack and eps. A figure that is unknown is NaN."""
-        frame = _frame(tables.leaderboard(self.run), tables.LeaderboardRow._fields)
+        frame = _frame(tables.leaderboard(self.run), LeaderboardRow._fields)
         return frame.astype({name: float for name in frame if frame[name].isna().all()})
 
     @property

@@ -10,7 +10,7 @@ from typing import Any
 from robench import __version__
 from robench.reporting import export, page, tables
 from robench.storage import csvfile, files
-from robench.storage.records import LEADERBOARD, Run
+from robench.storage.records import EPISODES, FLAGS, LEADERBOARD, Run
 
 NAMING = ("env", "agent", "method", "attack")  # with eps, the columns that tell a table's rows apart
 # The figures that every release has computed alike. Intervals, ranks and failure rates have changed.
@@ -36,6 +36,7 @@ def mismatches(run: Run) -> list[str]:
         if (run.folder / name).is_file() and (whole or name in LASTING):
             found += _compare(run.folder / name, table, ".*" if whole else LASTING[name])
     if whole:
+        found += _compare_falls(run)
         for name, content in (export.printed(run) | {page.REPORT: page.without_plots(run)}).items():
             found += _compare_printed(run.folder / name, content)
     return found
@@ -61,6 +62,14 @@ def _compare(path: Path, table: tables.Table, wanted: str) -> Iterator[str]:
             if not _agrees(row, twin, column):
                 yield f"{place}: {column} is {_shown(row[column])}, and the records give {_shown(twin[column])}"
     yield from (f"{path.name}, {_label(row)}: the row is missing" for row in expected)
+
+
+def _compare_falls(run: Run) -> Iterator[str]:
+    """Compare the one column of the episodes that follows from the others."""
+    stored = csvfile.read(run.folder / EPISODES, (), (), ["fell"])
+    for row, episode in zip(stored, run.episodes, strict=True):
+        if row["fell"] and FLAGS.get(row["fell"].lower()) != run.fell(episode):
+            yield f"{EPISODES}, {_label(episode._asdict())}: `fell` is wrong for seed {episode.seed}"
 
 
 def _is_empty(figure: float | None) -> bool:

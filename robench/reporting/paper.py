@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from robench.reporting import captions, levels, tables, text
 from robench.reporting.grouping import grouped
-from robench.reporting.tables import LeaderboardRow, Standing
+from robench.reporting.rows import LeaderboardRow
+from robench.reporting.tables import Standing
 from robench.specs.faced import FacedThreat
 from robench.storage import files
 from robench.storage.records import CLEAN, Cell, Run

@@ -17,7 +17,8 @@ from PIL import Image
 
 from robench import stats
 from robench.reporting import captions, details, survival
-from robench.reporting.tables import LeaderboardRow, Standing, pooled, threats_of
+from robench.reporting.rows import LeaderboardRow
+from robench.reporting.tables import Standing, pooled, threats_of
 from robench.specs.faced import FacedThreat
 from robench.storage.records import BEST_PUBLISHED, CLEAN, EpisodeRow, Run
 

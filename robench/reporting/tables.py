@@ -6,8 +6,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from robench.reporting import audit, captions, details, methods
-from robench.reporting.rows import AgentRows, with_figures
-from robench.reporting.rows import LeaderboardRow as LeaderboardRow
+from robench.reporting.rows import AgentRows, LeaderboardRow, with_figures
 from robench.specs.faced import COMBINED, FacedThreat
 from robench.specs.manifest import AgentRecord
 from robench.storage import csvfile

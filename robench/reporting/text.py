@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from robench.reporting import audit, captions, levels, methods, tables, tolerances
 from robench.reporting.grouping import grouped
+from robench.reporting.rows import LeaderboardRow
 from robench.specs.faced import COMBINED, FacedThreat
 from robench.storage.records import BEST_PUBLISHED, CLEAN, PUBLISHED, Cell, CertificateRow, Run
 from robench.storage.smoothing import SmoothingRow
@@ -19,7 +20,7 @@ def number(value: float | None) -> str:
     return f"{value:.0f}" if 100 <= abs(value) < 1e9 else f"{value:.3g}"
 
 
-def cell(agent: tables.Standing, row: tables.LeaderboardRow | None) -> str:
+def cell(agent: tables.Standing, row: LeaderboardRow | None) -> str:
     """Show one of the agent's rows: its mean with the interval, and how often it succeeds if the task reports that."""
     if row is None:
         return "-"
@@ -29,7 +30,7 @@ def cell(agent: tables.Standing, row: tables.LeaderboardRow | None) -> str:
     return _interval(row.mean, row.ci_low, row.ci_high) + success
 
 
-def full_cell(agent: tables.Standing, row: tables.LeaderboardRow | None) -> str:
+def full_cell(agent: tables.Standing, row: LeaderboardRow | None) -> str:
     """Show a row as `cell` does, and also how often the agent fails, or why the row is empty."""
     if row is not None and row.mean is None and not agent.has_failed(row.attack):
         return row.note

@@ -22,9 +22,8 @@ EPISODES, CERTIFICATES, LEADERBOARD = "episodes.csv", "certificates.csv", "leade
 CERTIFIED_RETURNS, CURVES = "certified_returns.csv", "learning_curves.csv"
 EPISODE_COLUMNS = ("env", "agent", "train_seed", "attack", "eps", "seed", "return", "length", "truncated", "success")
 EPISODES_HEADER = (*EPISODE_COLUMNS[:-1], "fell", "success")  # `fell` follows from the others
+FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False, "": None}
 LATER_COLUMNS = ("truncated", "success")  # which older runs lack
-PAST_BOUNDS = "no certificate: a search got past the bounds, so the module computes more than its layers show"
-PAST_RETURN = "no certificate: a real episode ended below the search's, so snapshots miss some state"
 SEARCH = "search"
 PGD = "pgd"  # the SA-MDP paper's attack on discrete actions. It has five for continuous ones
 PUBLISHED = ("random", "critic", "action", "sarsa", "sarsa_action", PGD)
@@ -242,15 +241,15 @@ class Run:
         """The run with only some of its agents, and without attacks that were borrowed from another run."""
         entries = [self._with_own_attacks(entry) for entry in self.manifest.agents if keep(entry)]
         keys = {entry.key for entry in entries}
-        return Run(
-            self.manifest.model_copy(update={"agents": tuple(entries)}),
-            [row for row in self.episodes if (row.env, row.agent) in keys and not RowName.parse(row.attack).lender],
-            [row for row in self.certificates if (row.env, row.agent) in keys],
-            self.folder,
-            self.unlisted,
-            [row for row in self.certified_returns if (row.env, row.agent) in keys],
-            [row for row in self.curves if (row.env, row.agent) in keys],
-        )
+        own = replace(self, episodes=[row for row in self.episodes if not RowName.parse(row.attack).lender])
+        return own._with(entries, lambda rows: [row for row in rows if (row.env, row.agent) in keys])
+
+    def _with(self, entries: Sequence[AgentRecord], change: Callable[[Sequence[Any]], list[Any]]) -> "Run":
+        """Give the run other agents, and `change` the rows of each of its tables."""
+        manifest = self.manifest.model_copy(update={"agents": tuple(entries)})
+        tables = ("episodes", "certificates", "certified_returns", "curves")
+        changed: dict[str, Any] = {name: change(getattr(self, name)) for name in tables}
+        return replace(self, manifest=manifest, **changed)
 
     def _with_own_attacks(self, entry: AgentRecord) -> AgentRecord:
         """Drop the borrowed attacks, and the witnesses at each eps where one of them gave a worst episode."""
@@ -269,16 +268,13 @@ class Run:
         return [(row.total_reward, row.length, row.truncated, row.success) for row in self.rows(entry, COMBINED, eps)]
 
     def renamed(self, names: Mapping[tuple[str, str], str]) -> "Run":
-        """The run with new names for the agents of these keys."""
+        """Give the agents of these keys new names."""
 
-        def rows(found: Sequence[Any]) -> list[Any]:
-            return [row._replace(agent=names.get((row.env, row.agent), row.agent)) for row in found]
+        def rename(rows: Sequence[Any]) -> list[Any]:
+            return [row._replace(agent=names.get((row.env, row.agent), row.agent)) for row in rows]
 
-        entries = tuple(e.model_copy(update={"agent": names.get(e.key, e.agent)}) for e in self.manifest.agents)
-        manifest, returns = self.manifest.model_copy(update={"agents": entries}), rows(self.certified_returns)
-        return Run(
-            manifest, rows(self.episodes), rows(self.certificates), self.folder, frozenset(), returns, rows(self.curves)
-        )
+        entries = [old.model_copy(update={"agent": names.get(old.key, old.agent)}) for old in self.manifest.agents]
+        return replace(self._with(entries, rename), unlisted=frozenset())
 
 
 def judge_of(facts: TaskFacts, rows: Sequence[EpisodeRow]) -> falls.Judge:
@@ -325,14 +321,17 @@ def _read(path: Path, manifest: Manifest, kinds: Mapping[str, type]) -> list[lis
         grid = grids.get((row["env"], row["agent"]), ())
         close = [eps for eps in grid if math.isclose(eps, row["eps"], rel_tol=1e-4)]  # a spreadsheet rounds
         row["eps"] = min(close, key=lambda eps: abs(eps - row["eps"]), default=row["eps"])
-        rows.append([row[name] if name == "return" else _as(kind, row[name]) for name, kind in kinds.items()])
+        rows.append([_value(row, name, kind, path) for name, kind in kinds.items()])
     return rows
 
 
-def _as(kind: type, value: Any) -> Any:
+def _value(row: Mapping[str, Any], name: str, kind: type, path: Path) -> Any:
+    value = row[name]
     if kind is bool:
-        return value.lower() == "true" if value else None
-    return kind(value) if kind is str or math.isfinite(value) else None
+        if value.lower() not in FLAGS:
+            raise InputError(f"{path}: {name} is {value!r:.40}; write True or False, or restore the file")
+        return FLAGS[value.lower()]
+    return kind(value) if kind is str or name == "return" or math.isfinite(value) else None
 
 
 def _rows(path: Path, manifest: Manifest, row_type: type[Row], columns: Sequence[str] = ()) -> list[Row]:

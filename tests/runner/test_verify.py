@@ -72,6 +72,8 @@ def test_true_witnesses_hold_where_the_task_reuses_its_array(run):
         ("leaderboard.csv", 1, "ci_low", "170"),
         ("leaderboard.csv", 1, "failure_rate", "0.25"),
         ("leaderboard.csv", 1, "eps", "2"),
+        ("leaderboard.csv", 1, "reference", "1"),
+        ("episodes.csv", 1, "fell", "True"),
         ("reward_vs_eps.csv", 0, "delay=1", "189"),
         ("reward_vs_eps.csv", 0, "rank", "2"),
     ],
@@ -82,10 +84,11 @@ def test_an_edited_table_fails(run, name, row, column, value):
     assert not verdict.passed and not verdict.failures and name in str(verdict)
 
 
-def test_an_edited_table_for_a_paper_fails(run):
+@pytest.mark.parametrize("name", ["tables.tex", "report.html"])
+def test_an_edited_table_for_readers_fails(run, name):
     mean = f"{pd.read_csv(run / 'leaderboard.csv')['mean'][1]:.0f}"
-    (run / "tables.tex").write_text((run / "tables.tex").read_text().replace(mean, "999"))
-    assert "tables.tex: has 999" in str(verify(run))
+    (run / name).write_text((run / name).read_text("utf-8").replace(mean, "999"), "utf-8")
+    assert f"{name}: has 999" in str(verify(run))
 
 
 @pytest.mark.parametrize("attack", ["none", "delay"])
@@ -104,6 +107,14 @@ def test_files_that_a_spreadsheet_saved_pass(run):
         digits = "%.9g" if path.name == "episodes.csv" else "%.2f"
         table.to_csv(path, index=False, sep=";", decimal=",", float_format=digits, encoding="utf-8-sig")
     assert verify(run).passed
+
+
+def test_a_flag_in_another_language_is_refused_and_not_read_as_false(run):
+    edit(run / "episodes.csv", 0, "truncated", "1")
+    assert verify(run).passed
+    edit(run / "episodes.csv", 0, "truncated", "WAHR")
+    with pytest.raises(robench.InputError, match="truncated is 'WAHR'"):
+        verify(run)
 
 
 def test_the_tables_of_an_older_release_are_checked_in_what_has_not_changed(run):
