@@ -28,7 +28,7 @@ def gather(agent: Agent, threat: ThreatSettings, branching: Branching) -> TaskFa
     """Complete the facts that `threat` brings from its suite or its baseline."""
     with agent.make_env() as env:
         ticks = clock.time_steps(env)
-        return TaskFacts(
+        facts = TaskFacts(
             observations=declared(_observations_in_words(env), "its observation_space"),
             actions=declared(_space_in_words(env.action_space), "its action_space"),
             time_limit=clock.time_limit(env, ticks) or unknown("wrap it in gymnasium.wrappers.TimeLimit"),
@@ -41,6 +41,7 @@ def gather(agent: Agent, threat: ThreatSettings, branching: Branching) -> TaskFa
             motors=_channels("motors", lambda: named_parts.motors(agent, threat.motors)),
             scale=threat.task_facts.scale,
         )
+    return facts
 
 
 def step_seconds(agent: Agent, threat: ThreatSettings) -> Fact[float]:

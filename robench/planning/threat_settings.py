@@ -22,7 +22,7 @@ from robench.specs.facts import Fact, declared, proved
 from robench.specs.manifest import RunSettings, ThreatSettings
 from robench.specs.suite import Published, Suite, SuiteTask, find_listed
 from robench.specs.task import Scale, family
-from robench.specs.threat import ImagePart, ThreatIdentity
+from robench.specs.threat import ImagePart, Limits, ThreatIdentity
 from robench.threats import Threat
 from robench.zoo import Agent
 
@@ -81,7 +81,7 @@ def for_agents(
                 scale=own.scale,
                 scale_source=own.source,
                 task_facts=suite.declared_facts(agent.card.task).model_copy(update={"scale": own.fact}),
-                limits=_pixel_range(agent) or _images_inside(agent),
+                limits=_limits(agent),
                 floor=next((listed.floor for listed in listings if listed.floor), None),
                 span=next((listed.span for listed in listings if listed.span), None),
                 published=_published(agent, suite),
@@ -153,15 +153,10 @@ def _grid(values: Sequence[float]) -> tuple[float, ...]:
     return tuple(sorted({float(f"{value:.12g}") for value in values if value > 0}))
 
 
-def _pixel_range(agent: Agent) -> tuple[float, float] | None:
+def _limits(agent: Agent) -> Limits | None:
+    """Find the range of an observation that is one image, or else the images of a Dict among the flat inputs."""
     with agent.make_env() as env:
-        space = env.observation_space
-    return envs.pixel_range(space)
-
-
-def _images_inside(agent: Agent) -> tuple[ImagePart, ...] | None:
-    """The images of a Dict observation, by their places among the flat inputs."""
-    with agent.make_env() as env:
+        whole = envs.pixel_range(env.observation_space)
         spaces = parts_of(env)
     images = []
     start = 0
@@ -170,7 +165,7 @@ def _images_inside(agent: Agent) -> tuple[ImagePart, ...] | None:
         if isinstance(space, gym.spaces.Box) and (pixels := envs.pixel_range(space)):
             images.append(ImagePart(start, stop, pixels[1]))
         start = stop
-    return tuple(images) or None
+    return whole or tuple(images) or None
 
 
 def _stated_units(agent: Agent, suite: Suite) -> _Units | None:
@@ -180,13 +175,14 @@ def _stated_units(agent: Agent, suite: Suite) -> _Units | None:
         source = f"the suite {suite.name}" + ("" if listed.env == card.task.env else f", as for {listed.env}")
         scale = scales.through_wrappers(listed.scale, agent, f"{agent.origin}: the scale from {source}")
         return _Units(scale, source, listed.eps)
-    if card.scale:
-        units = _Units(card.scale, f"the card of {card.name}", card.eps or suite.default_eps)
-    elif limits := _pixel_range(agent):
-        units = _Units(Scale(state=(limits[1],)), "the pixel range", listed.eps if listed else card.eps or PIXEL_EPS)
-    else:
-        return None
     with agent.make_env() as env:
+        if card.scale:
+            units = _Units(card.scale, f"the card of {card.name}", card.eps or suite.default_eps)
+        elif pixels := envs.pixel_range(env.observation_space):
+            eps = listed.eps if listed else card.eps or PIXEL_EPS
+            units = _Units(Scale(state=(pixels[1],)), "the pixel range", eps)
+        else:
+            return None
         scale = scales.checked(units.scale, env, f"{agent.origin}: the scale from {units.source}")
     return units._replace(scale=scale)
 

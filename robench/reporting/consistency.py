@@ -45,7 +45,7 @@ def mismatches(run: Run) -> list[str]:
 def _compare(path: Path, table: tables.Table, wanted: str) -> Iterator[str]:
     """Compare the columns of figures that match `wanted`. Rows may be in any order, and columns may be absent."""
     columns = [column.lower() for column in table.columns]
-    expected = [dict(zip(columns, row, strict=True)) for row in table.rows]
+    expected: list[Row] = [dict(zip(columns, row, strict=True)) for row in table.rows]
     texts = [column for column in NAMING if column in columns]
     numeric = {column for row in expected for column, value in row.items() if not isinstance(value, str)}
     figures = [column for column in csvfile.header(path) if column in numeric and re.fullmatch(wanted, column)]
