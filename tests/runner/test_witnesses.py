@@ -135,6 +135,7 @@ def test_the_verifier_shares_no_code_with_the_search():
         "robench.envs.stability",
         "robench.policies",
         "robench.rollout.episodes",  # only for what counts as success
+        "robench.storage.tracks",
         "robench.storage.witnesses",
         "robench.threats.faults",  # what each fault is, and none of the search for its moves
     }
