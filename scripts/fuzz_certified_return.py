@@ -214,7 +214,7 @@ def try_task(number: int) -> Outcome:
     steps = len(rules.tables)
     agent = zoo.Agent(card, policy, "agent", env_factory=lambda: gym.wrappers.TimeLimit(KINDS[kind](rules), steps))
     floor, nodes = RewardFloor(step=-2 * PENALTY), int(rng.choice([3, 20, 1000], p=[0.1, 0.1, 0.8]))
-    (row,) = returns.report(agent, Threat(torch.ones(1)), eps, [number], ["ibp"], floor, nodes)
+    (row,) = returns.certify(agent, Threat(torch.ones(1)), eps, [number], ["ibp"], floor, nodes).rows
     return Outcome(kind, row.get("certified_return"), brute_force(rules, kind in WITH_CHANCE, weight, bias, eps))
 
 

@@ -1,5 +1,6 @@
 """`explain`."""
 
+import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -21,14 +22,14 @@ from robench.runner.random_policy import random_level
 from robench.specs.faced import COMBINED, RowName
 from robench.specs.facts import value_of
 from robench.specs.manifest import REPLAY, AgentRecord
-from robench.storage import explanations, files, records, witnesses
+from robench.storage import earlier, explanations, files, records, witnesses
 from robench.storage.explanations import Explanation
 from robench.storage.files import StrPath
 from robench.storage.records import CLEAN, SEARCH, Run
 from robench.storage.witnesses import Witness
 from robench.studies import explanation, selection
 from robench.studies.probe import Probe
-from robench.studies.stored_run import check_stored_threat, rebuilt_agent
+from robench.studies.stored_run import check_stored_threat, rebuilt_agent, require_unedited
 from robench.studies.timelines import timeline_of
 from robench.threats.faults import FAULTS
 
@@ -138,6 +139,7 @@ def _probe(
     card = rebuilt.card.model_copy(update={"name": record.agent})
     rebuilt = replace(rebuilt, card=card, folder=stored_agents.in_zoo(record))  # for the attacks that the zoo ships
     plan = Plan(Subject(rebuilt), record, {}, workspace, cache_dirs=[run.folder / REPLAY])
+    require_unedited(run.folder, record, plan)
     if name != COMBINED:
         return Probe(plan, name)
 
@@ -183,8 +185,18 @@ def _explain(run: Run, record: AgentRecord, probe: Probe, level: float) -> Expla
         levels.amount(fault, e): run.rows(record, probe.name, e) for e in grid
     }
     timelines = story and (timeline_of(probe.plan, story.clean, None), timeline_of(probe.plan, story.worst, witness))
-    shown.write(explanations.folder_of(run.folder, record), found, timelines, run, cells)
+    folder = explanations.folder_of(run.folder, record)
+    _keep_earlier(folder, found)
+    shown.write(folder, found, timelines, run, cells)
     return found
+
+
+def _keep_earlier(folder: Path, found: Explanation) -> None:
+    """Move another explanation of the same agent aside."""
+    path = folder / explanations.RECORD
+    if path.is_file() and files.read_json(path) != json.loads(json.dumps(found.plain())):
+        names = (explanations.RECORD, *explanations.TABLES, *explanations.PLOTS)
+        earlier.keep_files(folder, names, earlier.next_folder(folder / "explanation"), "explanation")
 
 
 def _worst(

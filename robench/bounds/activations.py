@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -116,14 +116,16 @@ class Tanh(Activation):
 
 @dataclass(frozen=True)
 class Clamp(Activation):
-    low: float
-    high: float
+    """The limits may be infinite, and may be tensors with an entry for each output."""
+
+    low: Any
+    high: Any
 
     def apply(self, x: Tensor) -> Tensor:
         return x.clamp(self.low, self.high)
 
     def turning_points(self, slope: Tensor) -> list[Tensor]:
-        return [torch.full_like(slope, self.low), torch.full_like(slope, self.high)]
+        return [torch.zeros_like(slope) + self.low, torch.zeros_like(slope) + self.high]
 
 
 @dataclass(frozen=True)

@@ -29,20 +29,6 @@ ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
-class Clip(Activation):
-    """A clamp with limits for each output, which may be infinite."""
-
-    low: Tensor
-    high: Tensor
-
-    def apply(self, x: Tensor) -> Tensor:
-        return x.clamp(self.low, self.high)
-
-    def turning_points(self, slope: Tensor) -> list[Tensor]:
-        return [self.low.expand_as(slope), self.high.expand_as(slope)]
-
-
-@dataclass(frozen=True)
 class Distance:
     """The l2 norm of `weights * (squash(outputs) - squash(clean))`. `squash` never decreases."""
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from robench.bounds.activations import Square
 from robench.bounds.layers import Interval
 
 
@@ -45,7 +46,7 @@ class DivideByRms(OverGroups):
         """Exact over the box: an output rises with its own input, and shrinks as the others grow."""
         low, high = self._groups(lower), self._groups(upper)
         others_least, others_most = (
-            (squares.sum(-1, keepdim=True) - squares).clamp(min=0) for squares in _square_range(low, high)
+            (squares.sum(-1, keepdim=True) - squares).clamp(min=0) for squares in Square().interval(low, high)
         )
 
         def output(own: Tensor, others: Tensor) -> Tensor:
@@ -77,7 +78,7 @@ class DivideByRms(OverGroups):
         tangent and the chord; and the power lies between its own tangent and that plus the mean of radius².
         """
         centre, radius = (high + low) / 2, (high - low) / 2
-        least, most = (squares.mean(-1, keepdim=True) + self.eps for squares in _square_range(low, high))
+        least, most = (squares.mean(-1, keepdim=True) + self.eps for squares in Square().interval(low, high))
         power = centre.square().mean(-1, keepdim=True) + self.eps
         largest_gain, smallest_gain, gain = least.rsqrt(), most.rsqrt(), power.rsqrt()
 
@@ -95,7 +96,3 @@ class DivideByRms(OverGroups):
 
 def _sum(x: Tensor) -> Tensor:
     return x.sum(-1, keepdim=True)
-
-
-def _square_range(low: Tensor, high: Tensor) -> Interval:
-    return torch.zeros_like(low).clamp(low, high).square(), torch.maximum(low.square(), high.square())

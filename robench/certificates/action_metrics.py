@@ -12,9 +12,9 @@ from torch.nn import functional as F
 
 from robench.ascent import Objective, ascend, gradient_of
 from robench.bounds import Bounds
-from robench.bounds.activations import Tanh
+from robench.bounds.activations import Clamp, Tanh
 from robench.bounds.checks import check_weights
-from robench.bounds.distance import Clip, Distance
+from robench.bounds.distance import Distance
 from robench.bounds.margins import differences
 from robench.bounds.methods import OneStepBounds, check_no_memory
 from robench.certificates.farthest import action_changes, farthest
@@ -112,7 +112,7 @@ def _joint_distances(policy: ContinuousPolicy, bounds: Bounds, box: Box, head: T
     if policy.squashing == "tanh":
         action = Distance(Tanh(), (high - low) / 2, clean)
     else:
-        action = Distance(Clip(low, high), torch.ones_like(low), clean)
+        action = Distance(Clamp(low, high), torch.ones_like(low), clean)
     outputs = bounds.over(box, "split", effort=OUTPUTS_EFFORT)
     effort = DISTANCES_EFFORT if policy.std is None else DISTANCES_EFFORT / 2
     reached = farthest(policy, box, action_changes(policy))
@@ -121,7 +121,7 @@ def _joint_distances(policy: ContinuousPolicy, bounds: Bounds, box: Box, head: T
     metrics |= {"l1": each.sum(1), "linf": each.amax(1), "range": each.mean(1)}
     if policy.std is not None:
         endless = torch.full_like(low, torch.inf)
-        in_stds = Distance(Clip(-endless, endless), 1 / policy.std.double(), clean)
+        in_stds = Distance(Clamp(-endless, endless), 1 / policy.std.double(), clean)
         reached = farthest(policy, box, lambda moved, start: (moved - start).double() * in_stds.weights)
         metrics["kl"] = bounds.distances(box, in_stds, outputs, reached, effort).square() / 2
     return metrics

@@ -28,7 +28,7 @@ class ActionReport(NamedTuple):
 def certify(
     policy: Policy, threat: Threat, states: States, grid: Sequence[float], methods: Sequence[str]
 ) -> ActionReport:
-    """The mean bounds over `states` at each eps of `grid`, each checked against what a search attains."""
+    """Give the mean bounds over `states` at each eps of `grid`, each checked against what a search attains."""
     certifier, size = Certifier(policy), max(1, CHUNK_INPUTS // states.observations[0].numel())
     states = states._replace(masks=states.masks.to(threat.scale.device))
 
@@ -57,13 +57,6 @@ def certify(
                 falsified |= isinstance(error, FalsifiedBoundError)
                 rows.append(row | {"note": f"no certificate: {error}"})
     return ActionReport([_withdrawn(row) for row in rows] if falsified else rows, falsified)
-
-
-def report(
-    policy: Policy, threat: Threat, states: States, grid: Sequence[float], methods: Sequence[str]
-) -> list[dict[str, Any]]:
-    """Only the rows of `certify`."""
-    return certify(policy, threat, states, grid, methods).rows
 
 
 def _means(metrics: Metrics) -> dict[str, Any]:

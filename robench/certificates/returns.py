@@ -204,7 +204,7 @@ def certify(
     floor: RewardFloor | None,
     nodes: int,
 ) -> ReturnReport:
-    """The certified return of each seed's episode, from a search of at most `nodes` nodes."""
+    """Certify the return of each seed's episode, from a search of at most `nodes` nodes."""
     certifier, rows = Certifier(agent.policy), [dict[str, Any]() for _ in seeds]
     possible = PossibleActions(certifier, threat, eps, methods)
     try:
@@ -217,12 +217,9 @@ def certify(
             episodes = [stack.enter_context(open_episode(agent.make_env, seed)) for seed in seeds]
             searches = [Search(episode, floor, nodes) for episode in episodes]
             _run_searches(searches, possible, greedy)
-    except UnsupportedNetworkError as error:
-        return ReturnReport(
-            [{"note": f"no certificate: {error}"} for _ in seeds], isinstance(error, FalsifiedBoundError)
-        )
-    except UnstableError as error:
-        return ReturnReport([{"note": f"no certificate: {error}"} for _ in seeds])
+    except (UnsupportedNetworkError, UnstableError) as error:
+        rows = [{"note": f"no certificate: {error}"} for _ in seeds]
+        return ReturnReport(rows, isinstance(error, FalsifiedBoundError))
     except HiddenStateError as error:
         note = f"no certificate: {error}"
         return ReturnReport([row | {"note": note} for row in rows], hidden_state=note)
@@ -231,16 +228,3 @@ def certify(
         for search, played in zip(searches, greedy, strict=True)
     )
     return ReturnReport([row | _row(search, falsified) for row, search in zip(rows, searches, strict=True)], falsified)
-
-
-def report(
-    agent: Agent,
-    threat: Threat,
-    eps: float,
-    seeds: Sequence[int],
-    methods: Sequence[str],
-    floor: RewardFloor | None,
-    nodes: int,
-) -> list[dict[str, Any]]:
-    """Only the rows of `certify`."""
-    return certify(agent, threat, eps, seeds, methods, floor, nodes).rows

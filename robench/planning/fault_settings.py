@@ -28,10 +28,8 @@ from robench.specs.faults import (
 from robench.specs.manifest import ThreatSettings
 from robench.specs.units import rounded
 from robench.threats.faults import FAULTS, Fault, Faults, find_fault
-from robench.threats.faults.base import Builtin
-from robench.threats.faults.chosen import Chosen, Error, Push, Sparse, is_searched
+from robench.threats.faults.chosen import Chosen, Sparse
 from robench.threats.faults.dynamics import Argument
-from robench.threats.faults.sensors import Noise
 from robench.zoo import Agent
 
 USUAL_MULTIPLES = (0.5, 1, 2)  # of the task's eps, for a fault on its scale that no suite lists
@@ -89,10 +87,18 @@ class _Layout:
     def _step_seconds(self) -> Fact[float]:
         return task_facts.step_seconds(self.agent, self.threat)
 
+    @cached_property
+    def _task_arguments(self) -> dict[str, object]:
+        parameters = inspect.signature(type(self.env.unwrapped)).parameters
+        defaults = {name: parameter.default for name, parameter in parameters.items()}
+        registered = self.env.spec.kwargs if self.env.spec else {}
+        return defaults | registered | self.agent.card.task.args
+
     def record(self, name: str, asked: Sequence[float], named: bool) -> FaultRecord:
         suite = self.suite
         if name == SHEET and suite.sheet:
-            fault, levels = self._whole_sheet(), asked or suite.sheet_multiples
+            fault = self._whole_sheet()
+            levels = asked or suite.sheet_multiples
         elif name in suite.sheet:
             fault = self._one(name, suite.sheet[name])
             levels = asked if asked and named else _multiples(fault, asked or suite.sheet_multiples)
@@ -146,17 +152,15 @@ class _Layout:
 
     def _one(self, name: str, entry: Entry) -> FaultRecord:
         try:
-            kind = self._kind(name, entry)
-            return self._laid_out(name, entry, kind)
+            return self._laid_out(name, entry, self._kind(name, entry))
         except InputError as error:
             raise InputError(f"{self.suite.name}, {name}: {error}") from None
 
     def _laid_out(self, name: str, entry: Entry, kind: type[Fault]) -> FaultRecord:
-        builtin = kind if issubclass(kind, Builtin) else None
-        if all(getattr(kind, hook) is getattr(Fault, hook) for hook in HOOKS) and not builtin:
+        if all(getattr(kind, hook) is getattr(Fault, hook) for hook in HOOKS):
             raise InputError(f"{kind.__name__} changes nothing; write one of its methods {', '.join(HOOKS)}")
         for key, patterns in (("sensors", entry.sensors), ("motors", entry.motors)):
-            if patterns and builtin and builtin.affects != key:
+            if patterns and kind.affects not in (None, key):
                 raise InputError(f"this fault does not act on {key}; remove the key {key}")
         sensors = named_parts.matching(self._sensors, entry.sensors, "sensor")
         motors = named_parts.matching(self._motors, entry.motors, "motor")
@@ -174,36 +178,34 @@ class _Layout:
             style=kind.style,
             highest=kind.highest,
             step_seconds=self._step_seconds.value,
-            searched=is_searched(kind),
+            searched=kind.searched,
             rated=entry.level if isinstance(entry, SheetEntry) else None,
             sensors=tuple(part.name for part in sensors) if entry.sensors else (),
             motors=tuple(part.name for part in motors) if entry.motors else (),
         )
         if kind.style == "steps" and entry.unit not in (None, kind.unit) and fault.step_seconds is None:
             raise InputError(f"its levels are times, and the length of a step is unknown; {self._step_seconds.basis}")
-        if builtin is None:
-            return fault_units.own_in_unit(fault, entry.unit) if entry.unit else fault
-        if issubclass(builtin, Sparse):
+        if issubclass(kind, Sparse):
             fault = fault.model_copy(update={"meaning": f"{fault.meaning} of size {setting.options['size']:.3g}"})
             if entry.sensors and "size" in entry.options:
                 fault = fault_units.changed(fault, sizes=(1.0,))
-        if builtin.discrete_unit and not motors:
-            fault = fault.model_copy(update={"unit": builtin.discrete_unit, "highest": 1.0})
-        elif builtin.scaled and builtin.affects == "sensors":
+        if kind.discrete_unit and not motors:
+            fault = fault.model_copy(update={"unit": kind.discrete_unit, "highest": 1.0})
+        elif kind.scaled and kind.affects == "sensors":
             if entry.unit or (entry.sensors and not getattr(entry, "multiples", None)):
                 return fault_units.in_units_of(fault, sensors, entry.unit, sizes=(1.0,))
             return fault.model_copy(update={"unit": self.scale_unit})
-        elif builtin.scaled and entry.unit not in (None, units.PERCENT):
+        elif kind.scaled and entry.unit not in (None, units.PERCENT):
             sizes = tuple(motor.size for motor in anatomy.motors_of(self.env))
             return fault_units.in_units_of(fault, motors, entry.unit, sizes)
-        elif setting.options.get("change", "factor") != "factor":
+        elif issubclass(kind, Argument) and setting.options.get("change", "factor") != "factor":
             return fault.model_copy(
                 update=fault_units.plain(entry.unit or "in the argument's unit") | {"highest": None}
             )
-        return fault_units.converted(fault, entry.unit) if entry.unit else fault
+        return fault_units.in_unit(fault, kind, entry.unit) if entry.unit else fault
 
     def _options(self, kind: type[Fault], entry: Entry) -> dict[str, object]:
-        usual = {*dir(Chosen), "affects", "reaches"}
+        usual = {*dir(Chosen), "reaches"}
         known = {name: getattr(kind, name) for name in dir(kind) if name not in usual and not name.startswith("_")}
         known = {name: default for name, default in known.items() if isinstance(default, bool | int | float | str)}
         options = dict(entry.options)
@@ -215,21 +217,7 @@ class _Layout:
             number = type(known[name]) is float and type(value) in (int, float) and math.isfinite(value)
             if not number and (type(value) is float or type(value) is not type(known[name])):
                 raise InputError(f"the option {name} is {value!r:.40}; give a value like {known[name]!r}")
-        if issubclass(kind, Sparse | Push) and any(value <= 0 for value in options.values()):
-            raise InputError(f"the option {next(iter(options))} must be above 0")
-        if issubclass(kind, Sparse):
-            options.setdefault("size", self.task_eps)
-        return self._argument_options(options) if issubclass(kind, Argument) else options
-
-    def _argument_options(self, options: dict[str, object]) -> dict[str, object]:
-        if not (name := str(options.get("name", ""))):
-            raise InputError('it needs the argument\'s name, as in options = { name = "g" }')
-        if options.get("change", "factor") not in ("factor", "increase", "decrease"):
-            raise InputError("the option change must be factor, increase or decrease")
-        parameter = inspect.signature(type(self.env.unwrapped)).parameters.get(name)
-        registered = self.env.spec.kwargs if self.env.spec else {}
-        usual = (registered | self.agent.card.task.args).get(name, parameter and parameter.default)
-        return ({"nominal": float(usual)} if isinstance(usual, int | float) else {}) | options
+        return kind.checked_options(options, self.task_eps, self._task_arguments)
 
     def _why_not(self, fault: FaultRecord) -> str | None:
         """A data sheet with an entry that cannot apply is not played without it, since that would flatter."""
@@ -239,7 +227,7 @@ class _Layout:
         has_arguments = False
         for setting, each in zip(fault.parts, faults.stack(0).faults, strict=True):
             with blamed_on(each):
-                why = _why_idle(each, setting) or each.why_not_applicable(self.env)
+                why = _why_idle(each) or each.why_not_applicable(self.env)
                 has_arguments |= bool(each.arguments())
             if why:
                 return why if len(fault.parts) == 1 else f"{setting.fault}: {why}"
@@ -254,14 +242,9 @@ class _Layout:
         return None
 
 
-def _why_idle(fault: Fault, setting: FaultSetting) -> str | None:
-    """A fault that can change nothing would seem to be tolerated at any level."""
-    if isinstance(fault, Argument):
-        if "nominal" not in setting.options:
-            return f"robench finds no number for the task's argument {fault.name}; give the option nominal"
-        if fault.change == "factor" and not fault.nominal:
-            return f"no factor changes {fault.name}, which is 0; set the option change to increase or decrease"
-    if isinstance(fault, Noise | Error) and not fault.robot.scale.any():
+def _why_idle(fault: Fault) -> str | None:
+    """Tell why a fault can change nothing, if so. It would seem to be tolerated at any level."""
+    if fault.scaled and fault.affects == "sensors" and not fault.robot.scale.any():
         return "the task's scale is 0 for these sensors; give levels in their own unit"
     return None
 

@@ -18,7 +18,7 @@ def changed(fault: FaultRecord, **changes: object) -> FaultRecord:
 
 
 def in_units_of(fault: FaultRecord, parts: Sequence[Part], unit: str | None, sizes: tuple[float, ...]) -> FaultRecord:
-    """With levels in the physical unit of these sensors or motors, or in another `unit` of the same kind."""
+    """Put the levels in the physical unit of these sensors or motors, or in another `unit` of the same kind."""
     if len(own := {part.unit for part in parts}) > 1:
         examples = " and ".join(
             f"{part.name} ({part.unit or 'no unit'})" for part in {p.unit: p for p in parts}.values()
@@ -33,16 +33,16 @@ def in_units_of(fault: FaultRecord, parts: Sequence[Part], unit: str | None, siz
     return changed(fault.model_copy(update=plain(unit or native or "raw units")), rate=rate, sizes=sizes)
 
 
-def own_in_unit(fault: FaultRecord, unit: str) -> FaultRecord:
-    """A user's fault gets its level in the unit that its class states. If it states none, `unit` only names it."""
+def in_unit(fault: FaultRecord, kind: type[Fault], unit: str) -> FaultRecord:
+    """Hand a fault its level in the unit that its class states. If it states none, `unit` only names it."""
     if fault.style != "plain":
-        return converted(fault, unit)
-    named = fault.model_copy(update={"unit": unit}) if fault.unit == Fault.unit else converted(fault, unit)
-    return changed(named, sizes=(1.0,))
+        return _converted(fault, unit)
+    named = fault.model_copy(update={"unit": unit}) if fault.unit == Fault.unit else _converted(fault, unit)
+    return named if kind.affects == "body" else changed(named, sizes=(1.0,))
 
 
-def converted(fault: FaultRecord, unit: str) -> FaultRecord:
-    """With levels in another unit: a time in place of steps, or percent in place of a share."""
+def _converted(fault: FaultRecord, unit: str) -> FaultRecord:
+    """Put the levels in another unit: a time in place of steps, or percent in place of a share."""
     if unit == fault.unit:
         return fault
     if fault.style == "steps":

@@ -66,8 +66,9 @@ class Adversary:
             return None
         code = code_fingerprint.of_code(*self.kind.__mro__)
         effort = self.budget.model_dump(include={"search"} if self.searches else {"pgd_steps", "battery"})
+        strength = None if self.searches else repr(self.kind.strength(self.budget))
         guides = {guide.row.attack: weights.fingerprint(guide.tensors) for guide in self.guides}
-        return [self.kind.__qualname__, code, weights.fingerprint(self.tensors), effort, guides]
+        return [self.kind.__qualname__, code, weights.fingerprint(self.tensors), effort, strength, guides]
 
     def begin(self, target: Target, episodes: Sequence[Episode]) -> Any:
         """Make the attack for one batch that is played step by step, or None if nobody moves."""

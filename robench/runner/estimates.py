@@ -19,12 +19,6 @@ class Speed(NamedTuple):
     attacked_step: float
     length: float  # of a typical episode
 
-    def playing(self, episodes: int, attacked: bool) -> float:
-        return episodes * self.length * (self.attacked_step if attacked else self.step)
-
-    def searching(self, episodes: int, steps: int) -> float:
-        return episodes * steps * self.step
-
 
 def speed_of(make_env: EnvFactory, inputs: int) -> Speed:
     seconds, limit = 1e-4, np.inf

@@ -55,9 +55,10 @@ def batch_size(plan: Plan, kind: type[Attack] | None = None) -> int:
 
 def expected_seconds(plan: Plan, adversary: Adversary, episodes: int) -> float:
     """Estimate how long some episodes take. Only the display of the time left depends on it."""
+    speed = plan.subject.speed
     if adversary.searches:
-        return plan.subject.speed.searching(episodes, adversary.budget.search.steps)
-    return plan.subject.speed.playing(episodes, attacked=adversary.kind is not None)
+        return episodes * adversary.budget.search.steps * speed.step
+    return episodes * speed.length * (speed.attacked_step if adversary.kind else speed.step)
 
 
 def _play(plan: Plan, cells: Sequence[Cell]) -> Chain[Episodes]:

@@ -23,21 +23,21 @@ def store_witnesses(plan: Plan, battery: Battery) -> Chain[list[WitnessFile] | N
     episodes = yield from play_adversaries(plan, battery, battery.playable)
     per_seed = plan.deterministic and not episodes.drew and episodes.repeatable
     folder = witnesses.open_folder(plan.workspace.folder)
-    wanted = []
+    fault = battery.faced.witness_name
+    stored = []
     for level in battery.faced.levels:
         for part in batches(battery.result(episodes, level, per_seed), SEEDS_PER_FILE):
             tracks = {episode.seed: episode.track() for episode in part}
-            if all(track.packed_shown for track in tracks.values()):  # else the observations were too large to keep
-                job = plan.job("witnesses", bool, _pack, [tracks], [(episode.seed, episode.key) for episode in part])
-                wanted.append((level, tuple(tracks), job, folder / f"witness-{job.file.stem}.npz"))
-    repeated = yield [replace(job, attachment=path) for _, _, job, path in wanted]
-    if not all(repeated):
-        return None
-    fault = battery.faced.witness_name
-    return [
-        WitnessFile(eps=level, seeds=seeds, file=path.name, sha256=witnesses.sha256_of(path), fault=fault)
-        for level, seeds, _, path in wanted
-    ]
+            if not all(track.packed_shown for track in tracks.values()):  # the observations were too large to keep
+                continue
+            job = plan.job("witnesses", bool, _pack, [tracks], [(episode.seed, episode.key) for episode in part])
+            path = folder / f"witness-{job.file.stem}.npz"
+            (repeated,) = yield [replace(job, attachment=path)]  # one at a time, since a waiting job holds its tracks
+            if not repeated:
+                return None
+            sha256 = witnesses.sha256_of(path)
+            stored.append(WitnessFile(eps=level, seeds=tuple(tracks), file=path.name, sha256=sha256, fault=fault))
+    return stored
 
 
 def _pack(target: Target, device: str, tracks: dict[int, Track]) -> Attached:

@@ -1,19 +1,21 @@
 """The study behind `run`: every cell of each plan's grid, its witnesses and its certificates."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from operator import setitem
 from typing import Any, NamedTuple
 
 from robench.attacks import Action
 from robench.errors import RobenchError
 from robench.policies import DiscretePolicy
 from robench.progress import warn
-from robench.runner import Adversary, Cell, Episodes, Plan, certification, evaluate, workers_for
+from robench.runner import Adversary, Cell, Plan, evaluate, workers_for
 from robench.runner.batteries import play_adversary, play_clean, play_plan
+from robench.runner.certification import certify_actions, certify_returns
 from robench.runner.evaluation import expected_seconds
 from robench.runner.execution.jobs import Chain
 from robench.runner.execution.schedule import attempt, complete
-from robench.runner.line_up import Battery, batteries_of
+from robench.runner.line_up import batteries_of
 from robench.runner.preparation import prepare
 from robench.runner.provenance import versions
 from robench.runner.random_policy import random_level
@@ -37,46 +39,28 @@ class Measured(NamedTuple):
     errors: list[RobenchError]
 
 
-@dataclass
-class _Work:
-    """The chains of one plan. Each puts its result into `gathered`, and may fail without harm to the others."""
+class _Part(NamedTuple):
+    """Work that may fail without harm to the rest. `keep` takes its result."""
 
-    gathered: Gathered
-    chains: list[tuple[str, Chain[None]]] = field(default_factory=list)
-
-    def add(self, name: str, chain: Chain[Any], attribute: str) -> None:
-        """Add work whose result becomes an `attribute` of what is gathered."""
-
-        def kept() -> Chain[None]:
-            setattr(self.gathered, attribute, (yield from chain))
-
-        self.chains.append((name, kept()))
-
-    def add_row(self, name: str, chain: Chain[Episodes]) -> None:
-        def kept() -> Chain[None]:
-            self.gathered.by_row[name] = yield from chain
-
-        self.chains.append((name, kept()))
-
-    def add_witnesses(self, battery: Battery) -> None:
-        def kept() -> Chain[None]:
-            self.gathered.witnesses[battery.faced.name] = yield from store_witnesses(self.gathered.plan, battery)
-
-        self.chains.append(("witnesses", kept()))
+    name: str
+    chain: Chain[Any]
+    keep: Callable[[Any], None]
 
 
 def measure(plans: Sequence[Plan]) -> Measured:
     """Play and certify the plans of one workspace, going on from whatever its folder holds of this work already."""
     # The facts come first, so that a false declaration is refused before any work.
     gathered = [Gathered(plan, plan.task_facts, batteries_of(plan)) for plan in plans]
-    work = [(own, name, chain) for own in gathered for name, chain in _work(own).chains]
+    work = [(own, part) for own in gathered for part in _parts(own)]
     seconds = sum(map(_expected_seconds, gathered))
-    outcomes = attempt([chain for _, _, chain in work], workers_for(plans), "measuring", seconds)
+    outcomes = attempt([part.chain for _, part in work], workers_for(plans), "measuring", seconds)
     errors = []
-    for (own, name, _), outcome in zip(work, outcomes, strict=True):
+    for (own, part), outcome in zip(work, outcomes, strict=True):
         if isinstance(outcome, RobenchError):
-            own.failed[name] = str(outcome)
+            own.failed[part.name] = str(outcome)
             errors.append(outcome)
+        else:
+            part.keep(outcome)
 
     episodes: list[EpisodeRow] = []
     for own in gathered:
@@ -94,32 +78,32 @@ def measure(plans: Sequence[Plan]) -> Measured:
     return Measured(agent_record.with_policy_facts(withdraw_falsified(run), plans), errors)
 
 
-def _work(gathered: Gathered) -> _Work:
+def _parts(gathered: Gathered) -> Iterator[_Part]:
     plan = gathered.plan
-    work = _Work(gathered)
     for battery in gathered.batteries:
         for adversary in battery.playable:
-            work.add_row(adversary.row.text, play_adversary(plan, battery, adversary))
+            row = adversary.row.text
+            yield _Part(row, play_adversary(plan, battery, adversary), partial(setitem, gathered.by_row, row))
         if battery.playable:
-            work.add_witnesses(battery)
+            keep = partial(setitem, gathered.witnesses, battery.faced.name)
+            yield _Part("witnesses", store_witnesses(plan, battery), keep)
         elif battery.faced.combined and battery.faced.levels:
             reasons = "; ".join(f"{each.row.text}: {each.obstacle}" for each in battery.adversaries)
             warn(f"{plan.agent.origin}: no attack applies, so it has no worst case ({reasons})")
-    work.add_row(CLEAN, play_clean(plan, plan.seeds))
+    yield _Part(CLEAN, play_clean(plan, plan.seeds), partial(setitem, gathered.by_row, CLEAN))
     if not plan.threat.span and any(battery.faced.levels for battery in gathered.batteries):
-        work.add("a random policy", random_level(plan), "random_return")
+        yield _Part("a random policy", random_level(plan), partial(setattr, gathered, "random_return"))
     if plan.threat.eps:
-        work.add("self-audit", _play_huge_eps(plan), "huge_eps")
+        yield _Part("self-audit", _play_huge_eps(plan), partial(setattr, gathered, "huge_eps"))
     if plan.workspace.settings.bounds:
-        work.add("certificates", certification.certify_actions(plan, plan.threat.eps), "actions")
+        yield _Part("certificates", certify_actions(plan, plan.threat.eps), partial(setattr, gathered, "actions"))
         if isinstance(plan.agent.policy, DiscretePolicy):
-            work.add("certified return", certification.certify_returns(plan), "returns")
-    return work
+            yield _Part("certified return", certify_returns(plan), partial(setattr, gathered, "returns"))
 
 
 def _expected_seconds(gathered: Gathered) -> float:
     plan = gathered.plan
-    seconds = plan.subject.speed.playing(len(plan.seeds), attacked=False)
+    seconds = len(plan.seeds) * plan.subject.speed.length * plan.subject.speed.step
     for battery in gathered.batteries:
         episodes = len(plan.seeds) * len(battery.faced.levels)
         seconds += sum(expected_seconds(plan, adversary, episodes) for adversary in battery.playable)
@@ -142,7 +126,7 @@ def play_episodes(plans: Sequence[Plan]) -> list[list[EpisodeRow]]:
 def certify(plans: Sequence[Plan], with_zero: bool) -> list[CertificateRow]:
     """Make only the certificates, at eps 0 too if `with_zero`."""
     zero = [0.0] if with_zero else []
-    chains = [certification.certify_actions(plan, [*zero, *plan.threat.eps]) for plan in plans]
+    chains = [certify_actions(plan, [*zero, *plan.threat.eps]) for plan in plans]
     return [row for found in complete(chains, workers_for(plans), "certifying") for row in found.rows]
 
 

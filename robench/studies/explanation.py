@@ -23,7 +23,7 @@ from robench.storage.explanations import GroupLoss, WorstEpisode
 from robench.storage.tolerances import DEFAULT_KEEP
 from robench.storage.witnesses import Witness
 from robench.studies.probe import Probe, clean_episodes
-from robench.threats.faults import Chosen, Faults
+from robench.threats.faults import Fault, Faults
 
 STOPS_AT_ONCE = 12
 LEAST_OUTLASTING, OUTLASTING = 20, 0.2  # steps, or else this share of the clean episode, past the fall
@@ -128,7 +128,9 @@ def story_of(probe: Probe, witness: Witness, random_level: float) -> Story | Non
     if isinstance(probe.battery.threat, Faults) and witness.fault:
         faults = probe.battery.threat.at(witness.fault.level, witness.fault.variant)
         make_env = faults.configure(make_env)
-        stoppable = any(isinstance(f, Chosen) or f.affects != "body" for f in faults.stack(0).faults)
+        stoppable = any(
+            part.kind.observe is not Fault.observe or part.kind.act is not Fault.act for part in faults.installed
+        )
     worst = course_of(target.policy, make_env, witness, len(witness.actions), target.stochastic)
     if not math.isclose(worst.total_reward, witness.total, rel_tol=1e-6, abs_tol=1e-6):
         return None

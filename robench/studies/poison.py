@@ -1,6 +1,6 @@
 """The jobs of a poison suite: each trains one agent from one seed, and plays its last policy on the true task."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -76,22 +76,21 @@ def _cells(entry: AgentRecord, attack: str, protocol: RunSettings, out: Path, de
 
 def measure(entries: Sequence[AgentRecord], workspace: Workspace) -> Measured:
     """Train and play every entry, going on from whatever the folder holds of this work already."""
-    protocol, out, resources = workspace.settings, workspace.folder, workspace.resources
-    open_store(out)
+    protocol = workspace.settings
+    open_store(workspace.folder)
     cells = [(entry, attack) for entry in entries for attack in (CLEAN, *entry.attacks)]
-    chains = [_cells(entry, attack, protocol, out, resources.device) for entry, attack in cells]
-    results = attempt(chains, Workers(resources, (entry.task.env for entry in entries)), "training")
-    done = [result for result in results if not isinstance(result, RobenchError)]
-
-    def failures(entry: AgentRecord) -> Mapping[str, str]:
-        pairs = zip(cells, results, strict=True)
-        return {
-            attack: str(result) for (own, attack), result in pairs if own is entry and isinstance(result, RobenchError)
-        }
-
-    agents = tuple(entry.model_copy(update={"failed": failures(entry)}) for entry in entries)
+    chains = [_cells(entry, attack, protocol, workspace.folder, workspace.resources.device) for entry, attack in cells]
+    results = attempt(chains, Workers(workspace.resources, (entry.task.env for entry in entries)), "training")
+    failed: dict[tuple[str, str], dict[str, str]] = {entry.key: {} for entry in entries}
+    episodes: list[EpisodeRow] = []
+    curves: list[CurveRow] = []
+    for (entry, attack), result in zip(cells, results, strict=True):
+        if isinstance(result, RobenchError):
+            failed[entry.key][attack] = str(result)
+        else:
+            episodes += result[0]
+            curves += result[1]
+    agents = tuple(entry.model_copy(update={"failed": failed[entry.key]}) for entry in entries)
     manifest = Manifest(protocol=protocol, agents=agents, versions=versions())
-    episodes = [row for rows, _ in done for row in rows]
-    curves = [row for _, rows in done for row in rows]
-    run = Run(manifest, episodes, [], out, curves=curves)
+    run = Run(manifest, episodes, [], workspace.folder, curves=curves)
     return Measured(run, [result for result in results if isinstance(result, RobenchError)])

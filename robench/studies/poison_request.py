@@ -8,6 +8,7 @@ import torch
 from robench.envs import make
 from robench.errors import InputError, unknown
 from robench.planning import task_facts
+from robench.runner import task_identity
 from robench.specs.base import validate
 from robench.specs.facts import TaskFacts
 from robench.specs.manifest import AgentRecord, RunSettings
@@ -62,12 +63,14 @@ def entries_of(
             _check_trainable(recipe)
             with make(recipe.task) as made:
                 facts = TaskFacts(termination=task_facts.termination(recipe.task, made))
+            task_code = task_identity.behaviour(recipe.task).files
             entries.append(
                 AgentRecord(
                     agent=agent,
                     method=agent,
                     task=recipe.task,
                     task_facts=facts,
+                    code={env: task_code} if task_code else None,
                     recipe=recipe.plain(),
                     train_seeds=tuple(range(protocol.seed, protocol.seed + budget.train_seeds)),
                     eps=tuple(sorted({fraction for fraction in budget.fractions if fraction > 0})),

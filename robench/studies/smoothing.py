@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean, median
-from typing import NamedTuple
 
 import torch
 
@@ -46,10 +45,6 @@ class PacedAdversary(Adversary):
         return Paced(super().begin(per_step, episodes), self.pace, episodes)
 
 
-class _Paces(NamedTuple):
-    paces: list[Pace]
-
-
 def certify(plans: Sequence[Plan], settings: Smoothing, budgets: Sequence[float]) -> list[SmoothingRow]:
     """A row for each plan and budget. The plans share a workspace, whose finished jobs are not done again."""
     chains = [_both_sides(plan, settings, budgets) for plan in plans]
@@ -76,9 +71,8 @@ def _both_sides(plan: Plan, settings: Smoothing, budgets: Sequence[float]) -> Ch
         if candidates:
             best = yield from _most_harmful(plan, threat, max(positive), candidates, count)
             seeds = range(first, first + count)
-            for (played,) in (
-                yield from together([evaluate(plan, [Cell(threat, eps, best, seeds)]) for eps in positive])
-            ):
+            chains = [evaluate(plan, [Cell(threat, eps, best, seeds)]) for eps in positive]
+            for (played,) in (yield from together(chains)):
                 attacked[played.cell.level] = played.returns
             name = f"{best.row.text}, on {best.pace.describe()}"
     for values in attacked.values():
@@ -140,8 +134,9 @@ def _candidates(plan: Plan, threat: Smoothed, eps: float, steps: int) -> Chain[l
         adversary = yield from preparation.prepare(plan, adversary)
         watcher = PacedAdversary(**vars(adversary), pace=Pace(1, math.inf, eps))
         key = [adversary.key(), threat.key, eps, steps]
-        (found,) = yield [plan.job(f"pacing {adversary.row.text}", _Paces, _find_paces, (watcher, threat, steps), key)]
-        candidates += [replace(watcher, pace=pace) for pace in found.paces]
+        job = plan.job(f"pacing {adversary.row.text}", list[Pace], _find_paces, (watcher, threat, steps), key)
+        (paces,) = yield [job]
+        candidates += [replace(watcher, pace=pace) for pace in paces]
     return candidates
 
 
@@ -162,7 +157,7 @@ def _most_harmful(
     return left[0]
 
 
-def _find_paces(target: Target, device: str, watcher: PacedAdversary, threat: Smoothed, steps: int) -> _Paces:
+def _find_paces(target: Target, device: str, watcher: PacedAdversary, threat: Smoothed, steps: int) -> list[Pace]:
     """Find paces from how urgent the `watcher` finds each step.
 
     A threshold lets through about twice as many steps as there are pieces, so that most episodes spend them all.
@@ -175,4 +170,4 @@ def _find_paces(target: Target, device: str, watcher: PacedAdversary, threat: Sm
     paces = [Pace(pieces) for pieces in (*PIECES[:2], steps) if pieces <= steps]
     thresholds = {pieces: falling[2 * pieces * len(falling) // steps] for pieces in PIECES if 2 * pieces < steps}
     paces += [Pace(pieces, float(threshold), watcher.pace.radius) for pieces, threshold in thresholds.items()]
-    return _Paces(list(dict.fromkeys(paces)))
+    return list(dict.fromkeys(paces))

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from robench.bounds import Bounds, to_layers
-from robench.bounds.activations import Tanh
-from robench.bounds.distance import Clip, Distance, largest_distance
+from robench.bounds.activations import Clamp, Tanh
+from robench.bounds.distance import Distance, largest_distance
 from robench.bounds.engine import intervals
 from robench.bounds.folding import folded
 from robench.certificates.action_metrics import Certifier
@@ -32,7 +32,7 @@ def test_the_bound_holds_wherever_it_stops_and_closes_on_the_grid(seed):
     net = network(seed, [nn.ReLU, nn.ReLU, nn.Tanh, nn.ELU][seed % 4]).double()
     centre, radius = torch.randn(1, 2).double(), 0.05 + torch.rand(1, 2).double()
     limit = torch.tensor([0.5, 1, 2, torch.inf]).double()
-    distance = Distance(Clip(-limit, limit) if seed % 3 == 0 else Tanh(), 0.5 + torch.rand(4).double(), net(centre)[0])
+    distance = Distance(Clamp(-limit, limit) if seed % 3 == 0 else Tanh(), 0.5 + torch.rand(4).double(), net(centre)[0])
     truth = distance.changes(net(centre + radius * GRID)).norm(dim=1).max()
     layers, box = to_layers(net, torch.float64), (centre - radius, centre + radius)
     for seconds in (0, 0.03, 1):

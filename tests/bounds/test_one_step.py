@@ -84,7 +84,7 @@ def test_the_certified_rate_of_a_discrete_agent_is_labelled_and_below_the_grids(
     torch.manual_seed(1)
     policy = DiscretePolicy(Cell(nn.Linear(6, 3, bias=False)), [2], 3, stochastic=False)
     states = certificates.States(torch.randn(40, 2), torch.ones(40, 3).bool(), 0.3 * torch.randn(40, 6))
-    (row,) = certificates.report(policy, Threat(torch.ones(2)), states, [0.2], ["crown"])
+    (row,) = certificates.certify(policy, Threat(torch.ones(2)), states, [0.2], ["crown"]).rows
     points = (states.observations + 0.2 * GRID[:, None]).flatten(0, 1)
     actions = policy.at(states.memories)(points).argmax(1).view(-1, 40)
     truth = (actions == actions[0]).all(0).double().mean()

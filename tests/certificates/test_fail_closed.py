@@ -41,7 +41,7 @@ def test_one_false_bound_costs_every_method_eps_and_return_its_certificate(suite
 
     monkeypatch.setattr(Certifier, "metrics", too_good)
     policy, seen = walker(2).policy, states.visited(walker(2), [0], 6, stochastic=False)
-    rows = certificates.report(policy, THREAT, seen, [0.01, 1], ["crown", "ibp"])
+    rows = certificates.certify(policy, THREAT, seen, [0.01, 1], ["crown", "ibp"]).rows
     assert len(rows) == 4 and all(row["note"] == falsified.PAST_BOUNDS and "certified_rate" not in row for row in rows)
     assert_withdrawn(run(suite, bounds=["crown", "ibp"]), "bounds")
     rows = robench.certify(walker(2), [0.01, 1], method=["crown", "ibp"], suite=suite)
@@ -65,9 +65,9 @@ def test_a_weight_that_is_not_finite_is_an_error_even_where_the_outputs_are_fini
     agent.policy.net[0].bias.data[0] = -torch.inf
     seen = states.visited(agent, [0], 6, stochastic=False)
     with pytest.raises(robench.InputError, match="NaN or infinity"):
-        certificates.report(agent.policy, THREAT, seen, [0.1], ["ibp"])
+        certificates.certify(agent.policy, THREAT, seen, [0.1], ["ibp"])
     with pytest.raises(robench.InputError, match="NaN or infinity"):
-        returns.report(agent, THREAT, 0.1, [0], ["ibp"], None, 10)
+        returns.certify(agent, THREAT, 0.1, [0], ["ibp"], None, 10)
 
 
 class Clock(Recurrent):
@@ -88,7 +88,7 @@ def test_a_policy_with_memory_gets_a_labelled_one_step_certificate_and_no_other(
     limit = torch.tensor([99.0])
     agent = target_of(ContinuousPolicy(Clock(1), [2], -limit, limit, "clip")).agent
     seen = states.visited(agent, [0], 10, stochastic=False)
-    (row,) = certificates.report(agent.policy, THREAT, seen, [0.1], ["crown"])
+    (row,) = certificates.certify(agent.policy, THREAT, seen, [0.1], ["crown"]).rows
     assert "one step from the clean memory" in row["note"] and row["l2"] == pytest.approx(0.1 * 4.5, rel=1e-4)
     assert row["attained_l2"] == pytest.approx(0.1 * 4.5, rel=1e-4)  # 4.5 is the mean of the clock over ten steps
     assert not states.acts_alike(agent.policy, seen)
@@ -97,7 +97,7 @@ def test_a_policy_with_memory_gets_a_labelled_one_step_certificate_and_no_other(
             robench.output_bounds(module, torch.zeros(2), torch.ones(2))
 
     discrete = replace(walker(0), policy=DiscretePolicy(Clock(3), [2], 3, stochastic=False))
-    (row,) = returns.report(discrete, THREAT, 0.1, [0], ["ibp"], None, 100)
+    (row,) = returns.certify(discrete, THREAT, 0.1, [0], ["ibp"], None, 100).rows
     assert list(row) == ["note"] and "has memory" in row["note"]
 
 
@@ -120,5 +120,7 @@ def test_certificates_stay_on_the_cpu_where_the_device_has_no_double_precision(m
 def test_certificates_are_computed_without_tf32():
     policy, seen = random_policy(), set()
     policy.register_forward_hook(lambda *_: seen.add(torch.backends.cudnn.allow_tf32))
-    certificates.report(policy, THREAT, certificates.States(torch.zeros(2, 2), torch.ones(2, 1).bool()), [0.1], ["ibp"])
+    certificates.certify(
+        policy, THREAT, certificates.States(torch.zeros(2, 2), torch.ones(2, 1).bool()), [0.1], ["ibp"]
+    )
     assert seen == {False} and torch.backends.cudnn.allow_tf32

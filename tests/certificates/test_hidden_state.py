@@ -62,7 +62,7 @@ def test_paths_that_differ_only_in_the_observation_or_the_mask_are_not_merged(by
     net[0].load_state_dict({"weight": torch.tensor([[0.0], [-2], [1]]), "bias": torch.tensor([0, -0.1, -0.09])})
     policy = robench.policies.DiscretePolicy(net, [1], 3, stochastic=False)
     agent = replace(walker(0), policy=policy, env_factory=lambda **_: Fork(by_mask))
-    (row,) = returns.report(agent, Threat(torch.ones(1)), 0.1, [0], ["ibp"], None, 100)
+    (row,) = returns.certify(agent, Threat(torch.ones(1)), 0.1, [0], ["ibp"], None, 100).rows
     assert row["certified_return"] == -100
 
 

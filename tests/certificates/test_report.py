@@ -15,7 +15,7 @@ THREAT = Threat(torch.tensor([1.0, 2.0]))
 
 def report(policy, states, grid, names):
     masks = torch.ones(len(states), policy.actions, dtype=torch.bool)
-    return certificates.report(policy, THREAT, certificates.States(states, masks), grid, names)
+    return certificates.certify(policy, THREAT, certificates.States(states, masks), grid, names).rows
 
 
 def with_weight(weight):

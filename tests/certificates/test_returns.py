@@ -41,30 +41,32 @@ def test_it_equals_the_brute_force_minimum_and_stays_sound_on_any_budget(weights
     agent = walker(weights, masks)
     exact = [brute_force(agent, eps, seed) for seed in SEEDS]
     for floor in (FLOOR, None):
-        rows = returns.report(agent, THREAT, eps, SEEDS, ["ibp"], floor, 10_000)
+        rows = returns.certify(agent, THREAT, eps, SEEDS, ["ibp"], floor, 10_000).rows
         assert [row["certified_return"] for row in rows] == pytest.approx(exact)
         assert all(row["exhaustive"] and row["greedy_worst_case"] >= row["certified_return"] - 1e-9 for row in rows)
     for nodes in (0, 1, 4):
-        for row, least in zip(returns.report(agent, THREAT, eps, SEEDS, ["ibp"], FLOOR, nodes), exact, strict=True):
+        for row, least in zip(
+            returns.certify(agent, THREAT, eps, SEEDS, ["ibp"], FLOOR, nodes).rows, exact, strict=True
+        ):
             assert (
                 -Walk.STEPS <= row["certified_return"] <= least and not row["exhaustive"] and "ran out" in row["note"]
             )
 
 
 def test_without_a_floor_a_short_search_gives_no_certificate():
-    (row,) = returns.report(walker(0), THREAT, 0.3, [0], ["ibp"], None, 2)
+    (row,) = returns.certify(walker(0), THREAT, 0.3, [0], ["ibp"], None, 2).rows
     assert "certified_return" not in row and "no floor" in row["note"]
 
 
 def test_no_search_is_needed_once_the_greedy_episode_hits_the_floor():
     agent = zoo.load(zoo.locate("Acrobot-v1/plain"))
-    (row,) = returns.report(agent, Threat(torch.ones(6)), 10, [0], ["ibp"], FLOOR, 1000)
+    (row,) = returns.certify(agent, Threat(torch.ones(6)), 10, [0], ["ibp"], FLOOR, 1000).rows
     assert row == {"greedy_worst_case": -500, "certified_return": -500, "exhaustive": True, "nodes": 0, "note": ""}
 
 
 def test_a_floor_that_the_task_breaks_is_an_error():
     with pytest.raises(RunError, match="breaks its floor"):
-        returns.report(walker(0), THREAT, 5, [0], ["ibp"], RewardFloor(step=0.5), 1000)
+        returns.certify(walker(0), THREAT, 5, [0], ["ibp"], RewardFloor(step=0.5), 1000)
 
 
 @pytest.mark.parametrize("masks", [False, True])

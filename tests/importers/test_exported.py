@@ -125,7 +125,7 @@ def test_memory_is_carried_over_100_steps(export, make, start):
     policy = assert_loads_and_imports(export(module, ROW, *start, **names), expected)
     assert np.abs(policy.act(STEPS[50]) - expected[50]).max() > 1e-4  # so memory matters here
     states = States(torch.tensor(STEPS[1]), torch.ones(3, 1).bool(), torch.tensor(policy.predict(STEPS[0])[1]))
-    (row,) = certificates.report(policy, Threat(torch.ones(2)), states, [0.01], ["crown"])
+    (row,) = certificates.certify(policy, Threat(torch.ones(2)), states, [0.01], ["crown"]).rows
     assert "one step" in row["note"] and 0 < row["attained_l2"] <= row["l2"] + 1e-6 < 2 * row["attained_l2"]
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import robench
+from robench.attacks import Attack
 from robench.rollout import verification
 from robench.storage import csvfile, records
 from robench.storage.records import EPISODE_COLUMNS
@@ -159,3 +160,30 @@ def test_full_plays_all_that_standard_does():
         for results, name in [(standard, "search"), (full, "standard/search"), (full, "search")]
     )
     assert own.tolist() == included.tolist() and (further <= own).all()
+
+
+class Budgeted(Attack):
+    """Shifts each input by a share of eps that follows from the budget."""
+
+    @classmethod
+    def strength(cls, budget):
+        return budget.certified_states
+
+    def perturb(self, turn):
+        return turn.box.centre.lerp(turn.box.upper, self.target.budget.certified_states / 10)
+
+
+@pytest.mark.usefixtures("no_plots")
+def test_an_attack_is_played_anew_for_each_strength_that_it_declares():
+    Path("suite.toml").write_text("""
+        attacks = ["random"]
+        bounds = ["ibp"]
+        tasks = [{ env = "Reacher-v5", eps = 1.5 }]
+        budgets.standard = { certified_states = 4 }
+    """)
+    given = {"agent": "Reacher-v5/plain", "attack": Budgeted, "eps": 1.5, "episodes": 1, "jobs": 1, "out": "run"}
+    weak = robench.run("suite.toml", **given).episodes["return"].tolist()
+    Path("suite.toml").write_text(Path("suite.toml").read_text().replace("= 4", "= 8"))
+    strong = robench.run("suite.toml", **given).episodes["return"].tolist()
+    assert weak[0] == strong[0]
+    assert weak[1] != strong[1]

@@ -1,5 +1,6 @@
 """What a fault is given, and what it may change."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -58,6 +59,10 @@ class Fault:
         style: With "steps", levels are whole numbers. With "share", they are shown in percent.
         affects: "sensors" or "motors", for a fault that changes only those which `robot.sensors` or `robot.motors`
             marks, so that `explain` can tell which matter. "body" for a change of the dynamics.
+        scaled: Whether the level multiplies `robot.scale` or `robot.reach`. A suite can then give it a physical unit,
+            and on sensors the run names the scale in place of `unit`.
+        random: Whether it draws from `rng`. A data sheet is also searched without such faults.
+        discrete_unit: What a level means on discrete actions, where it is a share from 0 to 1 there.
         variants: Names of the ways in which a level can go wrong. Each is played, and the lowest mean counts.
     """
 
@@ -67,13 +72,31 @@ class Fault:
     meaning: ClassVar[str] = ""
     style: ClassVar[Literal["plain", "share", "steps"]] = "plain"
     affects: ClassVar[Literal["sensors", "motors", "body"] | None] = None
+    scaled: ClassVar[bool] = False
+    random: ClassVar[bool] = False
+    discrete_unit: ClassVar[str | None] = None
+    searched: ClassVar[bool] = False  # whether the search makes its moves, which `Chosen` works out
     variants: tuple[str, ...] = ("",)
 
     def __init__(self, level: float, robot: Robot, rng: np.random.Generator, variant: str = "") -> None:
-        self.level, self.robot, self.rng, self.variant = level, robot, rng, variant
+        self.level = level
+        self.robot = robot
+        self.rng = rng
+        self.variant = variant
+
+    @classmethod
+    def checked_options(cls, options: dict[str, Any], eps: float, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Add the defaults that depend on the task, and raise `InputError` for a value that makes no sense.
+
+        Args:
+            options: What the suite sets.
+            eps: The task's eps.
+            arguments: The task's keyword arguments, with their defaults.
+        """
+        return options
 
     def why_not_applicable(self, env: Env) -> str | None:
-        """Why the fault cannot apply, or None if it can. The reason goes into the leaderboard.
+        """Tell why the fault cannot apply, or None if it can. The reason goes into the leaderboard.
 
         Args:
             env: An environment of the task.
@@ -81,7 +104,7 @@ class Fault:
         return None
 
     def arguments(self) -> dict[str, Any]:
-        """Keyword arguments of the task that the fault replaces."""
+        """Give the keyword arguments of the task that the fault replaces."""
         return {}
 
     def configure(self, env: Env) -> Env | None:
@@ -99,7 +122,7 @@ class Fault:
         """Set up whatever the fault remembers within an episode."""
 
     def observe(self, observation: Array) -> Array:
-        """What the agent is shown.
+        """Give what the agent is shown.
 
         Args:
             observation: One raw observation, as a NumPy array.
@@ -107,17 +130,9 @@ class Fault:
         return observation
 
     def act(self, action: Array) -> Array:
-        """What reaches the task. robench clips it to the action range.
+        """Give what reaches the task. robench clips it to the action range.
 
         Args:
             action: One action that the agent chose, as a NumPy array.
         """
         return action
-
-
-class Builtin(Fault):
-    """What robench knows of its own faults beyond that."""
-
-    scaled: ClassVar[bool] = False  # whether the level multiplies `robot.scale` or `robot.reach`
-    random: ClassVar[bool] = False
-    discrete_unit: ClassVar[str | None] = None  # of a level on discrete actions, where that is another

@@ -4,17 +4,18 @@ A move is the change itself, in raw units, so that one which is allowed at a lev
 """
 
 import math
+from collections.abc import Mapping
 from enum import Enum, auto
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from robench.envs import Env
 from robench.envs.stepper import Array
-from robench.errors import InputError, RunError
+from robench.errors import InputError, blamed_on
 from robench.specs.faults import TASK_SCALE
-from robench.threats.faults.base import Builtin, Fault, Robot
+from robench.threats.faults.base import Fault, Robot
 from robench.threats.faults.dynamics import NO_MUJOCO
 from robench.threats.faults.motors import HALF_RANGE
 
@@ -39,7 +40,7 @@ class Reach(Enum):
     BODY = auto()
 
 
-class Chosen(Builtin):
+class Chosen(Fault):
     """The base class of faults that an adversary steers. Subclass it, set `reaches`, and write `within_budget`.
 
     The search proposes the moves, and this class applies them. `within_budget` and `savings` may read `steps_so_far`,
@@ -62,6 +63,7 @@ class Chosen(Builtin):
         if not isinstance(getattr(cls, "reaches", None), Reach):
             raise InputError(f"{cls.__name__} does not say what its moves change; add a line `reaches = Reach.MOTORS`")
         cls.affects = "motors" if cls.reaches is Reach.MOTORS else "body" if cls.reaches is Reach.BODY else "sensors"
+        cls.searched = not cls.at_random
 
     def __init__(self, level: float, robot: Robot, rng: np.random.Generator, variant: str = "") -> None:
         super().__init__(level, robot, rng, variant)
@@ -130,9 +132,10 @@ class Chosen(Builtin):
         elif self.savings < 1:
             allowed = np.zeros(move.shape, np.float32)
         else:
-            allowed = np.asarray(self.within_budget(move), np.float32)
-        if allowed.shape != move.shape:
-            raise RunError(f"{type(self).__name__}.within_budget must give an array of shape {list(move.shape)}")
+            with blamed_on(self):
+                allowed = np.asarray(self.within_budget(move), np.float32)
+                if allowed.shape != move.shape or not np.isfinite(allowed).all():
+                    raise ValueError(f"within_budget must give the move, as finite numbers of shape {list(move.shape)}")
         self.move = allowed
         self.steps_so_far += 1
         self.moves_so_far += bool(allowed.any())
@@ -175,6 +178,12 @@ class Sparse(Error):
     scaled = False
     size = 0.0
 
+    @classmethod
+    def checked_options(cls, options: dict[str, Any], eps: float, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        if options.get("size", 1) <= 0:
+            raise InputError("the option size must be above 0")
+        return {"size": eps} | options
+
     def largest_move(self) -> Array:
         return np.asarray(self.size * self.robot.scale)
 
@@ -215,6 +224,12 @@ class Push(Chosen):
     meaning = "worst push"
     reaches = Reach.BODY
     pause = 2.0
+
+    @classmethod
+    def checked_options(cls, options: dict[str, Any], eps: float, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        if options.get("pause", 1) <= 0:
+            raise InputError("the option pause must be above 0")
+        return options
 
     def begin(self) -> None:
         self._pause_steps = max(1, round(self.pause / (self.robot.step_seconds or 1)))
@@ -263,7 +278,3 @@ class RandomSparse(Sparse):
 
 
 COUNTERPARTS: dict[type[Fault], type[Fault]] = {Push: RandomPush, Sparse: RandomSparse}
-
-
-def is_searched(kind: type[Fault]) -> bool:
-    return issubclass(kind, Chosen) and not kind.at_random

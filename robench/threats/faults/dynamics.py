@@ -1,17 +1,19 @@
 """Faults of the physics itself. Each is played in both directions, and the worse mean counts."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from robench.envs import Env
 from robench.envs.dynamics import ScaledModel
 from robench.envs.snapshots import is_mujoco
-from robench.threats.faults.base import Builtin
+from robench.errors import InputError
+from robench.threats.faults.base import Fault
 
 NO_MUJOCO = "needs a MuJoCo model; for another simulator, a suite can sweep a task argument"
 RELATIVE = "relative change"
 
 
-class _TwoWays(Builtin):
+class _TwoWays(Fault):
     unit, style, affects, highest = RELATIVE, "share", "body", 100
 
     @property
@@ -19,7 +21,9 @@ class _TwoWays(Builtin):
         return 1 + self.level if self.variant == self.variants[0] else 1 / (1 + self.level)
 
 
-class _OfTheModel(_TwoWays):
+class ModelScaling(_TwoWays):
+    """Multiplies some `arrays` of a MuJoCo model. It is the only `configure` that the fast stepper can follow."""
+
     arrays: ClassVar[tuple[str, ...]]
 
     def why_not_applicable(self, env: Env) -> str | None:
@@ -29,14 +33,14 @@ class _OfTheModel(_TwoWays):
         return ScaledModel(env, dict.fromkeys(self.arrays, self.factor)) if self.level else None
 
 
-class Mass(_OfTheModel):
+class Mass(ModelScaling):
     """Every body's mass and inertia, times 1 + level or divided by it."""
 
     levels, meaning, variants = (0.1, 0.25, 0.5), "change in mass", ("heavier", "lighter")
     arrays = ("body_mass", "body_inertia")
 
 
-class Friction(_OfTheModel):
+class Friction(ModelScaling):
     """The friction of every contact, times 1 + level or divided by it."""
 
     levels, meaning, variants = (0.25, 0.5, 1), "change in friction", ("more friction", "less friction")
@@ -60,6 +64,22 @@ class Argument(_TwoWays):
     levels = (0.1, 0.25, 0.5)
     variants: tuple[str, ...] = ("higher", "lower")
     name, nominal, change = "", 0.0, "factor"
+
+    @classmethod
+    def checked_options(cls, options: dict[str, Any], eps: float, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        if not options.get("name"):
+            raise InputError('it needs the argument\'s name, as in options = { name = "g" }')
+        if options.get("change", "factor") not in ("factor", "increase", "decrease"):
+            raise InputError("the option change must be factor, increase or decrease")
+        usual = arguments.get(options["name"])
+        return {"nominal": float(usual)} | options if isinstance(usual, int | float) else options
+
+    def why_not_applicable(self, env: Env) -> str | None:
+        if "nominal" not in vars(self):
+            return f"robench finds no number for the task's argument {self.name}; give the option nominal"
+        if self.change == "factor" and not self.nominal:
+            return f"no factor changes {self.name}, which is 0; set the option change to increase or decrease"
+        return None
 
     def begin(self) -> None:
         if self.change != "factor":

@@ -15,7 +15,8 @@ from robench.envs.stepper import Array, Stepper
 from robench.errors import RunError, blamed_on
 from robench.specs.threat import ThreatIdentity
 from robench.threats.faults.base import Fault
-from robench.threats.faults.chosen import Chosen, Reach
+from robench.threats.faults.chosen import Chosen
+from robench.threats.faults.dynamics import ModelScaling
 from robench.threats.faults.stack import FIRST_STREAM, Installed, Stack
 from robench.threats.model import Disturbance, Episode, Situation, Way
 
@@ -58,20 +59,15 @@ class Faults:
         return replace(self, level=level, variant=variant)
 
     @property
-    def searched(self) -> bool:
-        return any(part.searched for part in self.installed)
-
-    @property
     def steers_actions(self) -> bool:
         """Whether an adversary can change actions, through sensors or motors, so that a critic can guide it."""
-        kinds = [part.kind for part in self.installed if part.searched]
-        return any(issubclass(kind, Chosen) and kind.reaches is not Reach.BODY for kind in kinds)
+        return any(part.kind.searched and part.kind.affects != "body" for part in self.installed)
 
     @property
     def steered(self) -> bool:
         """Whether this variant leaves an adversary anything to choose."""
         ways = self.variants[self.variant].ways
-        return any(part.searched and way is not None for part, way in zip(self.installed, ways, strict=True))
+        return any(part.kind.searched and way is not None for part, way in zip(self.installed, ways, strict=True))
 
     @cached_property
     def variants(self) -> list[Variant]:
@@ -80,13 +76,13 @@ class Faults:
         One fault can make up for another, as a lighter body does for weak motors, so each is also played alone. The
         search is weaker where it cannot foresee the episode, so it also gets its turn without random faults.
         """
-        parts, rng = self.installed, np.random.default_rng(0)
-        each = [part.begin(self.level, "", rng).variants for part in parts]
+        parts = self.installed
+        each = [part.begin(self.level, "", np.random.default_rng(0)).variants for part in parts]
         selections = [("", [True] * len(parts))]
-        if self.searched:
-            selections.append(("without the random faults", [not part.random for part in parts]))
-            selections.append(("the adversary's faults alone", [part.searched for part in parts]))
-        for alone in (part for part in parts if not part.searched):
+        if any(part.kind.searched for part in parts):
+            selections.append(("without the random faults", [not part.kind.random for part in parts]))
+            selections.append(("the adversary's faults alone", [part.kind.searched for part in parts]))
+        for alone in (part for part in parts if not part.kind.searched):
             selections.append((f"{alone.kind.meaning or alone.kind.__name__} alone", [part is alone for part in parts]))
         found: dict[tuple[str | None, ...], Variant] = {}
         for remark, playing in selections:
@@ -115,7 +111,7 @@ class Faults:
             make_env,
             task=make_env.task.model_copy(update={"args": make_env.task.args | arguments}),
             changes=tuple(partial(_configured, fault) for fault in changing),
-            only_model_changes=all(type(fault).configure.__module__.startswith("robench.") for fault in changing),
+            only_model_changes=all(type(fault).configure is ModelScaling.configure for fault in changing),
         )
 
     def identity(self) -> ThreatIdentity:

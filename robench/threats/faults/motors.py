@@ -6,13 +6,13 @@ import numpy as np
 
 from robench.envs import Env
 from robench.envs.stepper import Array
-from robench.threats.faults.base import Builtin
+from robench.threats.faults.base import Fault
 from robench.threats.faults.sensors import MAX_DELAY
 
 HALF_RANGE = "share of the action's half-range"
 
 
-class ActionNoise(Builtin):
+class ActionNoise(Fault):
     """Gaussian noise on each action. A discrete action is replaced by a random one, with the level as its chance."""
 
     unit, levels, meaning, style = HALF_RANGE, (0.05, 0.1, 0.2), "motor noise", "share"
@@ -26,7 +26,7 @@ class ActionNoise(Builtin):
         return np.asarray(action + self.level * self.robot.reach * noise)
 
 
-class ActionDelay(Builtin):
+class ActionDelay(Fault):
     """Actions arrive that many steps late. Until then, the middle of the action range is sent."""
 
     unit, levels, meaning, style, highest = "steps", (1, 2, 4), "motor delay", "steps", MAX_DELAY
@@ -47,7 +47,7 @@ class ActionDelay(Builtin):
         return late if self.robot.choices else np.where(self.robot.motors, late, action)
 
 
-class WeakMotors(Builtin):
+class WeakMotors(Fault):
     """Each action loses this share of its size."""
 
     unit, levels, meaning, style, highest = "share lost", (0.1, 0.2, 0.4), "motor strength lost", "share", 1

@@ -2,8 +2,8 @@
 
 import importlib
 import pkgutil
-import re
-from pathlib import Path
+
+from pydantic.alias_generators import to_snake
 
 from robench import plugins
 from robench.errors import InputError, unknown
@@ -12,12 +12,13 @@ from robench.threats.faults.base import Fault
 
 def _built_in() -> dict[str, type[Fault]]:
     """Find each class of this folder that has `levels`. `WeakMotors` is called `weak_motors`."""
-    found = {}
-    for listed in pkgutil.iter_modules([str(Path(__file__).parent)]):
+    found: dict[str, type[Fault]] = {}
+    for listed in pkgutil.iter_modules(importlib.import_module(__package__).__path__):
         module = importlib.import_module(f"{__package__}.{listed.name}")
-        for name, kind in vars(module).items():
-            if isinstance(kind, type) and issubclass(kind, Fault) and kind.levels:
-                found[re.sub(r"(?<=.)(?=[A-Z])", "_", name).lower()] = kind
+        for kind in vars(module).values():
+            is_fault = isinstance(kind, type) and issubclass(kind, Fault) and kind.levels
+            if is_fault and found.setdefault(to_snake(kind.__name__), kind) is not kind:
+                raise InputError(f"{module.__file__}: another fault is called {kind.__name__} too; rename one")
     return dict(sorted(found.items()))
 
 
@@ -25,7 +26,7 @@ FAULTS = _built_in()
 
 
 def find_fault(name: str) -> type[Fault]:
-    """The class of a built-in fault, or of a user's own as `package.module:Class`."""
+    """Find the class of a built-in fault, or of a user's own as `package.module:Class`."""
     if name in FAULTS:
         return FAULTS[name]
     if not plugins.is_reference(name):

@@ -6,12 +6,12 @@ import numpy as np
 
 from robench.envs.stepper import Array
 from robench.specs.faults import TASK_SCALE
-from robench.threats.faults.base import Builtin
+from robench.threats.faults.base import Fault
 
 MAX_DELAY = 1000
 
 
-class Noise(Builtin):
+class Noise(Fault):
     """Gaussian noise on each sensor, whose standard deviation is the level."""
 
     unit, levels, meaning = TASK_SCALE, (0.05, 0.1, 0.2), "sensor noise"
@@ -22,7 +22,7 @@ class Noise(Builtin):
         return np.asarray(observation + self.level * self.robot.scale * noise)
 
 
-class Delay(Builtin):
+class Delay(Fault):
     """The agent sees the observation of that many steps ago, and the first one until then."""
 
     unit, levels, meaning, style, highest = "steps", (1, 2, 4), "sensor delay", "steps", MAX_DELAY
@@ -36,7 +36,7 @@ class Delay(Builtin):
         return np.where(self.robot.sensors, self._recent[0], observation)
 
 
-class Dropout(Builtin):
+class Dropout(Fault):
     """At each step, each sensor keeps its last reading with this probability. With `zero` it reads 0 instead."""
 
     unit, levels, meaning, style, highest = "probability", (0.05, 0.2, 0.5), "readings lost", "share", 1

@@ -11,8 +11,8 @@ import numpy as np
 from robench.envs.stepper import Array
 from robench.errors import RunError, blamed_on
 from robench.specs.units import rounded
-from robench.threats.faults.base import Builtin, Fault, Robot
-from robench.threats.faults.chosen import Chosen, Reach, is_searched
+from robench.threats.faults.base import Fault, Robot
+from robench.threats.faults.chosen import Chosen, Reach
 
 FIRST_STREAM = 10  # of a seed's random streams. Attacks, sampled actions and smoothing have lower ones
 
@@ -24,14 +24,6 @@ class Installed(NamedTuple):
     robot: Robot
     rate: float
     options: Mapping[str, Any]
-
-    @property
-    def searched(self) -> bool:
-        return is_searched(self.kind)
-
-    @property
-    def random(self) -> bool:
-        return issubclass(self.kind, Builtin) and self.kind.random
 
     def begin(self, level: float, variant: str, rng: np.random.Generator) -> Fault:
         own = min(rounded(self.rate * level), self.kind.highest or math.inf)
@@ -49,7 +41,8 @@ class Stack:
     """
 
     def __init__(self, faults: Sequence[Fault]) -> None:
-        self.faults, self._robot = faults, faults[0].robot
+        self.faults = faults
+        self._robot = faults[0].robot
         self.chosen = [fault for fault in faults if isinstance(fault, Chosen)]
         self._unsteered = [fault for fault in faults if not isinstance(fault, Chosen)]
         ends = list(accumulate(len(fault.limits) for fault in self.chosen))
@@ -69,20 +62,20 @@ class Stack:
         return min((fault.savings for fault in self.chosen), default=math.inf)
 
     def sense(self, observation: Array) -> Array:
-        """The observation after the faults that no adversary steers."""
+        """Give the observation after the faults that no adversary steers."""
         for fault in self._unsteered:
             observation = _answer(fault, fault.observe, observation)
         return observation
 
     def mislead(self, sensed: Array, move: Array) -> Array:
-        """What the agent is shown. `move` is cut in place to what the budgets allow."""
+        """Give what the agent is shown. `move` is cut in place to what the budgets allow."""
         for fault, place in zip(self.chosen, self.places, strict=True):
             move[place] = fault.choose(move[place].copy())
             sensed = fault.observe(sensed)
         return sensed if self._robot.limits is None else sensed.clip(*self._robot.limits)
 
     def act(self, action: Array, mask: Array | None) -> Array:
-        """What reaches the task. In place of a discrete action that it forbids, the agent's own does."""
+        """Give what reaches the task. In place of a discrete action that it forbids, the agent's own does."""
         sent, robot = action, self._robot
         for fault in self.faults:
             sent = _answer(fault, fault.act, sent)
@@ -96,7 +89,7 @@ class Stack:
         return sent if mask is None or mask[sent] else action
 
     def kick(self) -> Array | None:
-        """What this step's moves add to MuJoCo's velocities."""
+        """Give what this step's moves add to MuJoCo's velocities."""
         kicks = [f.move @ f.robot.movements for f in self.chosen if f.reaches is Reach.BODY and f.move.any()]
         return np.sum(kicks, axis=0) if kicks else None
 
@@ -116,11 +109,11 @@ def _twin(fault: Fault) -> Fault:
 
 
 def _answer(fault: Fault, method: Callable[[Array], Array], values: Array) -> Array:
-    """A user's fault gets a copy, and its answer is checked."""
-    if isinstance(fault, Builtin):
+    """Call a fault's `observe` or `act` on a copy, and check the answer. A `Chosen` only adds its checked move."""
+    if isinstance(fault, Chosen) or getattr(method, "__func__", None) in (Fault.observe, Fault.act):
         return np.asarray(method(values), values.dtype)
     with blamed_on(fault):
         answer = np.array(method(values.copy()))
-        if answer.shape != values.shape or not np.isfinite(answer).all():
+        if answer.shape != values.shape or (not np.isfinite(answer).all() and np.isfinite(values).all()):
             raise ValueError(f"{method.__name__} must give finite numbers of shape {list(values.shape)}")
         return answer.astype(values.dtype)
