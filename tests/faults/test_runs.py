@@ -12,6 +12,7 @@ from distributed import LocalCluster
 import robench
 from robench.attacks.search.guidance import Guidance
 from robench.attacks.search.problem import Progress
+from robench.runner.episodes import StoredEpisode
 from robench.storage import records, witnesses
 from tests import support
 from tests.faults import toys
@@ -321,3 +322,20 @@ def test_a_new_name_keeps_the_models_unit_and_gear(laid_out):
     suite.write_text('sensors.hip.unit = "deg"\n' + suite.read_text())
     with pytest.raises(robench.InputError, match="the model has hip in rad"):
         laid_out(suite)
+
+
+def test_a_users_change_of_the_dynamics_is_not_said_to_stop(played):
+    played(attack="tests.faults.toys:Drifting")
+    (found,) = robench.explain("run", jobs=1).found
+    assert found.worst.last_recovery is None
+    assert "does not stop" in found.worst.why_no_recovery
+
+
+def test_only_one_witness_files_tracks_are_loaded_at_a_time(played, monkeypatch):
+    events = []
+    load = StoredEpisode.track
+    pack = witnesses.pack
+    monkeypatch.setattr(StoredEpisode, "track", lambda episode: events.append("load") or load(episode))
+    monkeypatch.setattr(witnesses, "pack", lambda *given: events.append("pack") or pack(*given))
+    played(eps=[1, 2], episodes=1)
+    assert events == ["load", "pack", "load", "pack"]

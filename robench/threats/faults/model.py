@@ -59,6 +59,10 @@ class Faults:
         return replace(self, level=level, variant=variant)
 
     @property
+    def searched(self) -> bool:
+        return any(part.kind.searched for part in self.installed)
+
+    @property
     def steers_actions(self) -> bool:
         """Whether an adversary can change actions, through sensors or motors, so that a critic can guide it."""
         return any(part.kind.searched and part.kind.affects != "body" for part in self.installed)
@@ -79,7 +83,7 @@ class Faults:
         parts = self.installed
         each = [part.begin(self.level, "", np.random.default_rng(0)).variants for part in parts]
         selections = [("", [True] * len(parts))]
-        if any(part.kind.searched for part in parts):
+        if self.searched:
             selections.append(("without the random faults", [not part.kind.random for part in parts]))
             selections.append(("the adversary's faults alone", [part.kind.searched for part in parts]))
         for alone in (part for part in parts if not part.kind.searched):

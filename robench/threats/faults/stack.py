@@ -44,7 +44,6 @@ class Stack:
         self.faults = faults
         self._robot = faults[0].robot
         self.chosen = [fault for fault in faults if isinstance(fault, Chosen)]
-        self._unsteered = [fault for fault in faults if not isinstance(fault, Chosen)]
         ends = list(accumulate(len(fault.limits) for fault in self.chosen))
         self.places = [slice(end - len(fault.limits), end) for fault, end in zip(self.chosen, ends, strict=True)]
         self.move_size = max(ends, default=0)
@@ -54,7 +53,6 @@ class Stack:
         twin = copy.copy(self)
         twin.faults = [_twin(fault) for fault in self.faults]
         twin.chosen = [fault for fault in twin.faults if isinstance(fault, Chosen)]
-        twin._unsteered = [fault for fault in twin.faults if not isinstance(fault, Chosen)]
         return twin
 
     @property
@@ -63,8 +61,9 @@ class Stack:
 
     def sense(self, observation: Array) -> Array:
         """Give the observation after the faults that no adversary steers."""
-        for fault in self._unsteered:
-            observation = _answer(fault, fault.observe, observation)
+        for fault in self.faults:
+            if not isinstance(fault, Chosen):
+                observation = _answer(fault, fault.observe, observation)
         return observation
 
     def mislead(self, sensed: Array, move: Array) -> Array:
