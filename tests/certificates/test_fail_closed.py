@@ -12,7 +12,7 @@ from robench.certificates.action_metrics import Certifier
 from robench.nn.recurrent import Recurrent
 from robench.policies import ContinuousPolicy, DiscretePolicy
 from robench.runner import certification
-from robench.storage import falsified, records
+from robench.storage import falsified
 from robench.threats import Threat
 from tests.discrete import walker
 from tests.support import random_policy, target_of
@@ -54,9 +54,9 @@ def test_an_episode_below_its_certificate_or_a_stored_note_withdraws_everything(
 
     low = [good.episodes[0]._replace(total_reward=-99.0), *good.episodes[1:]]
     assert_withdrawn(falsified.withdraw_falsified(replace(good, episodes=low)), "return")
-    noted = [good.certificates[0]._replace(certified_rate=None, note=records.PAST_BOUNDS), *good.certificates[1:]]
+    noted = [good.certificates[0]._replace(certified_rate=None, note=falsified.PAST_BOUNDS), *good.certificates[1:]]
     assert_withdrawn(falsified.upgrade_falsified(replace(good, certificates=noted)), "bounds")
-    noted = [good.certified_returns[0]._replace(note=records.PAST_RETURN), *good.certified_returns[1:]]
+    noted = [good.certified_returns[0]._replace(note=falsified.PAST_RETURN), *good.certified_returns[1:]]
     assert_withdrawn(falsified.upgrade_falsified(replace(good, certified_returns=noted)), "return")
 
 
