@@ -158,8 +158,8 @@ def _done(probe: Probe, chain: Chain[T]) -> T:
 
 def _explain(run: Run, record: AgentRecord, probe: Probe, level: float) -> Explanation:
     seeds = run.manifest.protocol.seeds[: SEARCHED_EPISODES if probe.about.searched else MOST_EPISODES]
-    groups, episodes = explanation.groups_of(probe), run.rows(record, probe.name, level)
-    returns = {row.seed: row.total_reward for row in episodes}
+    groups = explanation.groups_of(probe)
+    returns = {row.seed: row.total_reward for row in run.rows(record, probe.name, level)}
     losses = _done(probe, explanation.losses(probe, groups, level, seeds, [returns[seed] for seed in seeds]))
     random = record.random_level if record.random_level is not None else _done(probe, random_level(probe.plan))
     witness, story = _worst(run, record, probe, level, min(returns, key=returns.__getitem__), random)
@@ -176,14 +176,13 @@ def _explain(run: Run, record: AgentRecord, probe: Probe, level: float) -> Expla
         comparable_loss=losses.of_all_alike,
         episodes=len(seeds),
         worst=story and story.episode,
-        failure_rate=survival.failure_rate(run, episodes),
+        failure_rate=survival.failure_rate(run, run.rows_for_rates(record, probe.name, level)),
         clean_failure_rate=survival.failure_rate(run, run.rows(record, CLEAN, 0)),
         key=explanations.key_of(run, record, probe.name, level),
     )
-    grid = [each for each in probe.about.levels if each]
-    cells = {"clean": run.rows(record, CLEAN, 0)} | {
-        levels.amount(fault, e): run.rows(record, probe.name, e) for e in grid
-    }
+    cells = {"clean": run.rows(record, CLEAN, 0)}
+    for each in filter(None, probe.about.levels):
+        cells[levels.amount(fault, each)] = run.rows_for_rates(record, probe.name, each)
     timelines = story and (timeline_of(probe.plan, story.clean, None), timeline_of(probe.plan, story.worst, witness))
     folder = explanations.folder_of(run.folder, record)
     _keep_earlier(folder, found)
