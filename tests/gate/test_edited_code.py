@@ -166,6 +166,15 @@ def test_the_gate_refuses_an_edited_task_or_attack_and_judges_an_edited_policy(s
             compare("old", "new")
 
 
+def test_explain_refuses_a_run_of_earlier_code(suite):
+    robench.run(suite, agent="both:Policy", env="both:Task", attack="random", eps=0.1, episodes=2, jobs=1, out="run")
+    for file, old, new in (("parts/deep.py", "1", "2"), ("parts/helpers.py", "100", "1000")):
+        edit(file, old, new)
+        with pytest.raises(robench.NotComparableError, match=file):
+            robench.explain("run", jobs=1)
+        edit(file, new, old)
+
+
 def configured(settings):
     return Track()
 

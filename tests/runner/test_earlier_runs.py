@@ -53,3 +53,14 @@ def test_what_a_failed_run_finished_outlives_the_next_run(suite):
     finished = Path("results/tiny/failed-run/episodes.csv").read_text()
     run(suite, 1)
     assert Path("results/earlier/tiny-1/failed-run/episodes.csv").read_text() == finished
+
+
+def test_a_second_explanation_keeps_the_first(suite):
+    settings = {"attack": "random", "episodes": 2, "jobs": 1}
+    robench.run(suite, agent=save_tracker(Path("agent")), eps=[0.1, 0.2], **settings, out="run")
+    robench.explain("run", eps=0.1, jobs=1)
+    (table,) = Path("run").rglob("sensors.csv")
+    first = table.read_text()
+    robench.explain("run", eps=0.2, jobs=1)
+    assert table.read_text() != first
+    assert (table.parent / "earlier/explanation-1/sensors.csv").read_text() == first
