@@ -14,9 +14,12 @@ import robench
 from robench import importers, plugins
 from robench.runner import task_identity
 from robench.specs.manifest import changed_files
+from robench.specs.poison import load_poison_suite
 from robench.specs.task import Task
 from robench.storage import code_fingerprint
-from tests.support import TRACK, Track
+from robench.studies import poison_request
+from robench.studies.request import RunOptions
+from tests.support import ROOT, TRACK, Track
 
 pytestmark = pytest.mark.usefixtures("no_plots", "project")
 
@@ -173,6 +176,18 @@ def test_explain_refuses_a_run_of_earlier_code(suite):
         with pytest.raises(robench.NotComparableError, match=file):
             robench.explain("run", jobs=1)
         edit(file, new, old)
+
+
+def test_a_poison_run_notes_its_tasks_code():
+    def record():
+        suite = load_poison_suite(ROOT / "examples/rare_reward.toml")
+        settings = poison_request.settings_of(suite, RunOptions("standard"), ())
+        return poison_request.entries_of(suite, settings, (), ["both:Task"], ())[0]
+
+    before = record()
+    assert before.code_change(record().code) is None
+    edit("parts/deep.py", "1", "2")
+    assert "parts/deep.py" in before.code_change(record().code)
 
 
 def configured(settings):
