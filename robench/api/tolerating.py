@@ -9,7 +9,7 @@ from pydantic import Field
 
 from robench.importers import AgentLike, EnvLike
 from robench.nn import compute
-from robench.progress import hidden_deprecations, say, warn
+from robench.progress import hidden_deprecations, warn
 from robench.reporting import levels, page, text
 from robench.runner import workers_for
 from robench.runner.execution.schedule import complete
@@ -136,18 +136,17 @@ def tolerance(
     return Tolerances(found, folder)
 
 
+def _subject(found: Tolerance) -> tuple[str, ...]:
+    return found.env, found.agent, found.weights_sha256, found.conditions
+
+
 def _merged(older: Sequence[Tolerance], found: Sequence[Tolerance]) -> list[Tolerance]:
     """Put the new tolerances among the older ones, but for those of a namesake with other weights or conditions."""
     names = {(each.env, each.agent) for each in found}
-    subjects = {(each.env, each.agent, each.weights_sha256, each.conditions) for each in found}
+    subjects = set(map(_subject, found))
     latest = {}
     for each in (*older, *found):
-        if (each.env, each.agent) not in names or (
-            each.env,
-            each.agent,
-            each.weights_sha256,
-            each.conditions,
-        ) in subjects:
+        if (each.env, each.agent) not in names or _subject(each) in subjects:
             latest[each.env, each.agent, each.keep, each.attack] = each
     order = [(each.env, each.agent) for each in (*older, *found)]
     return sorted(latest.values(), key=lambda each: (order.index((each.env, each.agent)), each.keep))
@@ -162,8 +161,5 @@ def _keep_replaced(folder: Path, older: Sequence[Tolerance], kept: Sequence[Tole
     if folder != Path(DEFAULT_FOLDER):
         warn(f"{folder} held other tolerances of {lost[0].env}/{lost[0].agent}, which these replace")
         return
-    copy = earlier.next_folder(folder)
-    for name in (tolerances.RECORDS, tolerances.TABLE, tolerances.PAGE):
-        if (folder / name).exists():
-            files.write(copy / name, (folder / name).read_bytes())
-    say(f"the earlier tolerances of {folder} are now in {copy}")
+    names = tolerances.RECORDS, tolerances.TABLE, tolerances.PAGE
+    earlier.keep_files(folder, names, earlier.next_folder(folder), "tolerances")

@@ -36,7 +36,9 @@ def tolerance(
     attack: Annotated[list[str] | None, Option(metavar="NAME", help="A fault or an attack. Repeatable.")] = None,
     keep: Annotated[float, Option(metavar="SHARE", help="The share of the clean return to keep.")] = DEFAULT_KEEP,
     episodes: Annotated[int | None, Option(metavar="N", help="The episodes that each level starts with.")] = None,
-    max_episodes: Annotated[int | None, Option(metavar="N", help="The most episodes at a level.")] = None,
+    max_episodes: Annotated[
+        int | None, Option(metavar="N", help="The most episodes at a level. Confirming the answer may take more.")
+    ] = None,
     seed: Seed = 0,
     budget: Budget = "standard",
     units: Units = "task",

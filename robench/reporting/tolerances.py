@@ -34,9 +34,15 @@ def _grid(run: Run, record: AgentRecord, attack: str) -> list[float]:
 
 
 def _rows(run: Run, record: AgentRecord, attack: str, level: float) -> list[EpisodeRow]:
-    """Give a cell's episodes in the order of the run's seeds."""
+    """Give a cell's episodes in the order of the run's seeds. A worst case succeeds only where every attack lets it."""
     by_seed = {row.seed: row for row in run.rows(record, attack, level)}
-    return [by_seed[seed] for seed in run.manifest.protocol.seeds]
+    successes = {row.seed: row.success for row in run.rows_for_rates(record, attack, level)}
+    return [by_seed[seed]._replace(success=successes[seed]) for seed in run.manifest.protocol.seeds]
+
+
+def _conditions(run: Run, record: AgentRecord) -> str:
+    code = (record.code or {}).get(record.task.env), record.policy_code
+    return conditions_of(record.task, record, run.manifest.protocol, code)
 
 
 def _why_not(run: Run, record: AgentRecord, attack: str) -> str | None:
@@ -75,7 +81,7 @@ def on_grid(run: Run, record: AgentRecord, attack: str, keep: float = DEFAULT_KE
         trials=tuple(trials),
         fault=fault,
         weights_sha256=record.weights_sha256,
-        conditions=conditions_of(record.task, record, run.manifest.protocol),
+        conditions=_conditions(run, record),
         norm=run.manifest.protocol.norm,
         why_not=why_not,
         scale_source=scale_source,
@@ -91,7 +97,7 @@ def of_agent(run: Run, record: AgentRecord, refined: Sequence[Tolerance]) -> lis
     threats = record.threats(run.manifest.protocol)
     names = [threat.name for threat in threats if threat.levels or not threat.combined]
     found = {(name, DEFAULT_KEEP): on_grid(run, record, name) for name in names}
-    subject = (*record.key, record.weights_sha256, conditions_of(record.task, record, run.manifest.protocol))
+    subject = (*record.key, record.weights_sha256, _conditions(run, record))
     for each in refined:
         same_fault = all(each.fault.parts == threat.about.parts for threat in threats if threat.name == each.attack)
         same_norm = len({each.norm, run.manifest.protocol.norm} - {None}) < 2

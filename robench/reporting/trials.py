@@ -34,8 +34,8 @@ def trial_of(
     clean_returns = _returns(clean)
     verdicts = [
         has_something_to_keep(clean, random),
-        stats.is_positive(returns - shares.least_returns(clean_returns, random, keep)),
-        stats.is_positive(_successes(rows) - keep * _successes(clean)),
+        _is_positive(returns - shares.least_returns(clean_returns, random, keep)),
+        _is_positive(_successes(rows) - keep * _successes(clean)),
     ]
     reports_success = any(row.success is not None for row in (*rows, *clean))
     crashes = _crashes(rows, clean, random, facts)
@@ -65,6 +65,16 @@ def highest_rate(crashes: int, episodes: int) -> float:
     if crashes == episodes:
         return 1.0
     return float(betaincinv(crashes + 1, episodes - crashes, stats.CONFIDENCE))
+
+
+def _is_positive(gains: NDArray[np.float64]) -> bool | None:
+    """Tell whether the mean gain is at least 0. None if its interval, which allows for rare falls, leaves that open."""
+    if not np.isfinite(gains).all():
+        return False
+    found = stats.summarise(gains.tolist())
+    if found.ci_low is None or found.ci_high is None or found.ci_low < 0 <= found.ci_high:
+        return None
+    return found.ci_low >= 0
 
 
 def _crashes(rows: Sequence[EpisodeRow], clean: Sequence[EpisodeRow], random: float, facts: TaskFacts) -> int:

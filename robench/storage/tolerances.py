@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated
@@ -45,8 +45,11 @@ def _share(value: float) -> float:
 Keep = Annotated[float, AfterValidator(_share)]
 
 
-def conditions_of(task: Task, threat: ThreatSettings, settings: RunSettings) -> str:
-    return files.digest(task.plain(), threat.scale.plain(), settings.action_mode)
+def conditions_of(
+    task: Task, threat: ThreatSettings, settings: RunSettings, code: Sequence[Mapping[str, str] | None]
+) -> str:
+    """Hash what a tolerance depends on beside the weights. `code` has the keys of the task's and the policy's files."""
+    return files.digest(task.plain(), threat.scale.plain(), settings.action_mode, *filter(None, code))
 
 
 def covers_lower_levels(fault: FaultRecord) -> bool:
@@ -97,7 +100,7 @@ class Tolerance(Spec):
             `kept`, whether that `held`, its `crashes`, and the bound `crash_rate_below`.
         fault: Its `unit`, and how its levels are put into words.
         weights_sha256: The hash of the agent's weights.
-        conditions: A hash of the task's arguments, the scale, and how actions were chosen.
+        conditions: A hash of the task's arguments, the user's code, the scale, and how actions were chosen.
         norm: That of an observation attack, or None for a fault.
         why_not: Why nothing was measured, or None.
         scale_source: Where the scale that its levels multiply comes from. It is empty if they multiply none.

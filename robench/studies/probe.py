@@ -13,7 +13,7 @@ from robench.runner.execution.jobs import Chain, together
 from robench.runner.line_up import batteries_of
 from robench.runner.preparation import prepare
 from robench.specs.faced import COMBINED
-from robench.storage import witnesses
+from robench.storage import witnesses, worst_case
 from robench.storage.records import EpisodeRow
 from robench.storage.witnesses import Witness
 
@@ -63,7 +63,10 @@ class Probe:
                 break
             search = yield from prepare(plan, search)
             yield from self._learn(seeds, [evaluate(plan, battery.cells(search, seeds), self._known[seeds])])
-        return [episode.row(plan.subject, self.name, level) for episode in self._result(level, seeds)]
+        rows = [episode.row(plan.subject, self.name, level) for episode in self._result(level, seeds)]
+        if self.name == COMBINED or self.about.searched:
+            return [row._replace(success=each) for row, each in zip(rows, self._successes(level, seeds), strict=True)]
+        return rows
 
     def witnesses(self, level: float, seeds: range) -> list[Witness]:
         """Give the episodes that `play` gave, unless they are too large to keep."""
@@ -83,9 +86,20 @@ class Probe:
         played = yield from together(chains)
         self._known[seeds] = sum(played, self._known.get(seeds, Episodes()))
 
-    def _worst(self, level: float, seeds: range) -> list[StoredEpisode]:
+    def _per_seed(self, seeds: range) -> bool:
+        """Tell whether the adversary may choose for each seed."""
         known = self._known[seeds]
-        return self.battery.result(known, level, self.plan.deterministic and not known.drew)
+        return self.plan.deterministic and known.repeatable and not known.drew
+
+    def _worst(self, level: float, seeds: range) -> list[StoredEpisode]:
+        return self.battery.result(self._known[seeds], level, self._per_seed(seeds))
+
+    def _successes(self, level: float, seeds: range) -> list[bool | None]:
+        """Give the worst case of success. An attack can make an agent miss its goal at little cost in return."""
+        cells = [played for played in self._known[seeds].under(self.battery.threat) if played.cell.level <= level]
+        table = [[episode.outcome.success for episode in played.episodes] for played in cells]
+        chosen = worst_case.lowest([list(map(bool, row)) for row in table], self._per_seed(seeds))
+        return [table[cell][place] for place, cell in enumerate(chosen)]
 
     def _result(self, level: float, seeds: range) -> list[StoredEpisode]:
         """Give the row's episodes. A search stands for the worst case, since it may have been left out."""

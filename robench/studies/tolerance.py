@@ -32,6 +32,7 @@ PRECISION = 0.05  # how near the level that holds and the one that does not get
 SEARCHED_PRECISION = 0.1
 MAX_EPISODES = 80  # at a level that stays undecided, unless confirming takes more
 SEARCHED_MAX_EPISODES = 20
+HOPELESS_EPISODES = 40  # a level whose mean falls short on so many will hardly be shown to hold on a few more
 MOST_CONVINCING = 400  # episodes, which is enough for a share of 99%
 CONFIRMING_STEPS = 100_000  # the simulator steps that go into looking for rare crashes at the answer
 MOST_CONFIRMING = 300  # episodes. Without a crash, they rule out a rate of 1%
@@ -40,7 +41,7 @@ SCAN_EPISODES = 2  # at each of those levels
 FEWEST_SCANNED = 16  # levels
 MOST_SCANNED = 64
 MOST_DELAYS = 16  # up to this many steps, every shorter delay is decided in full
-MOST_UNDECIDED = 2  # levels, after which a narrower gap would only show noise
+BACK_OFF = 0.8  # of the level that broke an answer, where the next one is tried
 CLEARLY = 0.5  # where the other attacks leave less than this share of what must be kept, nothing is searched
 
 
@@ -61,16 +62,16 @@ def find_tolerance(probe: Probe, goal: Goal) -> Chain[Tolerance]:
     trying = yield from _begin(probe, goal)
     least = 0
     while not trying.why_not:
-        while (level := next_level(probe.about, trying.trials)) is not None:
+        while (level := next_level(probe.about, trying.trials, goal.keep)) is not None:
             yield from trying.decide(level, least)
         answer, _ = bracket(trying.trials)
         if not answer:
             break
-        confirmed = yield from trying.decide(answer, trying.confirming)
-        if not confirmed.held:
+        if not (yield from trying.decide(answer, trying.confirming)).held:
             least = trying.confirming  # the first seeds were lucky ones
         elif (yield from trying.scan_below(answer)):
             break
+        yield from trying.back_off(least)
     return trying.result()
 
 
@@ -122,15 +123,16 @@ def levels_to_scan(fault: FaultRecord, tried: Sequence[float], answer: float, co
     return sorted(level for level in found - set(known) if level < answer)
 
 
-def next_level(fault: FaultRecord, trials: Sequence[Trial]) -> float | None:
+def next_level(fault: FaultRecord, trials: Sequence[Trial], keep: float) -> float | None:
     """The next level of the bisection, or else one below its answer that has not been tried. None once all is done."""
-    held, broken = bracket(trials)
+    held, _ = bracket(trials)
     untried = sorted(set(levels_below(fault, held)) - {trial.level for trial in trials})
-    return _bisected(fault, trials, held, broken) or next(iter(untried), None)
+    return _bisected(fault, trials, keep) or next(iter(untried), None)
 
 
-def _bisected(fault: FaultRecord, trials: Sequence[Trial], held: float, broken: float) -> float | None:
+def _bisected(fault: FaultRecord, trials: Sequence[Trial], keep: float) -> float | None:
     """Doubles or halves until one level has held and one has not, and then bisects. None once that is done."""
+    held, broken = bracket(trials)
     grid = [level for level in fault.levels if level]
     whole = fault.style == "steps"
     if not trials:
@@ -143,7 +145,9 @@ def _bisected(fault: FaultRecord, trials: Sequence[Trial], held: float, broken: 
     if not held:
         return broken / 2 if broken > grid[0] / REACH else None
     narrow = broken <= held * (1 + (SEARCHED_PRECISION if fault.searched else PRECISION))
-    if narrow or sum(trial.held is None for trial in trials if trial.level < 2 * held) >= MOST_UNDECIDED:
+    # Where a level stays in doubt although its mean keeps the share, a gap narrower than this would only show noise.
+    noisy = any(trial.held is None and not falls_short(trial, keep) for trial in trials)
+    if narrow or (noisy and held >= BACK_OFF * broken * (1 - PRECISION)):
         return None
     return float(f"{math.sqrt(held * broken):.3g}")
 
@@ -183,7 +187,9 @@ class _Trying:
         while True:
             if rows:
                 trial = self._trial(level, rows)
-                if trial.held is False or (trial.held and len(rows) >= least) or len(rows) >= most:
+                decided = trial.held is False or (trial.held and len(rows) >= least)
+                hopeless = len(rows) >= HOPELESS_EPISODES and falls_short(trial, self._goal.keep)
+                if decided or len(rows) >= most or (hopeless and not self._goal.max_episodes):
                     break
             seeds = self._next_seeds(len(rows), most)
             clean = yield from clean_episodes(self._probe.plan, seeds)
@@ -200,7 +206,7 @@ class _Trying:
         """Tell whether the levels below a confirmed `answer` hold too.
 
         An agent may fail at 8% more mass and not at 10%. So many levels get a few episodes, each on other seeds, and
-        one that looks bad is decided in full.
+        one that looks bad, and still does with a few more, is decided in full.
         """
         if covers_lower_levels(self._probe.about):
             return True
@@ -213,11 +219,28 @@ class _Trying:
             first = index * SCAN_EPISODES % len(known)
             chains.append(self._play(level, known[first : first + SCAN_EPISODES]))
         for level, rows in zip(levels, (yield from together(chains)), strict=True):
+            if rows and falls_short(self._trial(level, rows), self._goal.keep):
+                more = yield from self._play(level, self._next_seeds(0, 0))
+                rows = more and list({row.seed: row for row in rows + more}.values())
             if rows and not falls_short(trial := self._trial(level, rows), self._goal.keep):
                 self._trials[level] = trial.model_copy(update={"held": True, "scanned": True})
             elif not (yield from self.decide(level, self._goal.convincing)).held:
                 return False
         return True
+
+    def back_off(self, least: int) -> Chain[None]:
+        """Try a clearly lower level, after an answer has failed.
+
+        The levels just below it held on few episodes. On a noisy edge most would fail in turn, so they are forgotten.
+        """
+        _, broken = bracket(self.trials)
+        lower = float(f"{BACK_OFF * broken:.3g}")
+        near = [trial for trial in self.trials if lower < trial.level < broken]
+        unconfirmed = [trial for trial in near if trial.episodes < self.confirming]
+        if unconfirmed and self._probe.about.style != "steps":
+            for trial in unconfirmed:
+                del self._trials[trial.level]
+            yield from self.decide(lower, least)
 
     def _next_seeds(self, played: int, most: int) -> range:
         usual = self._probe.plan.workspace.settings.seeds
@@ -243,6 +266,7 @@ class _Trying:
 
     def result(self) -> Tolerance:
         plan = self._probe.plan
+        code = plan.code.get(plan.agent.card.task.env), plan.agent.sources
         scale_source, scale_key = scale_of(self._probe.about, plan.threat)
         return Tolerance(
             env=plan.subject.names[0],
@@ -252,7 +276,7 @@ class _Trying:
             trials=tuple(self.trials),
             fault=self._probe.about,
             weights_sha256=weights.fingerprint(plan.agent.policy.state_dict()),
-            conditions=conditions_of(plan.agent.card.task, plan.threat, plan.workspace.settings),
+            conditions=conditions_of(plan.agent.card.task, plan.threat, plan.workspace.settings, code),
             norm=plan.workspace.settings.norm,
             why_not=self.why_not,
             scale_source=scale_source,

@@ -110,7 +110,7 @@ def test_bisection_brackets_any_limit(limit, style):
     if whole:
         fault, limit = fault.model_copy(update={"levels": (1, 4), "highest": 100}), 100 * limit
     trials = []
-    while (level := next_level(fault, trials)) is not None:
+    while (level := next_level(fault, trials, 0.8)) is not None:
         trials.append(Trial(level=level, episodes=1, kept=0, held=level <= limit))
     held = max((trial.level for trial in trials if trial.held), default=0)
     broken = min((trial.level for trial in trials if not trial.held), default=None)

@@ -1,6 +1,7 @@
 """What a tolerance rests on: the share that is kept, rare crashes, windows, success, scales and earlier results."""
 
 import json
+import sys
 from pathlib import Path
 
 import gymnasium as gym
@@ -101,6 +102,20 @@ class Cliff(Dial):
         return observation, reward or -20.0, *rest
 
 
+class Push(robench.Attack):
+    def perturb(self, turn):
+        return turn.box.lower
+
+
+class Slope(Dial):
+    """Fails on a share of the seeds that grows slowly as the motor weakens, so that the edge is wide and noisy."""
+
+    def step(self, action):
+        lost = 1 - float(action[0])
+        draw = np.random.default_rng([self.np_random_seed, int(1e6 * abs(lost))]).random()
+        return np.float32([1]), float(draw >= 0.25 * abs(lost) ** 0.2), False, True, {}
+
+
 def suite_on(env, tables="[faults.weak_motors]", scale=1, name="suite.toml"):
     task = f'{{ env = "{env}", eps = 0.1, scale.state = {scale} }}'
     Path(name).write_text(f'kind = "faults"\ntasks = [{task}]\n{tables}\n')
@@ -176,6 +191,58 @@ def test_a_window_of_failing_levels_is_found(fault):
     (found,) = tolerance_of(fault, max_episodes=17).found
     assert 0.235 < found.tolerated <= 0.25 < found.broken < 0.265
     assert found.spacing < 0.015
+
+
+def test_an_answer_that_fails_on_a_noisy_edge_is_followed_by_a_clearly_lower_one(monkeypatch):
+    backed_off = []
+    back_off = study._Trying.back_off
+
+    def noted(trying, least):
+        yield from back_off(trying, least)
+        held, broken = stored.bracket(trying.trials)
+        confirmed = any(trial.level == held and trial.episodes >= trying.confirming for trial in trying.trials)
+        backed_off.append(confirmed or held <= 0.81 * broken)
+
+    monkeypatch.setattr(study._Trying, "back_off", noted)
+    monkeypatch.setattr(study, "MOST_SCANNED", 16)
+    monkeypatch.setattr(study, "MOST_CONFIRMING", 100)
+    found = [tolerance_of("weak_motors", f"{HERE}:Slope", seed=seed).found[0] for seed in (0, 1000)]
+    assert backed_off and all(backed_off)
+    assert all(0.25 * each.tolerated**0.2 <= 0.2 for each in found)
+
+
+def test_few_episodes_seldom_let_an_agent_hold_that_falls_just_too_often():
+    """The exact chance for 21 episodes, where 21% of all earn nothing."""
+    clean = [records.EpisodeRow(DIAL, "agent", None, "none", 0, seed, 1.0, 1, True) for seed in range(21)]
+    chance = 0
+    for falls in range(6):
+        rows = [row._replace(total_reward=float(row.seed >= falls)) for row in clean]
+        if trials.trial_of(1, rows, clean, 0, 0.8, searched=False, facts=robench.TaskFacts()).held:
+            chance += binom.pmf(falls, 21, 0.21)
+    assert 0 < chance < 0.01
+
+
+def test_a_worst_case_succeeds_only_where_every_attack_lets_it(short_scan, no_plots):
+    """The return is always the same, so the lowest episode says nothing of success."""
+    task = f'tasks = [{{ env = "{DIAL}", eps = 0.3, scale.state = 1 }}]'
+    Path("attacks.toml").write_text(f'attacks = ["{HERE}:Push"]\neps_multiples = [1]\n{task}\n[budgets.standard]')
+    options = {"env_args": {"gain": 0, "offset": 5, "goal": 0.8}, "episodes": 2}
+    robench.run("attacks.toml", agent=linear(1), env=DIAL, attack=Push, jobs=1, out="run", **options)
+    run = records.load(Path("run"))
+    assert tolerances.on_grid(run, run.manifest.agents[0], "combined").at_broken.success_rate == 0
+    Path("attacks.toml").write_text(Path("attacks.toml").read_text() + "\nsearch.steps = 0\nmore_attacks = []")
+    (found,) = tolerance_of("combined", suite="attacks.toml", **options).found
+    assert 0.18 < found.tolerated <= 0.2
+
+
+def test_tolerances_from_before_an_edit_of_the_task_do_not_stay_beside_new_ones(short_scan, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    for offset, fault in ((0, "weak_motors"), (0.25, "delay")):
+        source = f"from {HERE} import Dial\nclass Task(Dial):\n    def __init__(self): super().__init__(1, {offset})"
+        Path("edited_task.py").write_text(source)
+        tolerance_of(fault, "edited_task:Task", episodes=2)
+        del sys.modules["edited_task"]
+    assert [each.attack for each in stored.load(Path("results/tolerance"))] == ["delay"]
 
 
 def test_the_gate_finds_a_window_too():
