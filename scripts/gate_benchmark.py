@@ -1,7 +1,8 @@
 """How often the default gate passes an equally good agent, and how often one that crashes on a fifth of the seeds.
 
 Each family holds agents of one recipe: trained here from several seeds, trained so for the zoo, or a zoo agent and a
-copy whose weights are nudged by 1e-7. Every agent plays real episodes, clean and under action noise.
+copy whose weights are nudged by 1e-7. Every agent plays real episodes, clean and under noise: on its
+actions, or on its sensors where the actions are discrete.
 
 Half of the seeds are held out, and only say which pairs are equally good: in every cell, the two means lie within 5%
 of each other, and the two failure rates within 2.5 points. Both are half of what the gate tolerates.
@@ -40,7 +41,6 @@ from robench.studies.agent_request import AgentRequest
 from robench.studies.benchmark import play_episodes
 from robench.studies.request import RunOptions, open_suite, plans_of
 
-FAULT = "action_noise"
 LEVEL = 0.05
 EQUAL_MEANS = 0.05
 EQUAL_FAILURES = 0.025
@@ -54,10 +54,12 @@ class Family(NamedTuple):
     names: tuple[str, ...]
     episodes: int
     steps: int = 0
+    fault: str = "action_noise"
 
 
 FAMILIES = {
     "Reacher, retrained": Family(("Reacher-v5/plain",) * 4, episodes=1000, steps=40_000),
+    "Acrobot, retrained": Family(("Acrobot-v1/plain",) * 4, episodes=600, steps=100_000, fault="noise"),
     "Walker2d SA-PPO, retrained": Family(("Walker2d-v5/sa-ppo-1", "Walker2d-v5/sa-ppo-2"), episodes=200),
     "Walker2d, nudged": Family(("Walker2d-v5/plain",), episodes=300),
     "Reacher, nudged": Family(("Reacher-v5/convex",), episodes=1000),
@@ -99,16 +101,16 @@ def agents_of(family: Family, folder: Path) -> list[zoo.Agent]:
     return agents if len(agents) > 1 else [agents[0], nudged(agents[0])]
 
 
-def play_pool(agent: zoo.Agent, episodes: int) -> Pool:
+def play_pool(agent: zoo.Agent, fault: str, episodes: int) -> Pool:
     suite = open_suite(FAULT_SUITE)
     settings = RunOptions().settings(suite)
     with tempfile.TemporaryDirectory() as scratch:
         workspace = Workspace(settings, Path(scratch), Resources(1))
-        (plan,) = plans_of([agent], suite, workspace, [LEVEL], [FAULT])
-        (rows,) = play_episodes([plan.moved(FAULT, [LEVEL], range(episodes))])
-    threat: dict[str, Any] = plan.threat.model_dump() | {"attacks": (FAULT,), "task_facts": plan.task_facts}
+        (plan,) = plans_of([agent], suite, workspace, [LEVEL], [fault])
+        (rows,) = play_episodes([plan.moved(fault, [LEVEL], range(episodes))])
+    threat: dict[str, Any] = plan.threat.model_dump() | {"attacks": (fault,), "task_facts": plan.task_facts}
     record = AgentRecord(**threat, agent="agent", method="", task=agent.card.task, deterministic=True)
-    by_threat = {name: [row for row in rows if row.attack == name] for name in (CLEAN, FAULT)}
+    by_threat = {name: [row for row in rows if row.attack == name] for name in (CLEAN, fault)}
     return Pool(settings, record, by_threat)
 
 
@@ -117,31 +119,32 @@ def pools_of(name: str, folder: Path) -> list[Pool]:
     kept = folder / f"{name}.json"
     stored = TypeAdapter(list[Pool])
     if not kept.exists():
-        agents = agents_of(FAMILIES[name], folder)
-        pools = [play_pool(agent, FAMILIES[name].episodes) for agent in agents]
-        pools.append(play_pool(reversed_outputs(agents[0]), CRASHED_EPISODES))
+        family = FAMILIES[name]
+        agents = agents_of(family, folder)
+        pools = [play_pool(agent, family.fault, family.episodes) for agent in agents]
+        pools.append(play_pool(reversed_outputs(agents[0]), family.fault, CRASHED_EPISODES))
         kept.write_bytes(stored.dump_json(pools))
     return stored.validate_json(kept.read_bytes())
 
 
 def run_of(pool: Pool, rows: Sequence[EpisodeRow], threats: Sequence[str], weights: str) -> Run:
     changes: dict[str, object] = {"weights_sha256": weights}
-    if FAULT not in threats:
+    if len(threats) == 1:  # the clean episodes alone
         changes |= {"attacks": (), "faults": {}}
     manifest = Manifest(protocol=pool.settings, agents=(pool.record.model_copy(update=changes),), versions={})
     return Run(manifest, rows, [], Path(weights))
 
 
-def held_out(pool: Pool, threat: str) -> tuple[float, float]:
-    """The mean return and the failure rate on the odd seeds, which no trial draws."""
+def held_out(pool: Pool, threat: str, first: int = 1) -> tuple[float, float]:
+    """The mean return and the failure rate on the odd seeds, which no trial draws, or from 0 on the even."""
     judge = judge_of(pool.record.task_facts, pool.episodes[CLEAN])
-    rows = pool.episodes[threat][1::2]
+    rows = pool.episodes[threat][first::2]
     return fmean(row.total_reward for row in rows), fmean(bool(judge.failed(row)) for row in rows)
 
 
-def equally_good(old: Pool, new: Pool, threat: str) -> bool:
-    old_mean, old_failures = held_out(old, threat)
-    new_mean, new_failures = held_out(new, threat)
+def equally_good(old: Pool, new: Pool, threat: str, first: int = 1) -> bool:
+    old_mean, old_failures = held_out(old, threat, first)
+    new_mean, new_failures = held_out(new, threat, first)
     same_mean = abs(new_mean - old_mean) <= EQUAL_MEANS * abs(old_mean)
     return same_mean and abs(new_failures - old_failures) <= EQUAL_FAILURES
 
@@ -230,20 +233,25 @@ def main() -> None:
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     for name in options.family or FAMILIES:
+        fault = FAMILIES[name].fault
         *pools, crashed = pools_of(name, options.out)
         print(name)
-        for threat in (CLEAN, FAULT):
+        for threat in (CLEAN, fault):
             figures = ["{:.4g} ({:.0%} fail)".format(*held_out(pool, threat)) for pool in (*pools, crashed)]
             print(f"  held-out means, {threat}: {', '.join(figures[:-1])}; crashed: {figures[-1]}")
         copied = len(FAMILIES[name].names) == 1
         pairs = [pair for pair in itertools.permutations(pools, 2) if copied or equally_good(*pair, CLEAN)]
         clean = [Case(*pair, (CLEAN,), crashed, copied) for pair in pairs]
-        both = [Case(*pair, (CLEAN, FAULT), crashed, copied) for pair in pairs if copied or equally_good(*pair, FAULT)]
+        both = [Case(*pair, (CLEAN, fault), crashed, copied) for pair in pairs if copied or equally_good(*pair, fault)]
         report("equally good, clean", clean, options.trials)
         report("equally good, also under the fault", both, options.trials)
+        if not copied:  # the two halves differ by chance, so a pair may be unequal on the seeds that the gate sees
+            for title, cases in (("clean", clean), ("fault", both)):
+                equal = [case for case in cases if all(equally_good(*case[:2], each, 0) for each in case.threats)]
+                report(f"equal on both halves, {title}", equal, options.trials)
         report("crashes, clean", [case._replace(crashes_under=(CLEAN,)) for case in clean], options.trials)
         report(
-            "crashes under the fault alone", [case._replace(crashes_under=(FAULT,)) for case in both], options.trials
+            "crashes under the fault alone", [case._replace(crashes_under=(fault,)) for case in both], options.trials
         )
 
 

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from robench import gate
 from robench.errors import InputError, RobenchError
 from robench.gate import Tolerances, Verdict, floors
-from robench.gate.verdict import Finding
+from robench.gate.comparable import pair_agents, simulator_changes
+from robench.gate.verdict import DEFAULT_FOLDER, Finding
 from robench.progress import hidden_deprecations, warn
 from robench.specs.base import validate
 from robench.specs.manifest import MANIFEST, AgentRecord
@@ -54,7 +55,7 @@ def check(
     config: StrPath | Sequence[StrPath] | None = None,
     vecnormalize: StrPath | Sequence[StrPath] | None = None,
     jobs: int | None = None,
-    out: StrPath = "results/check",
+    out: StrPath = DEFAULT_FOLDER,
     junit: StrPath | None = None,
     markdown: StrPath | None = None,
 ) -> Verdict:
@@ -82,14 +83,14 @@ def check(
             returns, and `mujoco-faults` for those on tolerances.
         budget: Without a baseline, the suite's budget; by default `standard`.
         max_episodes: The most seeds on which each side plays, the baseline's included, for a check that is undecided.
-            By default from 200 to 5000, as they are dear or cheap.
+            By default 5000, or 500 where each is searched.
         strict: Whether a check that stays undecided fails.
         update: Whether to accept the new run as the baseline, even a regression.
         env_args: Keyword arguments for the task. By default the baseline's.
         config: The configuration file of a checkpoint that needs one, or one for each such agent.
         vecnormalize: The VecNormalize statistics of a Stable-Baselines3 agent, or a file for each such agent.
         jobs: How many processes play. By default one for each core.
-        out: The folder for the new run and the summaries.
+        out: The folder for the new run and the summaries. The default one's last run goes to `results/earlier`.
         junit: The file for the JUnit summary. By default junit.xml in `out`.
         markdown: The file for the Markdown summary. By default summary.md in `out`.
     """
@@ -154,7 +155,7 @@ def check(
 def _of_stored_run(baseline: StrPath | None, run: Path, limits: Tolerances, update: bool) -> Verdict:
     old = None if baseline is None else upgrade_falsified(records.load(Path(baseline)).select())
     new = upgrade_falsified(records.load(run))
-    pairs = gate.pair_agents(old, new) if old else []
+    pairs = pair_agents(old, new) if old else []
     judged = [record for _, record in pairs if record] if old else new.manifest.agents
     tolerated = [
         floors.on_grid(new, record, name, level, limits)
@@ -207,13 +208,14 @@ def _replacing_a_check(folder: Path) -> Iterator[None]:
     """Let a check write its run into `folder`, at the loss of nothing but an earlier check's run.
 
     A mark there holds the hash of that run. If another command has since put a run in its place, that one is kept.
+    The default folder keeps every run anyway.
     """
     mark = folder / CHECK_MARK
     if (folder / MANIFEST).exists() and not mark.exists():
         raise InputError(f"{folder}: holds a run, which would be lost; choose another --out, or delete it")
     if not mark.exists():
         files.write(mark, "")
-    if mark.read_bytes() != _hash_of_run(folder).encode():
+    if folder != Path(DEFAULT_FOLDER) and mark.read_bytes() != _hash_of_run(folder).encode():
         earlier.keep_run(folder, [])
     try:
         yield
@@ -253,7 +255,7 @@ def _updated(rest: Run, new: Run, verdict: Verdict) -> Verdict:
     new.require_complete(new.manifest.agents)
     before = rest.manifest.versions
     after = new.manifest.versions
-    other_software = gate.simulator_changes(before, after) or before.get("robench") != after.get("robench")
+    other_software = simulator_changes(before, after) or before.get("robench") != after.get("robench")
     if rest.manifest.agents and other_software:
         # The other agents' episodes are still the old software's, so later checks must play the baseline again.
         new = replace(new, manifest=new.manifest.model_copy(update={"versions": before}))

@@ -37,7 +37,7 @@ def check(
     suite: Annotated[str | None, Option(metavar="NAME|FILE", help="Without a baseline, the floors' suite.")] = None,
     budget: Annotated[str | None, Option(metavar="NAME", help="Without a baseline, that suite's budget.")] = None,
     max_episodes: Annotated[
-        int | None, Option(help="The most seeds to play while a check is undecided; by default 200 to 5000, by cost.")
+        int | None, Option(help="The most seeds to play while a check is undecided; by default 5000, or 500 searches.")
     ] = None,
     strict: Annotated[
         bool, Option("--strict/--no-strict", help="Whether a check that stays undecided fails.")

@@ -9,14 +9,14 @@ import numpy as np
 from robench.errors import InputError
 from robench.gate import evidence
 from robench.gate.evidence import Samples
-from robench.gate.more_seeds import Player, Settled, settle
+from robench.gate.more_seeds import Play, Settled, settle
 from robench.gate.pairs import Cell, Key, Pair, Side
-from robench.gate.rules import Outcome, Ruling
+from robench.gate.rules import Outcome, Ruling, fewest_samples
 from robench.gate.verdict import ROUNDING, Check, Finding, Stop, Tolerances
 from robench.reporting import levels, tolerances
-from robench.specs.faced import COMBINED, SEARCHED_TOGETHER
+from robench.specs.faced import SEARCHED_TOGETHER
 from robench.specs.manifest import AgentRecord
-from robench.storage.records import SEARCH, Run
+from robench.storage.records import Run
 from robench.storage.tolerances import Tolerance
 
 LOOKS = 20  # a t-interval is looked at after every round of seeds, and so many rounds share alpha
@@ -38,7 +38,7 @@ def _lacking(limits: Tolerances, known: Collection[float]) -> list[float]:
     return [level for level in wanted if not any(math.isclose(level, other, rel_tol=1e-3) for other in known)]
 
 
-def without_baseline(run: Run, record: AgentRecord, limits: Tolerances, player: Player | None = None) -> list[Finding]:
+def without_baseline(run: Run, record: AgentRecord, limits: Tolerances, play: Play | None = None) -> list[Finding]:
     """Check the floors on one agent's returns, where there is no baseline. Whatever is missing fails."""
     gaps = run.gaps(record)
     gaps += [f"no attacked episodes at eps {eps:g}" for eps in _lacking(limits, [eps for _, eps in record.cells])]
@@ -46,16 +46,16 @@ def without_baseline(run: Run, record: AgentRecord, limits: Tolerances, player: 
         gaps.append("no attacked episodes")
     if gaps:
         return [Finding(record.label, "missing results", False, gaps[0], acceptable=False)]
-    return of_returns(Side(run, record), limits, player)
+    return of_returns(Side(run, record), limits, play)
 
 
-def of_returns(side: Side, limits: Tolerances, player: Player | None, keys: Collection[Key] = ()) -> list[Finding]:
-    """Check the floors on one agent's cells, or on those of `keys`. `player` adds seeds where a floor is in doubt."""
+def of_returns(side: Side, limits: Tolerances, play: Play | None, keys: Collection[Key] = ()) -> list[Finding]:
+    """Check the floors on one agent's cells, or on those of `keys`. `play` adds seeds where a floor is in doubt."""
     if limits.min_clean is None and limits.min_worst is None:
         return []
     rule = partial(_rule, limits=limits, keys=keys)
     pair = Pair(side, side)
-    settled = settle(pair, player, rule, limits) if player else Settled(pair, Stop.stored(side.record))
+    settled = settle(pair, play, rule, limits) if play else Settled(pair, Stop.stored(side.record))
     findings = []
     for cell in settled.pair.cells:
         if _floor(cell, limits, keys) is not None:
@@ -88,6 +88,9 @@ def _rule(cell: Cell, last: bool, limits: Tolerances, keys: Collection[Key]) -> 
     if surplus.mean() < 0:
         surely = evidence.lowest_mean(cell.samples(-surplus), limits.alpha / LOOKS) > 0
         return Ruling(Outcome.WORSE if surely or last else Outcome.DOUBTFUL, reason)
+    # A crash may cost far more than the floor's size, so wherever seeds can be played, enough of them look for one.
+    if not last and cell.sample_count < fewest_samples(limits):
+        return Ruling(Outcome.UNDECIDED, reason)
     held = all(_clears(cell.samples(row.new), floor, limits.alpha) for row in cell.candidates)
     return Ruling(Outcome.HELD if held else Outcome.UNDECIDED, reason)
 
@@ -135,7 +138,7 @@ def on_grid(run: Run, record: AgentRecord, name: str, level: float, limits: Tole
     trials = tuple(trial for trial in found.trials if trial.level <= (enough or math.inf))
     finding = of_tolerance(found.model_copy(update={"trials": trials}), level)
     samples = finding.seeds or 0
-    if found.fault.searched or (name in (SEARCH, COMBINED) and SEARCH in record.played):
+    if found.fault.searched:
         samples = math.ceil(samples / SEARCHED_TOGETHER)
     # An agent that crashes so often that it loses its share has this chance to show no crash in so many samples.
     if finding.passed and limits.keep**samples > limits.alpha:

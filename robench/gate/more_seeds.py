@@ -6,29 +6,38 @@ from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 from robench.gate.pairs import Cell, Pair
-from robench.gate.rules import APART_SAMPLES, Outcome, Ruling, fewest_samples
+from robench.gate.rules import Outcome, Ruling, fewest_samples
 from robench.gate.verdict import Check, Finding, Stop, Tolerances
 from robench.storage.records import EpisodeRow
 
 GROWTH = 1.5  # of a cell's seeds, from one round to the next
-# By default a cell may play as many seeds as take so many steps, within these limits. A search gets the lower one.
-MOST_STEPS = 2_000_000
-LOWEST_CAP, HIGHEST_CAP = 200, 5000
+SEARCHED_GROWTH = 1.25
+# The seeds that a cell may play by default. The noisiest returns take about 700 to pass, and seldom over 3000.
+MOST_SEEDS = 5000
+MOST_SEARCHED_SEEDS = 500
+FIRST_SEARCHES = 7  # samples, which show a plain regression
 
 Rule = Callable[[Cell, bool], Ruling]  # takes a cell, and whether it has had its last seeds
 
 
 class Request(NamedTuple):
-    """Episodes to play. The threat COMBINED means every attack, as it was prepared for either agent."""
+    """Episodes to play. The threat COMBINED means every attack, as it was prepared for either agent.
+
+    Unless `thorough`, the search against the baseline's agent may just follow what it found against the new one.
+    """
 
     threat: str
     levels: tuple[float, ...]
     seeds: range
+    thorough: bool = True
 
 
 class Played(NamedTuple):
     old: Sequence[EpisodeRow]
     new: Sequence[EpisodeRow]
+
+
+Play = Callable[[Sequence[Request]], Played]
 
 
 class Player(Protocol):
@@ -55,7 +64,7 @@ class Settled(NamedTuple):
         excused = ruling.outcome is Outcome.UNDECIDED and self.stop is Stop.FAILED
         words = [ruling.reason]
         if not decided:
-            samples = len(cell.samples(cell.returns.new))
+            samples = cell.sample_count
             counted = f": seeds of one search count as one, which leaves {samples}" if samples < cell.seeds else ""
             words = [f"undecided{counted}", ruling.reason, self.stop.remedy]
         return Finding(
@@ -71,52 +80,51 @@ class Settled(NamedTuple):
         )
 
 
-def settle(pair: Pair, player: Player, rule: Rule, limits: Tolerances, stop: Stop | None = None) -> Settled:
+def settle(pair: Pair, play: Play, rule: Rule, limits: Tolerances) -> Settled:
     """Play until one cell is worse, or all have held, or the rest are at their caps.
 
-    With a reason to `stop`, no further seed is played.
+    A weaker search against the baseline's agent can only make it harder to match. So that cheaper way goes first,
+    and stands if all cells hold. If not, the same rounds are played thoroughly, and the new agent's part is at hand.
     """
-    crossed = False
-    while True:
-        ruled = [(cell, rule(cell, cell.seeds >= _cap(cell, limits)).outcome) for cell in pair.cells]
-        unsettled = [(cell, outcome) for cell, outcome in ruled if outcome is not Outcome.HELD]
-        if not crossed and any(cell.kind is not Check.CLEAN for cell, _ in unsettled):
-            # A luckier preparation is no regression, so the baseline's agent meets the new attacks too.
-            lost = any(cell.kind is Check.CLEAN and outcome is Outcome.WORSE for cell, outcome in unsettled)
-            pair = replace(pair, old=pair.old.with_episodes(player.cross(thorough=stop is None and not lost)))
-            crossed = True
-            continue
-        if not unsettled:
-            return Settled(pair, Stop.DECIDED)
-        if any(outcome is Outcome.WORSE for _, outcome in unsettled):
+    settled = _play_rounds(pair, play, rule, limits, thorough=False)
+    searched = any(cell.searched_on for cell in settled.pair.cells)
+    if searched and settled.stop is not Stop.DECIDED:
+        return _play_rounds(pair, play, rule, limits, thorough=True)
+    return settled
+
+
+def unsettled(pair: Pair, rule: Rule, limits: Tolerances) -> list[tuple[Cell, Outcome]]:
+    """List the cells that have not held, each with its outcome so far."""
+    ruled = [(cell, rule(cell, cell.seeds >= _cap(cell, limits)).outcome) for cell in pair.cells]
+    return [(cell, outcome) for cell, outcome in ruled if outcome is not Outcome.HELD]
+
+
+def _play_rounds(pair: Pair, play: Play, rule: Rule, limits: Tolerances, thorough: bool) -> Settled:
+    while open_cells := unsettled(pair, rule, limits):
+        if any(outcome is Outcome.WORSE for _, outcome in open_cells):
             return Settled(pair, Stop.FAILED)
-        if stop:
-            return Settled(pair, stop)
-        wanting = [cell for cell, _ in unsettled if cell.seeds < _cap(cell, limits)]
-        if not wanting or any(
-            outcome.fails(limits) and cell.seeds >= _cap(cell, limits) for cell, outcome in unsettled
-        ):
+        wanting = [cell for cell, _ in open_cells if cell.seeds < _cap(cell, limits)]
+        lost = any(outcome.fails(limits) and cell.seeds >= _cap(cell, limits) for cell, outcome in open_cells)
+        overdue = any(cell.sample_count > fewest_samples(limits) for cell in wanting if cell.searched_on)
+        if lost or not wanting or (overdue and not thorough):
             return Settled(pair, Stop.CAP)
-        pair = _after_next_round(pair, player, wanting, limits)
+        pair = _after_next_round(pair, play, wanting, limits, thorough)
+    return Settled(pair, Stop.DECIDED)
 
 
 def _cap(cell: Cell, limits: Tolerances) -> int:
     """The most seeds that a cell may play."""
-    if limits.max_episodes is not None:
-        return limits.max_episodes
-    if cell.batched:
-        return LOWEST_CAP
-    return min(max(round(MOST_STEPS / cell.steps), LOWEST_CAP), HIGHEST_CAP)
+    return limits.max_episodes or (MOST_SEARCHED_SEEDS if cell.batched else MOST_SEEDS)
 
 
 def _next_count(cell: Cell, limits: Tolerances) -> int:
-    """How many seeds a cell has after its next round. Searches are dear, so their first rounds are small."""
-    have = len(cell.samples(cell.returns.new))
+    """How many seeds a cell has after its next round. Searches are dear, so their rounds are small."""
+    have = cell.sample_count
     enough = fewest_samples(limits)
     if have >= enough:
-        wanted = math.ceil(GROWTH * have)
-    elif cell.batched:
-        wanted = min(max(2 * have, APART_SAMPLES), enough)
+        wanted = math.ceil((SEARCHED_GROWTH if cell.batched else GROWTH) * have)
+    elif cell.batched and have < FIRST_SEARCHES:
+        wanted = min(FIRST_SEARCHES, enough)
     else:
         wanted = enough
     return min(cell.seeds + wanted - have, _cap(cell, limits))
@@ -126,7 +134,7 @@ def _cost(cell: Cell) -> tuple[bool, bool]:
     return cell.batched > 0, cell.kind is not Check.CLEAN
 
 
-def _after_next_round(pair: Pair, player: Player, wanting: Sequence[Cell], limits: Tolerances) -> Pair:
+def _after_next_round(pair: Pair, play: Play, wanting: Sequence[Cell], limits: Tolerances, thorough: bool) -> Pair:
     """Play the cheapest kind of cell that is wanting. If one of those fails, nothing else needs playing."""
     cheapest = min(map(_cost, wanting))
     requests = []
@@ -135,10 +143,10 @@ def _after_next_round(pair: Pair, player: Player, wanting: Sequence[Cell], limit
         if _cost(cell) == cheapest and cell.key not in counts:
             have = pair.seeds(cell.key)
             count = _next_count(cell, limits)
-            requests.append(Request(cell.threat, cell.levels, range(have.stop, have.start + count)))
+            requests.append(Request(cell.threat, cell.levels, range(have.stop, have.start + count), thorough))
             for level in cell.levels:
                 counts[cell.threat, level] = max(count, len(pair.seeds((cell.threat, level))))
-    played = player.play(requests)
+    played = play(requests)
     return replace(
         pair,
         old=pair.old.with_episodes(played.old),

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -12,11 +11,12 @@ from robench.gate.evidence import Samples
 from robench.gate.verdict import ROUNDING, Check
 from robench.reporting import levels
 from robench.specs.faced import NEW, SEARCHED_TOGETHER, FacedThreat, RowName
-from robench.specs.manifest import AgentRecord
+from robench.specs.manifest import AgentRecord, changed_files
 from robench.storage.falls import Judge
 from robench.storage.records import CLEAN, SEARCH, EpisodeRow, Run, judge_of
 
 Key = tuple[str, float]  # a threat's name and its level
+UNHARMED = (CLEAN, 0.0)
 
 
 class Row(NamedTuple):
@@ -36,16 +36,15 @@ class Cell:
     levels: tuple[float, ...]  # its own is the last. An adversary may also use those below it
     returns: Row
     failures: Row  # 1 where the episode failed, 0 where it did not, and NaN where robench cannot tell
-    steps: float  # that one seed takes to play, without an adversary's own
+    clean_mean: float  # the baseline's
+    batched: int  # how many of the first seeds were searched in batches. Any others were searched alone
+    trainings: bool  # whether the figures are the means of training runs
+    same_weights: bool  # and the same code around them
+    same_agent: bool  # whether all that the agent is made of has the baseline's hash
+    same_simulator: bool
     rows: Sequence[Row] = ()  # where the worst case is the row of the lowest mean, all that it was chosen from
     detail: str = ""
-    clean_mean: float = 0.0  # the baseline's, unless this is the clean cell
-    batched: int = 0  # how many of the first seeds were searched in batches. Any others were searched alone
     unsearched: Samples | None = None  # the new agent's worst case before the search, where seeds are independent
-    trainings: bool = False  # whether the figures are the means of training runs
-    same_weights: bool = False
-    same_agent: bool = False  # whether all that the agent is made of has the baseline's hash
-    same_simulator: bool = True
 
     @property
     def key(self) -> Key:
@@ -58,6 +57,15 @@ class Cell:
     @property
     def seeds(self) -> int:
         return len(self.returns.old)
+
+    @property
+    def searched_on(self) -> bool:
+        """Whether further seeds were searched for it."""
+        return 0 < self.batched < self.seeds
+
+    @property
+    def sample_count(self) -> int:
+        return len(self.samples(self.returns.new))
 
     @property
     def candidates(self) -> Sequence[Row]:
@@ -121,10 +129,6 @@ class Side:
         by_seed = {row.seed: judge.failed(row) for row in rows if row.seed in seeds}
         return np.array([by_seed.get(seed) for seed in seeds], dtype=float)
 
-    def steps(self, keys: Sequence[Key]) -> float:
-        """The mean number of steps that one seed takes in all these cells."""
-        return sum(fmean([row.length or 1 for row in self.run.rows(self.record, *key)] or [1]) for key in keys)
-
 
 @dataclass(frozen=True)
 class Pair:
@@ -143,7 +147,7 @@ class Pair:
     def cells(self) -> list[Cell]:
         """The clean cell, and one for each level of each threat that the baseline's agent met."""
         record = self.old.record
-        cells = [self._clean]
+        cells = [self._cell("clean return", CLEAN, (0.0,), self._figures(UNHARMED), searched=False)]
         for threat in record.threats(self.old.run.manifest.protocol):
             if set(threat.sources) & set(record.played):
                 make = self._worst_case if threat.combined else self._own_episodes
@@ -155,50 +159,40 @@ class Pair:
         """One judge of failures for both agents. It goes by the baseline's episodes, as the new ones may all fail."""
         return judge_of(self.new.record.task_facts, self.old.episodes)
 
-    @cached_property
-    def _clean(self) -> Cell:
+    def _cell(self, check: str, threat: str, grid: tuple[float, ...], figures: tuple[Row, Row], searched: bool) -> Cell:
+        """Make a cell of the returns and failures in `figures`, with what is known of the two agents."""
         old = self.old.record
         new = self.new.record
-        return replace(
-            self._plain((CLEAN, 0.0), "clean return"),
-            trainings=bool(old.train_seeds),
-            same_weights=_weights(old) == _weights(new),
-            same_agent=old.stored is not None and (old.stored, _weights(old)) == (new.stored, _weights(new)),
-            same_simulator=self.same_simulator,
-        )
-
-    def _plain(self, key: Key, check: str) -> Cell:
-        """A cell that has one episode for each seed."""
-        seeds = self.seeds(key)
+        returns, failures = figures
+        same_code = not changed_files(old.policy_code or {}, new.policy_code or {})
+        same_weights = _weights(old) == _weights(new) and same_code
         return Cell(
-            agent=self.old.record.label,
+            agent=old.label,
             check=check,
-            threat=key[0],
-            levels=(key[1],),
-            returns=Row(self.old.returns(key, seeds), self.new.returns(key, seeds)),
-            failures=Row(self.old.failures([key], seeds, self._judge), self.new.failures([key], seeds, self._judge)),
-            steps=self.old.steps([key]),
-        )
-
-    def _under_threat(self, cell: Cell, searched: bool) -> Cell:
-        """Add to a cell what the clean one knows of the two agents, and which seeds were searched together."""
-        return replace(
-            cell,
-            clean_mean=float(self._clean.returns.old.mean()),
+            threat=threat,
+            levels=grid,
+            returns=returns,
+            failures=failures,
+            clean_mean=float(self.old.returns(UNHARMED, self.seeds(UNHARMED)).mean()),
             batched=len(self.old.run.manifest.protocol.seeds) if searched else 0,
-            trainings=self._clean.trainings,
-            same_weights=self._clean.same_weights,
-            same_agent=self._clean.same_agent,
+            trainings=bool(old.train_seeds),
+            same_weights=same_weights,
+            same_agent=same_weights and old.stored is not None and old.stored == new.stored,
             same_simulator=self.same_simulator,
         )
+
+    def _figures(self, key: Key) -> tuple[Row, Row]:
+        """The returns and failures of a row that has one episode for each seed."""
+        seeds = self.seeds(key)
+        returns = Row(self.old.returns(key, seeds), self.new.returns(key, seeds))
+        return returns, Row(self.old.failures([key], seeds, self._judge), self.new.failures([key], seeds, self._judge))
 
     def _own_episodes(self, threat: FacedThreat, level: float) -> Cell:
         """The cell of a threat that is played in one way only."""
-        cell = self._plain((threat.name, level), f"return under {threat.name} at {levels.amount(threat.about, level)}")
         searched = threat.about.searched and level > 0
-        if searched:
-            cell = replace(cell, levels=tuple(other for other in threat.levels if other <= level))
-        return self._under_threat(cell, searched)
+        grid = tuple(other for other in threat.levels if other <= level) if searched else (level,)
+        check = f"return under {threat.name} at {levels.amount(threat.about, level)}"
+        return self._cell(check, threat.name, grid, self._figures((threat.name, level)), searched)
 
     def _worst_case(self, threat: FacedThreat, eps: float) -> Cell:
         """The cell of the worst case, over the attacks and eps that both sides faced."""
@@ -209,8 +203,8 @@ class Pair:
         faced = [adversary for adversary in threat.adversaries if adversary.text in old.record.played]
         kinds = {_kind(adversary.text) for adversary in faced}
         attacks = [row for row in new.record.played if _kind(row) in kinds]
-        old_keys = [(CLEAN, 0.0), *((attack, size) for size in grid for attack in old.record.played)]
-        new_keys = [(CLEAN, 0.0), *((attack, size) for size in grid for attack in attacks)]
+        old_keys = [UNHARMED, *((attack, size) for size in grid for attack in old.record.played)]
+        new_keys = [UNHARMED, *((attack, size) for size in grid for attack in attacks)]
 
         # One definition of the worst case serves both sides, although an old baseline may not know which applies.
         known = {old.record.deterministic, new.record.deterministic}
@@ -218,26 +212,22 @@ class Pair:
         on_old_grid = new.record.model_copy(update={"eps": old.record.eps})
         old_returns = old.run.combined(old.record, eps, (), seeds, per_seed)
         new_returns = new.run.combined(on_old_grid, eps, attacks, seeds, per_seed)
-        old_failures = old.failures(old_keys, seeds, self._judge, per_seed)
-        new_failures = new.failures(new_keys, seeds, self._judge, per_seed)
         before = old.run.worst_attack(old.record, eps, (), seeds)
         after = new.run.worst_attack(new.record, eps, attacks, seeds)
-        cell = Cell(
-            agent=old.record.label,
-            check=f"worst-case return at eps {eps:.4g}",
-            threat=threat.name,
-            levels=grid,
-            returns=Row(np.array(old_returns), np.array(new_returns)),
-            failures=Row(old_failures, new_failures),
-            steps=old.steps(old_keys),
-            rows=[] if per_seed else [self._row(key, seeds) for key in new_keys],
-            detail=f"strongest attack {after}" + ("" if before == after else f", was {before}"),
-        )
         searched = any(adversary.attack == SEARCH for adversary in faced)
         others = [row for row in attacks if RowName.parse(row).attack != SEARCH]
+        unsearched = None
         if searched and others:
-            cell = replace(cell, unsearched=np.array(new.run.combined(on_old_grid, eps, others, seeds, per_seed)))
-        return self._under_threat(cell, searched)
+            unsearched = np.array(new.run.combined(on_old_grid, eps, others, seeds, per_seed))
+        old_failures = old.failures(old_keys, seeds, self._judge, per_seed)
+        new_failures = new.failures(new_keys, seeds, self._judge, per_seed)
+        figures = Row(np.array(old_returns), np.array(new_returns)), Row(old_failures, new_failures)
+        return replace(
+            self._cell(f"worst-case return at eps {eps:.4g}", threat.name, grid, figures, searched),
+            rows=[] if per_seed else [self._row(key, seeds) for key in new_keys],
+            detail=f"strongest attack {after}" + ("" if before == after else f", was {before}"),
+            unsearched=unsearched,
+        )
 
     def _row(self, key: Key, seeds: range) -> Row:
         """The new agent's returns under an attack, beside the baseline's under the same preparation if it met that."""

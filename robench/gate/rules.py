@@ -17,14 +17,13 @@ from robench.gate.evidence import Samples
 from robench.gate.pairs import Cell, Row
 from robench.gate.verdict import ROUNDING, Tolerances
 
-APART_SAMPLES = 5  # from this many, it is telling that the two sides lie wholly apart
-UNANIMOUS_SAMPLES = 10  # from this many, it is telling that every sample got worse
+# Where no more can be played, so many samples tell if the two sides lie wholly apart, or if every one got worse.
+APART_SAMPLES = 5
+UNANIMOUS_SAMPLES = 10
 SMALLEST_SIZE, WIDEST_SIZE = 0.01, 0.25  # of a worst case near 0, as shares of the clean return
 SPREADS = 3  # so many standard deviations cover the baseline's ordinary episodes
 SMALLEST_RISE = 0.02  # in the share of failures that has to be ruled out. No number of seeds rules out 0
-BETS = (
-    4  # that can fail a cell: on its mean with and without the search, its early failures, and the task's own failures
-)
+BETS = 4  # that can fail a cell: on its mean with and without the search, its early failures, and the task's own
 
 
 class Outcome(Enum):
@@ -54,6 +53,7 @@ class _Yardstick(NamedTuple):
     evidence_to_pass: float
     evidence_to_fail: float
     p_to_fail: float
+    harmless: float  # the share of what is tolerated that a regression must surely exceed
 
 
 def rule(cell: Cell, last: bool, limits: Tolerances, cells: int) -> Ruling:
@@ -64,7 +64,7 @@ def rule(cell: Cell, last: bool, limits: Tolerances, cells: int) -> Ruling:
     if cell.unchanged:
         return Ruling(Outcome.HELD)
 
-    yardstick = _yardstick(cell, limits, cells)
+    yardstick = _yardstick(cell, last, limits, cells)
     if cell.unsearched is not None:
         # If the other attacks alone take the new agent below the baseline's searched returns, no search was lucky.
         ruling = _mean_test(replace(cell, batched=0), Row(cell.returns.old, cell.unsearched), yardstick, last=False)
@@ -110,7 +110,7 @@ def _clearest(rulings: Sequence[Ruling]) -> Ruling:
     return min(rulings, key=lambda ruling: order.index(ruling.outcome))
 
 
-def _yardstick(cell: Cell, limits: Tolerances, cells: int) -> _Yardstick:
+def _yardstick(cell: Cell, last: bool, limits: Tolerances, cells: int) -> _Yardstick:
     """Measure the tolerance, which is a share of the size of the baseline's mean.
 
     Attacks can leave a worst case near 0, where a tenth of it is of no interest, so its size has a floor. If returns
@@ -132,6 +132,8 @@ def _yardstick(cell: Cell, limits: Tolerances, cells: int) -> _Yardstick:
         # Any test of any cell can raise a false alarm. The bets share half of alpha, and so do the permutation tests.
         evidence_to_fail=2 * BETS * cells / limits.alpha,
         p_to_fail=limits.alpha / (2 * cells),
+        # A small true drop may look large by chance, so it gets its further seeds while there are any.
+        harmless=0 if last else 0.5,
     )
 
 
@@ -150,19 +152,20 @@ def _surely_below(drops: Samples, ruled_out: float, crash: float, yardstick: _Ya
 
 
 def _mean_test(cell: Cell, returns: Row, yardstick: _Yardstick, last: bool) -> Ruling:
-    """Worse: the drop is over the tolerance and surely over 0. Held: it is within it, and surely within twice it."""
+    """Worse: the drop is over the tolerance, and surely not harmless. Held: within it, and surely within twice it."""
     drop = float(np.mean(returns.old - returns.new))
     old = cell.samples(returns.old)
     new = cell.samples(returns.new)
     drops = old - new
     margin = yardstick.margin
     if drop > yardstick.allowed:
-        # Training runs are dear, so however few of them lie apart, that has to do.
-        apart = old.min() - new.max() > yardstick.allowed and (cell.trainings or len(drops) >= APART_SAMPLES)
-        if apart or (drops.min() > ROUNDING and len(drops) >= UNANIMOUS_SAMPLES):
+        if _all_fell(old, new, yardstick, last, cell.trainings):
             return Ruling(Outcome.WORSE, "every seed fell")
         clips = (2 * margin, max(2 * margin, yardstick.crash / 2))
-        if evidence.of_positive_sign(drops, clips) >= yardstick.evidence_to_fail:
+        if (
+            evidence.of_positive_sign(drops - yardstick.harmless * yardstick.allowed, clips)
+            >= yardstick.evidence_to_fail
+        ):
             return Ruling(Outcome.WORSE)
         # A single test needs fewer seeds than the bets, which must hold however often one looks.
         if last and evidence.permutation_p(drops) <= yardstick.p_to_fail:
@@ -176,6 +179,18 @@ def _mean_test(cell: Cell, returns: Row, yardstick: _Yardstick, last: bool) -> R
     if np.min(returns.old - returns.new) > yardstick.allowed:
         return Ruling(Outcome.DOUBTFUL, "every seed fell")
     return Ruling(Outcome.UNDECIDED)
+
+
+def _all_fell(old: Samples, new: Samples, yardstick: _Yardstick, last: bool, trainings: bool) -> bool:
+    """Whether every sample fell, and that is no chance. The more cells a check has, the more samples it takes."""
+    count = len(old)
+    if old.min() - new.max() > yardstick.allowed:
+        chance = 1 / math.comb(2 * count, count)
+        # Training runs are dear, so however few of them lie apart, that has to do.
+        return chance <= yardstick.p_to_fail or trainings or (last and count >= APART_SAMPLES)
+    if np.min(old - new) > ROUNDING:
+        return 0.5**count <= yardstick.p_to_fail or (last and count >= UNANIMOUS_SAMPLES)
+    return False
 
 
 def _early_failures(returns: Row, yardstick: _Yardstick) -> Row:
@@ -199,6 +214,6 @@ def _failure_test(cell: Cell, failures: Row, yardstick: _Yardstick, name: str) -
         held = _surely_below(rises, _rise_to_rule_out(tolerance), 1, yardstick)
         return Ruling(Outcome.HELD if held else Outcome.UNDECIDED)
     reason = f"{name} went from {before:.0%} to {after:.0%} of seeds"
-    if evidence.of_positive_sign(rises) >= yardstick.evidence_to_fail:
+    if evidence.of_positive_sign(rises - yardstick.harmless * tolerance / 2) >= yardstick.evidence_to_fail:
         return Ruling(Outcome.WORSE, reason)
     return Ruling(Outcome.DOUBTFUL if after - before > tolerance + ROUNDING else Outcome.UNDECIDED, reason)

@@ -14,6 +14,7 @@ from robench.specs.manifest import AgentRecord
 from robench.specs.suite import MAX_EPISODES
 from robench.storage.tolerances import DEFAULT_KEEP, Keep
 
+DEFAULT_FOLDER = "results/check"
 ROUNDING = 1e-6  # figures that differ by no more than this are equal
 
 

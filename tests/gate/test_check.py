@@ -13,6 +13,7 @@ import robench
 from robench.attacks import Attack, Stage
 from robench.attacks.search.attack import Found
 from robench.runner import evaluation
+from tests.faults import toys
 from tests.support import ROOT, TRACK, linear, save_tracker
 
 pytestmark = pytest.mark.usefixtures("no_plots")
@@ -119,6 +120,29 @@ def test_a_search_that_a_luckier_preparation_helped_is_no_regression_and_no_cove
 
     crossed, borrowed = means("unlucky-check/baseline_episodes.csv"), means("lucky-check/episodes.csv")
     assert crossed["search@new"] == borrowed["search@baseline"] == borrowed["lucky@baseline"] < borrowed["search"] - 1
+
+
+@pytest.mark.parametrize("following_works", [True, False])
+def test_further_seeds_are_followed_or_explored_as_the_first_ones_advise(following_works, monkeypatch):
+    find_worst = evaluation.find_worst
+    explored = []
+    followed = []
+
+    def noted(target, problem):
+        (followed if problem.rivals else explored).extend(seed for seed in problem.seeds if seed)
+        return Found(problem.known, None) if problem.rivals and not following_works else find_worst(target, problem)
+
+    monkeypatch.setattr(evaluation, "find_worst", noted)
+    monkeypatch.setattr(toys.Integrator, "STEPS", 20)
+    Path("s.toml").write_text(
+        toys.SUITE.replace('kind = "faults"', 'attacks = ["random"]').replace("steps = 500", "steps = 100")
+    )
+    options = {"env": toys.INTEGRATOR, "attack": "search", "eps": 2, "episodes": 1, "jobs": 1}
+    robench.run("s.toml", agent=toys.controller(), out="old", **options)
+    verdict = robench.check("old", agent=toys.controller(toys.GAIN + 1e-6), alpha=0.5, tolerance=0.2, jobs=1)
+    further = verdict.findings[1].seeds - 1
+    assert verdict.passed and further and bool(followed) == following_works
+    assert len(explored) == (1 if following_works else 2) * further
 
 
 @pytest.mark.parametrize("side", ["old", "new"])

@@ -8,6 +8,7 @@ import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import robench
 from robench.gate import Stop
@@ -31,6 +32,14 @@ class Lottery(gym.Env):
     def step(self, action):
         noise = np.random.default_rng([self.first_seed, int(abs(action[0]) * 1e7)]).normal()
         return np.ones(1, np.float32), 100 * float(action[0]) + 25 * noise, True, False, {}
+
+
+class Ledge(Lottery):
+    """Pays 100 with little noise. An action over 1.5 crashes on a fifth of the seeds, though on none of the first."""
+
+    def step(self, action):
+        crashes = action[0] > 1.5 and self.first_seed > 10 and self.first_seed % 5 == 0
+        return np.ones(1, np.float32), (100 + np.cos(self.first_seed)) * (not crashes), True, False, {}
 
 
 pytestmark = pytest.mark.usefixtures("no_plots")
@@ -73,6 +82,15 @@ def test_a_nudged_agent_passes_on_more_seeds_and_is_undecided_without_them(check
     shutil.rmtree("old/replay")
     verdict = check(1 + 1e-6)
     assert not verdict.passed and verdict.undecided and verdict.efforts[0].stop is Stop.NO_WEIGHTS
+
+
+def test_a_module_of_another_shape_can_pass_although_the_baselines_cannot_be_rebuilt():
+    ledge = "tests.gate.test_more_seeds:Ledge"
+    Path("s.toml").write_text(f'tasks = [{{ env = "{ledge}", eps = 1, scale.state = 1 }}]\nfaults.delay.levels = [1]')
+    robench.run("s.toml", agent=linear(1), env=ledge, jobs=1, out="old")
+    good, crashing = (robench.check("old", agent=torch.nn.Sequential(linear(w), linear(1)), jobs=1) for w in (1, 2))
+    assert good.passed and all(each.seeds >= 24 and "best episode" in each.detail for each in good.findings)
+    assert not crashing.passed and crashing.efforts[0].stop is Stop.NO_WEIGHTS
 
 
 def test_on_another_simulator_the_baselines_agent_is_played_again(check):
@@ -134,14 +152,23 @@ def test_further_seeds_of_a_searched_fault_are_searched_alone(monkeypatch):
     assert {len(each.seeds) for each in searched if each.seeds[0] > 0} == {1}
 
 
-def test_a_run_that_another_command_put_in_the_checks_folder_is_kept(check, stored):
+def test_the_default_folder_loses_no_run(check):
     check(1)
-    check(0.5)
+    first = Path("results/check/episodes.csv").read_text()
+    check(1)
     assert not Path("results/earlier").exists()
-    robench.run(stored.parent / "suite.toml", agent=linear(2), env=TASK, attack="action", jobs=1, out="results/check")
-    theirs = Path("results/check/episodes.csv").read_text()
-    check(1)
-    assert Path("results/earlier/check-1/episodes.csv").read_text() == theirs
+    check(0.5)
+    assert Path("results/earlier/check-1/episodes.csv").read_text() == first
+
+
+def test_a_run_that_another_command_put_in_the_checks_folder_is_kept(check, stored):
+    check(1, out="mine")
+    check(0.5, out="mine")
+    assert not Path("earlier").exists()
+    robench.run(stored.parent / "suite.toml", agent=linear(2), env=TASK, attack="action", jobs=1, out="mine")
+    theirs = Path("mine/episodes.csv").read_text()
+    check(1, out="mine")
+    assert Path("earlier/mine-1/episodes.csv").read_text() == theirs
 
 
 @pytest.mark.parametrize("name", ["summary.md", "junit.xml", "baseline_episodes.csv", "more_episodes.csv", "tables.md"])

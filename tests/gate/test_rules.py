@@ -46,9 +46,9 @@ def run_of(table, weights="", second="b", successes=None, episodes=10, **changes
 def compare(old, new, player=None, **limits):
     pairs = [(old.manifest.agents[0], new.manifest.agents[0])]
     players = player and {"T/x": player}
-    floor_players = player and {"T/x": Tables(player.new, player.new, player.second)}
+    successors = player and {"T/x": Tables(player.new, player.new, player.second).play}
     limits = Tolerances(**{"max_episodes": SEEDS} | limits)
-    return gate.compare(old, new, pairs, limits, players, floor_players=floor_players)
+    return gate.compare(old, new, pairs, limits, players, successors=successors)
 
 
 class Tables:
@@ -157,6 +157,75 @@ def test_a_significant_drop_is_decided_where_no_more_seeds_can_be_played():
     new = old - np.where(np.arange(SEEDS) % 10 < 7, 30, -30)
     assert not check(old, new, play=False, episodes=100, alpha=6 * 4e-5).undecided
     assert len(check(old, new, play=False, episodes=100, alpha=6 * 3.8e-5).undecided) == 3
+
+
+def test_ten_unlucky_seeds_are_no_regression_where_a_check_has_many_chances_of_them():
+    """Ten seeds all fall once in 1024 tries. A tenth of alpha is what each cell of a check of 30 gets."""
+    old = steady() + 30 * np.cos(2.4 * np.arange(SEEDS))
+    new = old - 15 * (np.arange(SEEDS) < 10)
+    assert check(old, new, alpha=0.001).passed
+    assert not check(old, new).passed
+
+
+@pytest.mark.parametrize("kind", ["near 0", "two peaks"])
+def test_an_equally_good_agent_passes_by_default_however_noisy_its_returns(kind):
+    rng = np.random.default_rng(0)
+    old, new = np.repeat(rng.normal(size=(2, 1, 5000)), len(CELLS), axis=1)
+    if kind == "two peaks":
+        old, new = 300 + 2700 * (np.array([old, new]) > 0.5)
+    verdict = check(old, new, max_episodes=None)
+    assert verdict.passed and verdict.findings[0].seeds > 200
+
+
+def test_a_small_drop_is_not_taken_for_a_regression_after_an_unlucky_start():
+    """The first 54 seeds lose 11% on average, which is surely more than 0. All later ones lose 4%."""
+    old = steady() + 30 * np.cos(2.4 * np.arange(SEEDS))
+    new = old - np.where(np.arange(SEEDS) < 54, np.resize([-15, 24, 24], SEEDS), 4)
+    assert check(old, new).passed
+
+
+class Followed(Tables):
+    """The baseline's search ends at `followed` where it only follows the new agent's."""
+
+    def __init__(self, old, new, followed):
+        super().__init__(old, new, SEARCH)
+        self.explored = old
+        self.followed = followed
+        self.thorough = set()
+
+    def play(self, requests):
+        self.thorough.add(requests[0].thorough)
+        self.old = self.explored if requests[0].thorough else self.followed
+        return super().play(requests)
+
+
+@pytest.mark.parametrize(
+    ("followed", "new", "explores", "passes"), [(50, 50, False, True), (100, 50, True, True), (50, 30, True, False)]
+)
+def test_the_baselines_search_explores_only_where_following_leaves_doubt(followed, new, explores, passes):
+    def searched_down_to(level):
+        table = steady()
+        table[[2, 4]] = level
+        return table
+
+    player = Followed(*map(searched_down_to, (50, new, followed)))
+    verdict = compare(run_of(player.old, "old", SEARCH), run_of(player.new, "new", SEARCH), player)
+    assert (verdict.passed, True in player.thorough) == (passes, explores)
+
+
+def test_the_same_weights_in_edited_code_are_another_agent():
+    def module(key):
+        return run_of(steady(), "same", structure="layers", policy_code={"policy.py": key})
+
+    assert compare(module("a"), module("a")).passed
+    assert len(compare(module("a"), module("b")).undecided) == 3
+
+
+def test_a_loose_floor_on_a_cost_still_looks_for_crashes():
+    costs = steady(-0.2)
+    assert check(costs, costs, weights="old", min_clean=-2).passed
+    costs[:, 14::5] = -50_000
+    assert not check(costs, costs, weights="old", min_clean=-2).passed
 
 
 def test_one_searchs_luck_neither_fails_an_agent_nor_passes_one():

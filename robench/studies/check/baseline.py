@@ -2,23 +2,25 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from robench import attacks, gate, importers, zoo
 from robench.envs import stored_tasks
 from robench.errors import InputError, unknown
-from robench.gate import Tolerances, Verdict
+from robench.gate import Tolerances, Verdict, comparable
+from robench.gate.floors import check_floors
+from robench.gate.more_seeds import Play
 from robench.importers import AgentLike, Context
 from robench.nn import compute
 from robench.progress import say
-from robench.reporting.folder import claim, publish
 from robench.runner import Plan, Subject, Workspace, provenance, stored_agents
 from robench.runner.execution.workers import Resources
 from robench.specs.manifest import REPLAY, AgentRecord
 from robench.storage.records import Run
-from robench.studies import benchmark, request, stored_run
+from robench.studies import request, stored_run
 from robench.studies.check import floors
-from robench.studies.check.both_sides import BothSides, Log, OneSide
+from robench.studies.check.both_sides import BothSides, measure_new, play_alone
 
 
 @compute.one_thread()
@@ -32,14 +34,12 @@ def rerun_baseline(
     updating: bool = False,
 ) -> tuple[Run, list[tuple[AgentRecord, AgentRecord | None]], Verdict]:
     """Measure and judge new agents. Give their run, their pairs with the baseline's agents, and the verdict."""
-    claim(out)
-    log = Log(out)
     workspace = Workspace(baseline.manifest.protocol, out, Resources(jobs))
     matched = _matched(baseline, agents, against)
     olds = [old for old, _ in matched]
     baseline.require_complete(olds)
-    gate.check_floors(limits, olds)
-    other_simulator = bool(gate.simulator_changes(baseline.manifest.versions, provenance.versions()))
+    check_floors(limits, olds)
+    other_simulator = bool(comparable.simulator_changes(baseline.manifest.versions, provenance.versions()))
     plans = []
     predecessors = []
     for old, agent in matched:
@@ -47,25 +47,23 @@ def rerun_baseline(
         request.check_measurable(agent, workspace.settings)
         predecessor = stored_agents.restore(baseline.folder, old, agent)
         plan = _plan(baseline, old, agent, workspace)
-        gate.require_same_code(baseline, old, plan.code, agent.origin)
+        comparable.require_same_code(baseline, old, plan.code, agent.origin)
         if not (other_simulator and predecessor):  # else both sides play the task as it is today
-            gate.require_same_behaviour(baseline, old, plan.subject.task_behaviour.sample, agent.origin)
+            comparable.require_same_behaviour(baseline, old, plan.subject.task_behaviour.sample, agent.origin)
         predecessors.append(predecessor)
         plans.append(plan)
 
     probes = [probe for plan in plans for probe in floors.probes_as_the_baseline(plan, limits)]
-    run, errors = benchmark.measure(plans)
-    request.raise_failures(errors, publish(run))
-    log.write()
+    run, log = measure_new(plans)
 
     players = {}
-    floor_players = {}
+    successors: dict[str, Play] = {}
     warnings = []
     release = baseline.manifest.versions.get("robench")
     other_release = release != run.manifest.versions["robench"]
     for plan, predecessor, old, new in zip(plans, predecessors, olds, run.manifest.agents, strict=True):
         prepared = {name: found for name, found in stored_agents.prepared(out, new).items() if name in old.played}
-        floor_players[old.label] = OneSide(replace(plan, prepared=prepared), log)
+        successors[old.label] = partial(play_alone, replace(plan, prepared=prepared), log)
         if predecessor is None:
             changed = stored_agents.locate(baseline.folder, old) is not None
             cause = "its module has changed" if changed else "the baseline holds no weights"
@@ -82,7 +80,7 @@ def rerun_baseline(
         baseline = _played_again(baseline, players)
 
     pairs: list[tuple[AgentRecord, AgentRecord | None]] = list(zip(olds, run.manifest.agents, strict=True))
-    verdict = gate.compare(baseline, run, pairs, limits, players, updating, floor_players)
+    verdict = gate.compare(baseline, run, pairs, limits, players, updating, successors)
     log.write()
     findings = [*verdict.findings, *floors.tolerances(probes, limits)]
     return run, pairs, replace(verdict, findings=findings, warnings=[*verdict.warnings, *warnings])
@@ -114,7 +112,7 @@ def _matched(
     for source, context in agents:
         placed = context if importers.names_its_task(source) else _placed(context, entries, baseline.folder)
         agent = importers.open_agent(source, placed)
-        peers = gate.require_same_task(baseline, entries, agent.card.task, agent.origin)
+        peers = comparable.require_same_task(baseline, entries, agent.card.task, agent.origin)
         namesakes = [entry for entry in peers if len(peers) == 1 or entry.agent == agent.card.name]
         if not namesakes:
             names = ", ".join(entry.agent for entry in peers)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from robench.errors import InputError
@@ -9,7 +10,6 @@ from robench.gate import Tolerances, Verdict, floors
 from robench.gate.verdict import Finding
 from robench.nn import compute
 from robench.planning.fault_settings import with_faults
-from robench.reporting.folder import claim, publish
 from robench.runner import Plan, Workspace, workers_for
 from robench.runner.execution.schedule import complete
 from robench.runner.execution.workers import Resources
@@ -17,9 +17,9 @@ from robench.specs.faults import FAULT_SUITE, load_fault_suite
 from robench.specs.suite import DEFAULT_SUITE, load_suite
 from robench.storage.files import StrPath
 from robench.storage.records import SEARCH
-from robench.studies import benchmark, request, tolerance
+from robench.studies import request, tolerance
 from robench.studies.agent_request import AgentRequest
-from robench.studies.check.both_sides import Log, OneSide
+from robench.studies.check.both_sides import measure_new, play_alone
 from robench.studies.probe import Probe
 from robench.studies.probe_choice import Probing, attack_probe
 from robench.studies.request import RunOptions
@@ -45,14 +45,11 @@ def without_baseline(
     if on_returns:
         floored = list(limits.min_worst) if isinstance(limits.min_worst, dict) else []
         eps = [0.0] if limits.min_worst is None else floored
-        claim(out)
-        log = Log(out)
         workspace = Workspace(options.settings(loaded), out, Resources(jobs))
         plans = request.plans_of(agents, loaded, workspace, eps, ())
-        run, errors = benchmark.measure(plans)
-        request.raise_failures(errors, publish(run))
+        run, log = measure_new(plans)
         for plan, record in zip(plans, run.manifest.agents, strict=True):
-            findings += floors.without_baseline(run, record, limits, OneSide(plan, log))
+            findings += floors.without_baseline(run, record, limits, partial(play_alone, plan, log))
         log.write()
     return Verdict([*findings, *tolerances(probes, limits)])
 
