@@ -3,13 +3,16 @@
 from collections import deque
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 
 import robench
 from robench.attacks.search.attack import find_worst
+from robench.attacks.search.fault_aim import FaultAim
 from robench.attacks.search.problem import Problem
 from robench.envs.gym_stepper import GymStepper
 from robench.errors import InputError, UnstableError
@@ -77,6 +80,34 @@ def searched(target, under_faults, level, rivals=()):
     clean, _ = record(target.policy, target.agent.make_env, target.threat, None, list(map(Episode, seeds)))
     threat, known = (motor_errors(level), ()) if under_faults else (target.threat, clean)
     return find_worst(target, Problem(threat, level, seeds, known, clean, {}, True, rivals))
+
+
+class OneMotor(Chosen):
+    """An error on one motor at a time: the one of which most is asked."""
+
+    reaches = Reach.MOTORS
+
+    def within_budget(self, move):
+        return super().within_budget(move) * (np.arange(len(move)) == np.abs(move).argmax())
+
+
+class ThreeMotors(toys.Slope):
+    action_space = gym.spaces.Box(-1, 1, (3,))
+
+
+def test_a_budget_that_motors_share_is_shown_which_the_search_wants_most():
+    network = torch.nn.Sequential(torch.nn.Linear(1, 3))
+    policy = ContinuousPolicy(network, [1], -torch.ones(3), torch.ones(3), "clip")
+    target = replace(target_of(policy, f"{__name__}:ThreeMotors"), shipped_eps=(0.1,))
+    one = np.ones(3, np.float32)
+    robot = Robot(one[:1] > 0, one[:1], one > 0, one, -one, one, 0, None, np.zeros((0, 0)), None)
+    threat = Faults((Installed(OneMotor, robot, 1.0, {}),), 0.5)
+    problem = Problem(threat, 0.5, range(1), (), (), {}, True, ())
+    aim = FaultAim(target, problem, np.zeros((4, 1), np.float32), np.random.default_rng(0))
+    moves = aim.moves(SimpleNamespace(rows=range(2)), np.float32([[0.3, 0.2, -0.9], [-0.1, 0.5, 0.4]]))
+    (fault,) = threat.stack(0).chosen
+    errors = np.array([fault.within_budget(move) for move in moves])
+    assert errors == pytest.approx(np.array([[0, 0, -0.5], [0, 0.5, 0]]))
 
 
 class Goal(toys.Slope):

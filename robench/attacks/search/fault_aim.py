@@ -21,10 +21,11 @@ from robench.rollout.recording import DrewError, Recorded, record
 from robench.rollout.world import Steerable, View
 from robench.storage.tracks import Track
 from robench.threats import Box, Episode
-from robench.threats.faults import Faults, Mover, Reach
+from robench.threats.faults import Chosen, Faults, Mover, Reach
 from robench.threats.faults.model import FaultsAtWork
 
 OFFSET_STATES = 64  # at most so many usual states decide an offset
+PREFERENCE = 1e-3  # by this share of its limit, the least wanted motor error falls short of the most wanted
 
 
 class FaultAim(Aim):
@@ -45,6 +46,10 @@ class FaultAim(Aim):
         for fault, place in zip(stack.chosen, stack.places, strict=True):
             if not fault.at_random:
                 self._parts[fault.reaches].append((place, fault.limits))
+        self._shared_budget = any(
+            fault.reaches is Reach.MOTORS and type(fault).within_budget is not Chosen.within_budget
+            for fault in stack.chosen
+        )
         self._actions = self._policy.actions if self._parts[Reach.SENSORS] or self._parts[Reach.MOTORS] else 0
         self.size = self._actions + max((len(limits) for _, limits in self._parts[Reach.BODY]), default=0)
         self.largest_offset = self._laid_out(Reach.OFFSET, np.ones((1, clean[0].size), np.float32))[0]
@@ -85,6 +90,13 @@ class FaultAim(Aim):
         shown = self.push(self._box(reach, sensed, boost), directions, masks, boost * self._effect[reach]).numpy()
         return np.asarray(np.sign(shown - sensed).reshape(len(sensed), -1))
 
+    def _motor_shares(self, pushes: Array) -> Array:
+        """Ask for each motor's full limit. A budget of the fault's own may have to choose, so it is shown the order."""
+        if not self._shared_budget:
+            return np.asarray(np.sign(pushes))
+        wanted = np.abs(unit_length(pushes))
+        return np.asarray(np.sign(pushes) * (1 - PREFERENCE * (wanted.max(1, keepdims=True) - wanted)))
+
     def disturbance(self, seeds: Sequence[int], boost: float) -> Steerable:
         return FaultsAtWork(self.faults, None, seeds, boost)
 
@@ -99,7 +111,7 @@ class FaultAim(Aim):
             wanted = np.eye(self._actions)[allowed.argmax(1)]
             moves += self._laid_out(Reach.MOTORS, wanted * pushes.any(1, keepdims=True))
         elif self._parts[Reach.MOTORS]:
-            moves += self._laid_out(Reach.MOTORS, np.sign(pushes))
+            moves += self._laid_out(Reach.MOTORS, self._motor_shares(pushes))
         if self._parts[Reach.BODY]:
             moves += self._laid_out(Reach.BODY, unit_length(directions[:, self._actions :]))
         return moves * np.float32(boost)
