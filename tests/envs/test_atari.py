@@ -2,8 +2,10 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from robench import envs
+from robench import envs, zoo
+from robench.envs.atari import Screens
 from robench.errors import InputError
+from robench.specs.card import zoo_folders
 from robench.specs.task import Atari, Task
 
 
@@ -17,6 +19,37 @@ def test_screens_and_raw_rewards_equal_gymnasiums(game):
         for action in rng.integers(6, size=120):
             got, expected = ours.step(action), theirs.step(action)
             assert np.array_equal(got[0], expected[0]) and got[1:4] == expected[1:4]
+
+
+class Joystick:
+    """An emulator that notes the action of every frame."""
+
+    def __init__(self, ale):
+        self.ale, self.frames = ale, []
+
+    def __getattr__(self, name):
+        return getattr(self.ale, name)
+
+    def act(self, action):
+        self.frames.append(action)
+        return self.ale.act(action)
+
+
+def test_a_whole_game_with_lives_and_large_rewards_scores_as_in_plain_ale():
+    agent = zoo.load(zoo_folders()["RoadRunnerNoFrameskip-v4/plain"])
+    env = Screens(gym.make(agent.card.task.env), agent.card.task.atari)
+    env.ale = joystick = Joystick(env.ale)
+    observation, start = env.reset(seed=0)
+    score, over = 0.0, False
+    while not over:
+        observation, reward, over, _, _ = env.step(int(agent.policy.act(observation)))
+        score += reward
+
+    plain = gym.make(agent.card.task.env)
+    plain.reset(seed=0)
+    ale = plain.unwrapped.ale
+    assert score == sum(map(ale.act, joystick.frames)) > 2000
+    assert ale.game_over() and ale.lives() < start["lives"] - 1
 
 
 def test_a_game_that_skips_frames_itself_is_refused():
