@@ -35,7 +35,9 @@ def test_the_filter_saves_what_the_poison_ruins(suite):
     assert clean - ruined > 1 and clean - saved < (clean - ruined) / 2
     assert (board.train_seeds == 2).all() and set(results.episodes.train_seed) == {0, 1}
     seeds = results.episodes.query("agent == 'plain' and attack == 'flip'").groupby("train_seed")["return"].mean()
-    assert board.loc["plain", "flip"][["ci_low", "ci_high"]].tolist() == pytest.approx(sorted(seeds))
+    reach = 12.7062 * seeds.sem()  # Student's t at one degree of freedom
+    interval = board.loc["plain", "flip"][["ci_low", "ci_high"]].tolist()
+    assert interval == pytest.approx([seeds.mean() - reach, seeds.mean() + reach], rel=1e-4, abs=1e-4)
     assert pd.read_csv("run/filter.csv").query("eps > 0").recall.item() > 0.8
     assert len(pd.read_csv("run/learning_curves.csv")) == 2 * 2 * 2 * 8
     assert robench.check("run", "run").passed and str(robench.report("run")) == str(results)

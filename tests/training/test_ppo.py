@@ -55,7 +55,7 @@ def test_the_objectives_gradients_equal_autograds():
     old = log_probabilities(actions, means, log_std) + rng.normal(size=200) / 3
     sample = Sample(np.arange(200), actions, rng.normal(size=200), old, np.zeros(200))
     leaves = [torch.tensor(array, requires_grad=True) for array in (means, log_std)]
-    expected = torch.autograd.grad(objective(*leaves, *map(torch.tensor, sample[1:])).mean(), leaves)
+    expected = torch.autograd.grad(objective(*leaves, *map(torch.tensor, sample[1:4])).mean(), leaves)
     for found, wanted in zip(objective_gradients(sample, means, log_std, 0.2), expected, strict=True):
         assert found == pytest.approx(wanted.numpy())
     assert 20 < (expected[0] == 0).all(1).sum() < 180  # some rows are clipped
