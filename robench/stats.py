@@ -6,7 +6,7 @@ from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 RESAMPLES = 2000
 CONFIDENCE = 0.95
@@ -101,16 +101,3 @@ def stratified_iqm(strata: Sequence[Sequence[float]]) -> tuple[float, float | No
     # Only whole values are trimmed, which moves the figure unless their number divides by four.
     exactly_trimmed = float(_middle_half_mean(np.repeat(values, 4)))
     return iqm, min(iqm, exactly_trimmed) - reach, max(iqm, exactly_trimmed) + reach
-
-
-def is_positive(gains: ArrayLike) -> bool | None:
-    """Tell whether the mean of independent `gains` is at least 0. None means that its t interval leaves that open."""
-    values = np.asarray(gains, dtype=float)
-    if not np.isfinite(values).all():
-        return False
-    if len(values) < 2:
-        return None
-    reach = _t_quantile(len(values)) * values.std(ddof=1) / math.sqrt(len(values))
-    if values.mean() - reach >= 0:
-        return True
-    return False if values.mean() + reach < 0 else None
