@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Union
 from robench import envs, plugins
 from robench.errors import InputError
 from robench.specs.base import validate
+from robench.specs.declaration import Declaration
 from robench.specs.task import Task
 from robench.storage.files import StrPath
 
@@ -26,6 +27,7 @@ class Context:
     env_args: Mapping[str, Any] = field(default_factory=dict)
     config: Path | None = None
     vecnormalize: StatisticsLike | None = None
+    declaration: Declaration | None = None  # of a module or a loaded program
     without_code: bool = False  # whether a user's module must become robench's own layers, to be stored
     chosen_tasks: tuple[str, ...] = ()  # those that the user has named elsewhere in this call, as in their suite
 

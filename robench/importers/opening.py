@@ -1,7 +1,7 @@
 """From whatever a user calls an agent to an `Agent`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeGuard, Union
@@ -32,6 +32,7 @@ from robench.policies import Policy
 from robench.progress import warn
 from robench.specs.base import validate
 from robench.specs.card import CARD
+from robench.specs.declaration import Declaration
 from robench.specs.task import Task
 from robench.storage import files
 from robench.storage.files import StrPath
@@ -51,17 +52,26 @@ class Named:
         name: Its name in tables.
         method: How it was trained. Tables group the agents of one method.
         train_seed: The seed that it was trained from. Agents of one method with different seeds share a table's row.
+        declaration: What the inputs and outputs of a module or a loaded program are for, with the keys of the file
+            that lies beside an exported policy.
     """
 
     agent: AgentLike
     name: str
     method: str | None = None
     train_seed: int | None = None
+    declaration: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         for label in (self.name, self.method or self.name):
             if not (isinstance(label, str) and label.strip()):
                 raise InputError(f"an agent's name and method must be text, not {label!r:.40}")
+        is_program = isinstance(self.agent, nn.Module | ExportedProgram) and not isinstance(self.agent, Policy)
+        if self.declaration is not None and not (is_program and isinstance(self.declaration, Mapping)):
+            raise InputError(
+                f"{self.name}: a declaration is a dict that goes with a module or a loaded program; "
+                "for a file such as policy.onnx, write it in policy.onnx.toml"
+            )
 
     def label(self, agent: zoo.Agent) -> zoo.Agent:
         """The opened agent, with these labels on its card.
@@ -74,6 +84,14 @@ class Named:
 
 def _unnamed(source: AgentLike) -> AgentLike:
     return _unnamed(source.agent) if isinstance(source, Named) else source
+
+
+def _declaration(source: object) -> Declaration | None:
+    if not isinstance(source, Named):
+        return None
+    if source.declaration is None:
+        return _declaration(source.agent)
+    return validate(Declaration, source.declaration, f"the declaration of {source.name}")
 
 
 def _is_path(source: object) -> TypeGuard[StrPath]:
@@ -138,7 +156,7 @@ def open_agent(source: AgentLike, context: Context) -> zoo.Agent:
 
 def _open(source: AgentLike, context: Context) -> zoo.Agent:
     if isinstance(source, Named):
-        return source.label(_open(source.agent, context))
+        return source.label(_open(source.agent, replace(context, declaration=_declaration(source))))
     if isinstance(source, zoo.Agent):
         return _on_task(source, context)
     if isinstance(source, nn.Module | ExportedProgram) or sb3_loaded.is_model(source):
@@ -159,6 +177,7 @@ def _open(source: AgentLike, context: Context) -> zoo.Agent:
 
 def _from_object(source: object, context: Context, origin: str, name: str) -> zoo.Agent:
     if isinstance(source, Named):
+        context = replace(context, declaration=_declaration(source))
         return source.label(_from_object(source.agent, context, origin, name))
     if _is_path(source):  # which a factory returned
         return _open(_text(source), context)
@@ -167,7 +186,8 @@ def _from_object(source: object, context: Context, origin: str, name: str) -> zo
             raise InputError(f"{origin}: a loaded model's own environment tells its wrappers; leave out config")
         return pairing.paired(sb3_loaded.read(source, origin, context.vecnormalize), context, origin, name)
     storing = context.without_code and isinstance(source, nn.Module) and not isinstance(source, Policy)
-    if storing or isinstance(source, ExportedProgram) or exported.needs_tracing(source, context, origin):
+    is_program = isinstance(source, ExportedProgram) or context.declaration is not None
+    if storing or is_program or exported.needs_tracing(source, context, origin):
         return exported.agent_of(source, context, origin, name)
     return modules.read(source, context.task(origin), name, origin, context.factory)
 
@@ -226,15 +246,16 @@ def _checkpoint(text: str) -> Path:
 
 def open_policy(source: AgentLike, vecnormalize: StatisticsLike | None) -> Policy:
     """The policy alone, which needs no task."""
+    if is_factory(_unnamed(source)):
+        source = _built(_text(_unnamed(source)))
+    declaration = _declaration(source)
     source = _unnamed(source)
-    if is_factory(source):
-        source = _unnamed(_built(_text(source)))
     if sb3_loaded.is_model(source):
         return sb3_loaded.read(source, type(source).__name__, vecnormalize).policy
     if isinstance(source, nn.Module | ExportedProgram):
         if vecnormalize:
             raise InputError(f"a {type(source).__name__} must hold its own normaliser; leave out vecnormalize")
-        return source if isinstance(source, Policy) else exported.policy_of(source, type(source).__name__)
+        return source if isinstance(source, Policy) else exported.policy_of(source, type(source).__name__, declaration)
     if folder := zoo.locate(text := _text(source)):
         if vecnormalize:
             raise InputError(f"{text}: is a robench agent, which holds its own normaliser; leave out vecnormalize")

@@ -1,10 +1,13 @@
 """Gathering the facts about an agent's policy."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from robench.attacks import Target
 from robench.policies import ContinuousPolicy, Policy
 from robench.policies.inspection import normaliser_std
+from robench.specs.base import validate
+from robench.specs.declaration import Declaration
 from robench.specs.facts import Fact, PolicyFacts, declared, proved, unknown
 from robench.storage.records import CertificateRow
 from robench.zoo import Agent
@@ -12,6 +15,8 @@ from robench.zoo import Agent
 STORED = "robench agent"
 # The formats that say what a network's outputs mean, and where its normaliser is. Any other holds a bare network.
 TELLING_FORMATS = (STORED, "stable-baselines3", "sa-ppo", "sa-ddpg")
+YOURS = "your declaration"
+INPUT_ROLES = {"observation", "start", "mask", "constants"}
 
 
 def gather(target: Target, certificates: Sequence[CertificateRow]) -> PolicyFacts:
@@ -20,7 +25,7 @@ def gather(target: Target, certificates: Sequence[CertificateRow]) -> PolicyFact
     policy = agent.policy
     kind = _format(agent)
     author = _author(agent, kind)
-    return PolicyFacts(
+    facts = PolicyFacts(
         format=declared(kind, "its card") if agent.folder else proved(kind, "it opens as such"),
         inputs=proved(_inputs_in_words(policy), "they fit the task's observations"),
         normaliser=_normaliser(policy, kind),
@@ -31,6 +36,41 @@ def gather(target: Target, certificates: Sequence[CertificateRow]) -> PolicyFact
         usable_gradients=proved(not target.hidden_gradients, "autograd against finite differences"),
         boundable=_boundable(certificates),
     )
+    return facts.model_copy(update=_from_reading(agent))
+
+
+def _from_reading(agent: Agent) -> dict[str, Fact[Any]]:
+    """Tell the roles that an export's inputs and outputs were given, and which of them the user declared."""
+    source = agent.card.source
+    if not all(isinstance(source.get(key), dict) for key in ("reading", "declared")):
+        return {}
+    reading = validate(Declaration, source["reading"], f"{agent.origin}: source.reading")
+    by_user = validate(Declaration, source["declared"], f"{agent.origin}: source.declared").plain().keys()
+    policy = agent.policy
+
+    inputs = [f"{_inputs_in_words(policy)} as {', '.join(reading.observation or ())}"]
+    if reading.start is not None:
+        inputs.append(f"the start flag as {reading.start}")
+    if reading.mask is not None:
+        inputs.append(f"the mask as {reading.mask}")
+    inputs += [f"{value:g} as {name}" for name, value in (reading.constants or {}).items()]
+    action = ", then ".join([f"output {reading.output}", *(reading.action or ()), _last_step(policy)])
+    facts = {
+        "inputs": declared("; ".join(inputs), YOURS if by_user & INPUT_ROLES else "their names and sizes"),
+        "action": declared(action, YOURS if by_user & {"output", "action"} else _author(agent, _format(agent))),
+    }
+    memory = policy.initial_state(1)
+    if memory is not None and not reading.memory:
+        facts["memory"] = proved(memory.numel(), "what it keeps from step to step")
+    elif memory is not None and reading.memory:
+        pairs = ", ".join(f"{output} to {name}" for name, output in reading.memory.items())
+        who = YOURS if "memory" in by_user else "the only pairs that fit"
+        facts["memory"] = declared(memory.numel(), f"{who}: {pairs}")
+    return facts
+
+
+def _last_step(policy: Policy) -> str:
+    return _action_in_words(policy).removeprefix("the outputs, ")
 
 
 def _format(agent: Agent) -> str:

@@ -5,6 +5,7 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from enum import Enum
 from pathlib import Path
 from typing import Any
@@ -19,13 +20,16 @@ from robench import envs, zoo
 from robench.errors import InputError, RobenchError, describe
 from robench.importers import modules, pairing, pickles
 from robench.importers.context import Context
-from robench.importers.exported import chains, segments, torch_modules
+from robench.importers.exported import chains, roles, segments, torch_modules
+from robench.importers.exported.actions import is_held_to_unit_range, with_declared_steps
 from robench.importers.exported.program import Observations, Program
 from robench.importers.exported.tracing import trace
 from robench.importers.trained import Imported, Trained
 from robench.nn import networks, weights
-from robench.policies import ContinuousPolicy, DiscretePolicy, Policy
+from robench.policies import ContinuousPolicy, DiscretePolicy, Policy, masked
 from robench.progress import say
+from robench.specs.base import read_toml, validate
+from robench.specs.declaration import Declaration
 
 CHECKED_STEPS = 32
 TOLERANCE = 1e-4  # of the largest output, or of 1
@@ -66,32 +70,50 @@ def needs_tracing(module: object, context: Context, origin: str) -> bool:
     if not isinstance(module, nn.Module) or isinstance(module, Policy):
         return False
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        return torch_modules.needs_tracing(module, _spaces(context, origin)[0])
+        return torch_modules.needs_tracing(module, *_spaces(context, origin))
 
 
 def agent_of(source: Any, context: Context, origin: str, name: str) -> zoo.Agent:
     """The agent for a file, a program or a module, on the task of `context`."""
     seen, actions = _spaces(context, origin)
     modules.check_action_space(actions, context.task(origin), origin)
-    policy, kind = _converted(source, seen, actions, origin)
-    ends_in_tanh = isinstance([None, *policy.net.children()][-1], nn.Tanh)
-    if isinstance(policy, ContinuousPolicy) and ends_in_tanh and ((policy.low != -1) | (policy.high != 1)).any():
-        say(f"note: {origin}: its actions lie within ±1, and are sent as they are to a task that takes {actions}")
+    declared = _declaration(source, context.declaration)
+    policy, program = _converted(source, seen, actions, declared, origin)
+    kind = program.format
     method = "user" if kind == "module" else kind
-    return pairing.paired(Imported(policy, Trained(source=origin), method, kind), context, origin, name)
+    agent = pairing.paired(Imported(policy, Trained(source=origin), method, kind), context, origin, name)
+    told = agent.card.source | {"reading": program.reading.plain(), "declared": declared.plain()}
+    return replace(agent, card=agent.card.model_copy(update={"source": told}))
 
 
-def policy_of(source: Any, origin: str) -> Policy:
+def policy_of(source: Any, origin: str, declaration: Declaration | None = None) -> Policy:
     """The policy alone. Its actions are the program's own outputs, since no task limits them."""
-    return _converted(source, None, None, origin)[0]
+    return _converted(source, None, None, _declaration(source, declaration), origin)[0]
+
+
+def _declaration_file(path: Path) -> Path:
+    return path.with_name(f"{path.name}.toml")
+
+
+def _declaration(source: Any, given: Declaration | None) -> Declaration:
+    """Read the declaration beside a file. An object has the one that was `given` with it."""
+    if isinstance(source, Path) and (file := _declaration_file(source)).exists():
+        return validate(Declaration, read_toml(file), file)
+    return given or Declaration()
+
+
+def _how_to_declare(source: Any, reading: Declaration) -> str:
+    if isinstance(source, Path):
+        return f"write {' and '.join(f'`{line}`' for line in reading.lines())} in {_declaration_file(source)}"
+    return f"give it as robench.Named(agent, name, declaration={reading.plain()})"
 
 
 def _converted(
-    source: Any, seen: Observations | None, actions: gym.Space[Any] | None, origin: str
-) -> tuple[Policy, str]:
+    source: Any, seen: Observations | None, actions: gym.Space[Any] | None, declared: Declaration, origin: str
+) -> tuple[Policy, Program]:
     try:
         with torch.no_grad(), optimized_execution(False), _quiet():  # fused operators cannot be recorded
-            program = _program(source, seen, origin)
+            program = with_declared_steps(_program(source, seen, actions, declared, origin), actions)
             parts = segments.split(trace(program.step, program.observations.shape, program.memory))
             chooses = not parts or not parts[-1].graph()(torch.ones(1, *parts[-1].shape)).is_floating_point()
             if discrete := isinstance(actions, gym.spaces.Discrete) or (actions is None and chooses and bool(parts)):
@@ -99,6 +121,13 @@ def _converted(
             policy = _policy(chains.chain_of(parts, program.observations.shape), program, actions, discrete)
             weights.check_finite(dict(policy.net.named_parameters()), origin)
             _compare(policy, program)
+            _check_mask(policy, program)
+            _check_range(policy, program, actions, origin)
+    except roles.UndeclaredError as error:
+        raise InputError(f"{origin}: {error}; {_how_to_declare(source, error.reading)}, {error.where}") from None
+    except roles.DeclarationError as error:
+        place = _declaration_file(source) if isinstance(source, Path) else "its declaration"
+        raise InputError(f"{origin}: {error}; correct {place}") from None
     except RobenchError:
         raise
     except Exception as error:  # each library has errors of its own
@@ -107,7 +136,7 @@ def _converted(
             f"{origin}: cannot be converted: {' '.join(cause.split()):.300}; give the deterministic policy alone, on "
             "the task it was trained on, or give it as a plain torch module"
         ) from None
-    return policy, program.format
+    return policy, program
 
 
 @contextmanager
@@ -122,12 +151,14 @@ def _quiet() -> Iterator[None]:
         logger.disabled = before
 
 
-def _program(source: Any, seen: Observations | None, origin: str) -> Program:
+def _program(
+    source: Any, seen: Observations | None, actions: gym.Space[Any] | None, declared: Declaration, origin: str
+) -> Program:
     if isinstance(source, Path):
         if (kind := format_of(source)) is Format.ONNX:
             from robench.importers.exported import onnx_models  # onnxruntime is slow to import
 
-            return onnx_models.read(source, seen)
+            return onnx_models.read(source, seen, actions, declared)
         assert kind is not None
         if source.suffix.lower() not in SUFFIXES[kind]:
             raise InputError(
@@ -138,7 +169,8 @@ def _program(source: Any, seen: Observations | None, origin: str) -> Program:
             pickles.check_unpacked_size(archive, source)
         with source.open("rb") as stream:
             source = torch.jit.load(stream, "cpu") if kind is Format.TORCHSCRIPT else torch.export.load(stream)
-    return torch_modules.read(source.module() if isinstance(source, ExportedProgram) else source, seen, origin)
+    module = source.module() if isinstance(source, ExportedProgram) else source
+    return torch_modules.read(module, seen, actions, declared, origin)
 
 
 def _policy(net: nn.Sequential, program: Program, actions: gym.Space[Any] | None, discrete: bool) -> Policy:
@@ -175,14 +207,57 @@ def _rows(policy: Policy) -> Tensor:
     return rows
 
 
+def _choice(output: Tensor) -> int | None:
+    """Give the discrete action that an output names by its number or as one-hot. Scores give None."""
+    if len(output) == 1:
+        return int(output) if int(output) == output else None
+    is_one_hot = ((output == 0) | (output == 1)).all() and (output.sum() == 1 or not output.is_floating_point())
+    return int(output.float().argmax()) if is_one_hot else None
+
+
+def _check_mask(policy: Policy, program: Program) -> None:
+    """Prove that the mask input only rules actions out, since robench applies masks to the scores."""
+    if program.reading.mask is None or not isinstance(policy, DiscretePolicy):
+        return
+    rows = _rows(policy)
+    draws = torch.rand(len(rows), policy.actions, generator=torch.Generator().manual_seed(0))
+    masks = (draws > 0.4) | (draws == draws.amax(1, keepdim=True))
+    state = policy.initial_state(1)
+    for row, mask, output in zip(rows, masks, program.play(list(rows), masks), strict=True):
+        (ours,), state = policy.step(row[None], state)
+        theirs = output.reshape(-1)
+        chosen = _choice(theirs)
+        if chosen is None:
+            chosen = int(theirs.argmax())
+        if masked(ours, mask)[chosen] < ours[mask].max() - TOLERANCE * max(1.0, float(ours.abs().max())):
+            raise ValueError(f"its input {program.reading.mask!r} does something other than rule out the actions at 0")
+
+
+def _check_range(policy: Policy, program: Program, actions: gym.Space[Any] | None, origin: str) -> None:
+    """Refuse actions within ±1 on a task with another range, unless it is known whether they are stretched."""
+    reading = program.reading
+    is_playgrounds = reading.observation == ("obs",) and reading.output == "continuous_actions"
+    if reading.action is not None or is_playgrounds or policy.actions != roles.action_size(actions):
+        return
+    if not (roles.can_be_rescaled(actions) and is_held_to_unit_range(policy.net)):
+        return
+    cause = f"its actions lie within ±1, and the task takes {actions}"
+    if program.format != "module":
+        where = "if training stretched them over that range, as in SAC and TD3; [] sends them as they are"
+        raise roles.UndeclaredError(cause, Declaration(action=("rescale",)), where)
+    say(f"note: {origin}: {cause}; what a module gives is sent as it is")
+
+
 def _compare(policy: Policy, program: Program) -> None:
     """Raises ValueError unless both act alike over an episode."""
     rows, state = _rows(policy), policy.initial_state(1)
-    for row, output in zip(rows, program.play(list(rows)), strict=True):
+    for row, output in zip(rows, program.play(list(rows), None), strict=True):
         (ours,), state = policy.step(row[None], state)
         theirs = output.reshape(-1)
-        if not theirs.is_floating_point():  # the chosen action, whose score must be the highest
-            candidates, theirs = [ours[theirs]], ours.max()[None]
+        chosen = _choice(theirs) if isinstance(policy, DiscretePolicy) else None
+        if chosen is not None:  # its score must be the highest
+            candidates = [ours[chosen][None]]
+            theirs = ours.max()[None]
         elif isinstance(policy, DiscretePolicy):
             candidates = [ours, ours.softmax(0), ours.log_softmax(0)]
         else:

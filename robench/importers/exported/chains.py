@@ -229,15 +229,16 @@ def chain_of(segments: Sequence[Segment], shape: Sequence[int]) -> nn.Sequential
 
 @torch.no_grad()
 def without_choice(segments: Sequence[Segment]) -> list[Segment]:
-    """`segments` up to the scores of discrete actions: without a softmax or an argmax at their end."""
+    """`segments` up to the scores of discrete actions: without a final softmax, argmax or one-hot choice."""
     kept = len(segments)
     for index, segment in reversed(list(enumerate(segments))):
-        if segment.has_memory or any(constant.numel() > 1 for constant in segment.constants.values()):
+        if segment.has_memory or any(c.numel() > 1 and c.is_floating_point() for c in segment.constants.values()):
             break
         found = scores = torch.randn(256, math.prod(segment.shape), generator=torch.Generator().manual_seed(0))
         for later in segments[index:]:
             found = later.graph()(found).float()
-        endings = scores.softmax(1), scores.log_softmax(1), scores.argmax(1, keepdim=True).float()
+        best = scores.argmax(1, keepdim=True)
+        endings = scores.softmax(1), scores.log_softmax(1), best.float(), torch.zeros_like(scores).scatter(1, best, 1)
         if scores.shape[1] > 1 and any(e.shape == found.shape and torch.allclose(e, found, atol=1e-5) for e in endings):
             kept = index
     return list(segments[:kept])

@@ -1,11 +1,14 @@
 """ONNX files: which inputs are observations and which are memory, and running the graph in torch and onnxruntime."""
 
 import math
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import onnx
 import onnx.inliner
@@ -15,15 +18,14 @@ from onnx import helper, numpy_helper
 from torch import Tensor
 
 from robench.errors import InputError, describe
+from robench.importers.exported import roles
 from robench.importers.exported.onnx_operators import OPERATORS, dtype_of
-from robench.importers.exported.program import Observations, Program, as_declared, declared_observations, parts_of
+from robench.importers.exported.program import Observations, Program, as_declared, named_inputs
 from robench.nn.graph import MAX_ROW_VALUES
 from robench.nn.weights import MAX_BYTES
-from robench.progress import say
+from robench.specs.declaration import Declaration
 
-# Of several outputs, the action is the first that has such a name, or else the first of all.
-ACTION_NAMES = (r"determ.*act", r"mean|(\b|_)(mu|loc)(\b|_)", r"logit|(\b|_)q_?val", r"act")
-_DIRECTIONS = {"in", "out", "input", "output", "ins", "outs", "next", "new", "prev", "initial", "final", "n", "0", "1"}
+Run = Callable[[dict[str, Tensor], Sequence[str]], list[Tensor]]  # from inputs to the outputs of these names
 
 
 def _load(path: Path) -> onnx.ModelProto:
@@ -67,20 +69,35 @@ def _reads(node: onnx.NodeProto) -> Iterator[str]:
             yield from _reads(inner)
 
 
+def _needed(graph: onnx.GraphProto, outputs: Sequence[str]) -> tuple[list[onnx.NodeProto], set[str]]:
+    """Find the nodes that `outputs` need, in an order in which they can run, and all the values that these read."""
+    makers = {name: index for index, node in enumerate(graph.node) for name in node.output}
+    earlier: dict[int, list[int]] = {}
+    wanted = set(outputs)
+    waiting = [makers[name] for name in outputs if name in makers]
+    while waiting:
+        index = waiting.pop()
+        if index not in earlier:
+            reads = list(_reads(graph.node[index]))
+            wanted.update(reads)
+            earlier[index] = [makers[name] for name in reads if name in makers]
+            waiting += earlier[index]
+    order = sorted(earlier)
+    if any(other >= index for index in order for other in earlier[index]):
+        order = list(TopologicalSorter(earlier).static_order())
+    return [graph.node[index] for index in order], wanted
+
+
 def _evaluate(graph: onnx.GraphProto, given: dict[str, Tensor], outputs: Sequence[str]) -> list[Tensor]:
     """Only what `outputs` need is computed, so a value head or a sampler beside them does not matter."""
-    wanted, nodes = set(outputs), []
-    for node in reversed(graph.node):
-        if wanted.intersection(node.output):
-            wanted.update(_reads(node))
-            nodes.append(node)
+    nodes, wanted = _needed(graph, outputs)
     known = {*OPERATORS, "If"}
     if missing := sorted({n.op_type for n in nodes if n.op_type not in known or n.domain not in ("", "ai.onnx")}):
         raise ValueError(f"robench does not support its operator {', '.join(missing)}")
     values = {
         each.name: _tensor(numpy_helper.to_array(each)) for each in graph.initializer if each.name in wanted
     } | given
-    for node in reversed(nodes):
+    for node in nodes:
         try:
             values.update(zip(node.output, _apply(node, values), strict=False))
         except (IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
@@ -110,88 +127,153 @@ def _declared_shape(value: onnx.ValueInfoProto, task: Observations | None) -> tu
     return shape
 
 
-def _stem(name: str) -> list[str]:
-    return [word for word in re.findall(r"[a-z]+|\d+", name.lower()) if word not in _DIRECTIONS]
-
-
-def _memory_pairs(inputs: dict[str, tuple[int, ...]], outputs: dict[str, tuple[int, ...]]) -> dict[str, str]:
-    """For each input that is memory, the output that gives its next value. Names decide, and else shapes and order."""
-    pairs: dict[str, str] = {}
-    for by_name in (True, False):
-        for name, shape in inputs.items():
-            group = [
-                [other for other, size in side.items() if math.prod(size) == math.prod(shape) and other not in taken
-                 and (not by_name or _stem(other) == _stem(name))]
-                for side, taken in ((inputs, set(pairs)), (outputs, set(pairs.values())))
-            ]  # fmt: skip
-            if name not in pairs and len(group[0]) == len(group[1]):
-                pairs.update(zip(*group, strict=True))
-    return pairs
-
-
 class _Model:
-    def __init__(self, path: Path, task: Observations | None) -> None:
-        model = _load(path)
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 4
-        # Folding constants would build whatever huge ones the file asks for.
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        self.graph = (onnx.inliner.inline_local_functions(model) if model.functions else model).graph
+    """A graph whose inputs and outputs get their roles, one kind after the other."""
+
+    def __init__(self, path: Path, task: Observations | None, actions: gym.Space[Any] | None, declared: Declaration):
+        self.model = _load(path)
+        self.graph = (onnx.inliner.inline_local_functions(self.model) if self.model.functions else self.model).graph
         stored = {tensor.name for tensor in self.graph.initializer}
         inputs = [value for value in self.graph.input if value.name not in stored]
         self.shapes = {value.name: _declared_shape(value, task) for value in inputs}
         self.types = {value.name: value.type.tensor_type.elem_type for value in inputs}
-        outputs = {value.name: _declared_shape(value, None) for value in self.graph.output}
+        self.sizes = {value.name: math.prod(_declared_shape(value, None)) for value in self.graph.output}
+        roles.check_names(declared, self.shapes, self.sizes)
 
-        keys = [key.name for key in task.keys if key.name in self.shapes] if task and task.keys else []
-        seen = keys or [next((name for name in self.shapes if "obs" in name.lower()), inputs[0].name)]
-        named = (name for pattern in ACTION_NAMES for name in outputs if re.search(pattern, name.lower()))
-        self.action = next(named, next(iter(outputs)))
-        others = {name: shape for name, shape in outputs.items() if name != self.action}
-        self.memory = _memory_pairs({name: shape for name, shape in self.shapes.items() if name not in seen}, others)
-        self.seen = {name: shape for name, shape in self.shapes.items() if name not in self.memory}
-        self.keyed = len(self.seen) > 1 or bool(keys and task and task.shape != self.shapes[keys[0]][1:])
-        self.observations = declared_observations(self.seen, task, self.keyed)
-        if len(others) > len(self.memory):
-            say(f"note: {path}: of its outputs, {self.action!r} is taken as the action")
-        self.open_session = lambda: onnxruntime.InferenceSession(
-            model.SerializeToString(), options, ["CPUExecutionProvider"]
-        )
+        keys = {key.name for key in task.keys or ()} if task else set()
+        self.reading = roles.with_named_inputs(declared, self.shapes.keys() - keys)
+        if declared.memory is None:
+            self._pair_by_name(keys)
+        if not declared.observation:
+            self._take(observation=roles.observation_inputs(self._free_inputs(), task))
+        self.seen = named_inputs({name: self.shapes[name] for name in self.reading.observation or ()}, task)
+        if declared.memory is None:
+            self._pair_by_proof(roles.action_size(actions))
+        self.output = roles.action_output(self._probed_outputs(), actions, declared, str(path))
+        self._take(output=self.output)
+        self._settle_free_inputs(task)
+
+    def _take(self, **found: Any) -> None:
+        self.reading = self.reading.model_copy(update=found)
+
+    @property
+    def memory(self) -> dict[str, str]:
+        return self.reading.memory or {}
+
+    def _free_inputs(self) -> dict[str, tuple[int, ...]]:
+        return {name: shape for name, shape in self.shapes.items() if name not in self.reading.inputs}
+
+    def _free_outputs(self) -> dict[str, int]:
+        fed_back = set(self.memory.values()) - {
+            self.reading.output,
+            *roles.ACTIONS,
+        }  # the last action may be memory too
+        return {name: size for name, size in self.sizes.items() if name not in fed_back}
+
+    def _pair_by_name(self, keys: set[str]) -> None:
+        free = self._free_inputs()
+        sizes = {name: math.prod(shape) for name, shape in free.items() if name not in (*keys, *roles.OBSERVATIONS)}
+        pairs = roles.pairs_by_name(sizes, self.sizes)
+        if len(pairs) < len(free) or self.reading.observation:  # one input must be left for the observation
+            self._take(memory=pairs)
+
+    def _pair_by_proof(self, action_size: int | None) -> None:
+        """Pair an input with the output that carries its values on, and then the last two of a size with each other.
+
+        One value may be a flag, and as many as the actions may be a mask or the last action. Those are not paired.
+        """
+        row = roles.probe_rows(self.seen.observations)[0]
+        for name, shape in self._free_inputs().items():
+            if math.prod(shape) not in (1, action_size):
+                found = roles.carriers(partial(self._computed, row), name, self._filled(name, 0))
+                if len(found) == 1:
+                    self._take(memory=self.memory | {name: found[0]})
+        free = {name: math.prod(shape) for name, shape in self._free_inputs().items()}
+        for name, size in free.items():
+            found = [output for output, other in self._free_outputs().items() if other == size]
+            is_alone = len(found) == list(free.values()).count(size) == 1
+            if is_alone and size not in (1, action_size) and len(self._free_outputs()) > 1:
+                self._take(memory=self.memory | {name: found[0]})
+
+    def _computed(self, row: Tensor, given: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Compute each output that is no memory yet, and leave out those that robench cannot."""
+        inputs = self._inputs(row, given)
+        outputs = {}
+        for name in self._free_outputs():
+            with suppress(ValueError):
+                outputs[name] = _evaluate(self.graph, inputs, [name])[0]
+        return outputs
+
+    def _probed_outputs(self) -> dict[str, roles.Output]:
+        results = [self._computed(row, {}) for row in roles.probe_rows(self.seen.observations)]
+        declared = {name: roles.Output(size, None) for name, size in self._free_outputs().items()}
+        return declared | roles.probed(results, self.seen)
+
+    def _settle_free_inputs(self, task: Observations | None) -> None:
+        """Refuse an input that matters and has no role. Without a task, it is one more part of the observation."""
+        _, read = _needed(self.graph, [self.output, *self.memory.values()])
+        unknown = [name for name in self._free_inputs() if name in read]
+        if not unknown:
+            return
+        if task is None:
+            self._take(observation=(*self.seen.shapes, *unknown))
+            self.seen = named_inputs({name: self.shapes[name] for name in (*self.seen.shapes, *unknown)}, None)
+            return
+        spare = {name: size for name, size in self._free_outputs().items() if name != self.output}
+        raise roles.unknown_inputs({name: math.prod(self.shapes[name]) for name in unknown}, spare, self.reading)
+
+    def _filled(self, name: str, value: float) -> Tensor:
+        return torch.full(self.shapes[name], value).to(dtype_of(self.types[name]))
+
+    def _inputs(self, row: Tensor, given: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Give every input a value. The mask allows every action unless it is `given`."""
+        inputs = {}
+        given = self.seen.of(row) | given
+        for name, shape in self.shapes.items():
+            if name in given:  # pixels stay floats, so that they have gradients
+                dtype = torch.float32 if self.types[name] == onnx.TensorProto.UINT8 else dtype_of(self.types[name])
+                inputs[name] = as_declared(given[name].to(dtype), shape)
+            else:
+                inputs[name] = self._filled(name, (self.reading.constants or {}).get(name, name == self.reading.mask))
+        return inputs
 
     def start(self) -> list[Tensor]:
-        return [torch.zeros(self.shapes[name], dtype=dtype_of(self.types[name])) for name in self.memory]
+        """Give the first memory, which is zero. A start flag comes last in it, as memory that is 1 only now."""
+        flag = [] if self.reading.start is None else [self._filled(self.reading.start, 1)]
+        return [*(self._filled(name, 0) for name in self.memory), *flag]
 
-    def _inputs(self, row: Tensor, memory: Sequence[Tensor]) -> dict[str, Tensor]:
-        keys = self.observations.keys
-        parts = parts_of(row, keys) if keys and self.keyed else dict.fromkeys(self.seen, row)
-        given = {name: parts[name] for name in self.seen} | dict(zip(self.memory, memory, strict=True))
-        for name in given:  # pixels stay floats, so that they have gradients
-            dtype = torch.float32 if self.types[name] == onnx.TensorProto.UINT8 else dtype_of(self.types[name])
-            given[name] = as_declared(given[name].to(dtype), self.shapes[name])
-        return given
-
-    def _first_row(self, output: Tensor) -> Tensor:
-        name, shape = next(iter(self.seen.items()))
-        keys = {key.name: key.shape for key in self.observations.keys or ()} if self.keyed else {}
-        return output[0] if math.prod(shape) > math.prod(keys.get(name, self.observations.shape)) else output
+    def _advance(self, run: Run, row: Tensor, memory: list[Tensor], mask: Tensor | None) -> tuple[Tensor, list[Tensor]]:
+        flag = [] if self.reading.start is None else [self.reading.start]
+        given = dict(zip([*self.memory, *flag], memory, strict=True))
+        if mask is not None and self.reading.mask is not None:
+            given[self.reading.mask] = mask
+        output, *memory = run(self._inputs(row, given), [self.output, *self.memory.values()])
+        return self.seen.first_row(output), [*memory, *(self._filled(name, 0) for name in flag)]
 
     def step(self, row: Tensor, memory: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        output, *memory = _evaluate(self.graph, self._inputs(row, memory), [self.action, *self.memory.values()])
-        return self._first_row(output), memory
+        return self._advance(partial(_evaluate, self.graph), row, memory, None)
 
-    def play(self, rows: Sequence[Tensor]) -> list[Tensor]:
-        session, memory, outputs = self.open_session(), self.start(), []
-        for row in rows:
-            given = self._inputs(row, memory).items()
-            feed = {
-                name: value.numpy().astype(helper.tensor_dtype_to_np_dtype(self.types[name])) for name, value in given
-            }
-            output, *memory = map(_tensor, session.run([self.action, *self.memory.values()], feed))
-            outputs.append(self._first_row(output))
+    def play(self, rows: Sequence[Tensor], masks: Tensor | None) -> list[Tensor]:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        options.log_severity_level = 4
+        # Folding constants would build whatever huge ones the file asks for.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        session = onnxruntime.InferenceSession(self.model.SerializeToString(), options, ["CPUExecutionProvider"])
+        types = {name: helper.tensor_dtype_to_np_dtype(number) for name, number in self.types.items()}
+
+        def run(inputs: dict[str, Tensor], names: Sequence[str]) -> list[Tensor]:
+            feed = {name: value.numpy().astype(types[name]) for name, value in inputs.items()}
+            return [_tensor(result) for result in session.run(names, feed)]
+
+        memory = self.start()
+        outputs = []
+        for index, row in enumerate(rows):
+            output, memory = self._advance(run, row, memory, None if masks is None else masks[index])
+            outputs.append(output)
         return outputs
 
 
-def read(path: Path, task: Observations | None) -> Program:
-    """Memory starts at zero."""
-    model = _Model(path, task)
-    return Program(model.observations, model.step, model.start(), model.play, "onnxruntime", "onnx")
+def read(path: Path, task: Observations | None, actions: gym.Space[Any] | None, declared: Declaration) -> Program:
+    model = _Model(path, task, actions, declared)
+    return Program(model.seen.observations, model.step, model.start(), model.play, "onnxruntime", "onnx", model.reading)

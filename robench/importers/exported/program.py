@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from robench.importers.exported.tracing import StepFunction
+from robench.specs.declaration import Declaration
 from robench.specs.task import ObservationKey
 
 Keys = tuple[ObservationKey, ...]
@@ -23,15 +24,44 @@ class Observations(NamedTuple):
 class Program(NamedTuple):
     """`step` maps a row and the memory to the output and the next memory, which starts as `memory`.
 
-    `play` gives the outputs for the rows of one episode, as the owner's own library computes them.
+    `play` gives the outputs for the rows of one episode, as the owner's own library computes them. A program with a
+    mask input is given a mask for each row there, and `step` allows every action. `reading` has the roles as played.
     """
 
     observations: Observations
     step: StepFunction
     memory: list[Tensor]
-    play: Callable[[Sequence[Tensor]], list[Tensor]]
+    play: Callable[[Sequence[Tensor], Tensor | None], list[Tensor]]
     library: str
     format: str
+    reading: Declaration
+
+
+class ObservationInputs(NamedTuple):
+    """The inputs that take the observation, with their `shapes`: a Dict's parts if `keyed`, or else pieces of a row."""
+
+    observations: Observations
+    shapes: dict[str, tuple[int, ...]]
+    keyed: bool
+
+    def _parts(self, row: Tensor) -> dict[str, Tensor]:
+        if self.keyed and self.observations.keys:
+            return parts_of(row, self.observations.keys)
+        if len(self.shapes) == 1:
+            return dict.fromkeys(self.shapes, row)
+        sizes = [math.prod(row_shape(shape, None)) for shape in self.shapes.values()]
+        return dict(zip(self.shapes, row.split(sizes), strict=True))
+
+    def of(self, row: Tensor) -> dict[str, Tensor]:
+        """Give each input its values."""
+        parts = self._parts(row)
+        return {name: as_declared(parts[name].clone(), shape) for name, shape in self.shapes.items()}
+
+    def first_row(self, output: Tensor) -> Tensor:
+        """Drop the repeats from an output of a program whose batch is fixed above 1."""
+        name, shape = next(iter(self.shapes.items()))
+        is_repeated = math.prod(shape) > self._parts(torch.zeros(self.observations.shape))[name].numel()
+        return output[0] if is_repeated and output.shape[:1] == shape[:1] else output
 
 
 def parts_of(row: Tensor, keys: Keys) -> dict[str, Tensor]:
@@ -62,11 +92,21 @@ def row_shape(declared: Sequence[int], known: Sequence[int] | None) -> tuple[int
     return row[1:] if len(row) == 2 and row[0] == 1 else row  # a sequence of one step
 
 
-def declared_observations(inputs: dict[str, tuple[int, ...]], task: Observations | None, keyed: bool) -> Observations:
-    """For a program with these named inputs: one flat array, or with `keyed` the parts of a Dict."""
-    if not keyed:
-        shape = row_shape(next(iter(inputs.values())), task.shape if task else None)
-        return Observations(shape, task.keys if task and task.shape == shape else None)
+def named_inputs(shapes: dict[str, tuple[int, ...]], task: Observations | None) -> ObservationInputs:
+    """Lay the observation over inputs that each have a name: by the keys of a Dict, or else in their order."""
+    name, shape = next(iter(shapes.items()))
+    keys = {key.name for key in task.keys or ()} if task else set()
+    if len(shapes) == 1 and not (task and name in keys and task.shape != shape[1:]):
+        row = row_shape(shape, task.shape if task else None)
+        return ObservationInputs(Observations(row, task.keys if task and task.shape == row else None), shapes, False)
+    if task and not keys >= shapes.keys():
+        row = (sum(math.prod(row_shape(shape, None)) for shape in shapes.values()),)
+        return ObservationInputs(task if task.shape == row else Observations(row), shapes, False)
+    return ObservationInputs(dict_observations(shapes, task), shapes, True)
+
+
+def dict_observations(inputs: dict[str, tuple[int, ...]], task: Observations | None) -> Observations:
+    """Describe the Dict that has these parts. It is the task's, if that has them all."""
     theirs = {key.name: key for key in task.keys} if task and task.keys else {}
     if (
         task

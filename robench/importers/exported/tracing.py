@@ -51,7 +51,8 @@ class _OneHotByComparing(TorchFunctionMode):
     """Torch's `one_hot` looks at its input's values, which would stop the recording."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.nn.functional.one_hot and len(given := [*args, *(kwargs or {}).values()]) == 2:
+        is_one_hot = func in (torch.nn.functional.one_hot, _aten.one_hot.default)
+        if is_one_hot and len(given := [*args, *(kwargs or {}).values()]) == 2:
             return (given[0][..., None] == torch.arange(given[1])).long()
         return func(*args, **kwargs or {})
 
