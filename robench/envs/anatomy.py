@@ -11,9 +11,12 @@ from robench.envs.dicts import observation_keys
 from robench.envs.snapshots import is_mujoco
 from robench.envs.stepper import Array
 from robench.envs.wrappers import Env
+from robench.specs.task import Role
 
-RESETS, STEPS = 3, 3  # from which it is seen which inputs repeat a part of MuJoCo's state
+RESETS, STEPS = 3, 5  # from which it is seen which inputs repeat a part of MuJoCo's state
 MAX_NAMED_INPUTS = 4096
+ROUNDING = 4e-7  # of a few operations in single precision
+CLEAR_MOTION = 200  # an input must move by this many roundings, for a line to be fitted to it
 SLIDE, HINGE, FREE = 2, 3, 0  # MuJoCo's kinds of joint
 _CLASSIC: dict[str, dict[str, str | None]] = {
     "CartPoleEnv": {"cart.position": "m", "cart.velocity": "m/s", "pole.angle": "rad", "pole.velocity": "rad/s"},
@@ -29,12 +32,12 @@ class Naming(Enum):
     SUITE = "the suite"
     SPACE = "its observation_space"
     GYMNASIUM = "Gymnasium"
-    STATE = "each equals that joint's coordinate in several states"
+    STATE = "each equals that joint's coordinate in several states, up to a gain and an offset"
     MODEL = "the MuJoCo model, in the order of its actuators"
     NONE = "its place alone"
 
 
-Label = tuple[str, str | None, Naming]  # a name, a unit, and where they come from
+Label = tuple[str, str | None, float, Naming, Role | None]  # a part without its places
 
 
 class Part(NamedTuple):
@@ -45,6 +48,7 @@ class Part(NamedTuple):
     unit: str | None = None
     size: float = 1.0
     naming: Naming = Naming.NONE
+    role: Role | None = None  # of inputs, where a suite or Gymnasium declares it
 
 
 def sensors_of(env: Env) -> list[Part]:
@@ -60,26 +64,27 @@ def sensors_of(env: Env) -> list[Part]:
     names = _name_inputs(env, inputs)
     places: dict[Label, list[int]] = {}
     for index in range(inputs):
-        places.setdefault(names.get(index, (f"input_{index}", None, Naming.NONE)), []).append(index)
-    return [Part(name, tuple(own), unit, naming=naming) for (name, unit, naming), own in places.items()]
+        places.setdefault(names.get(index, (f"input_{index}", None, 1.0, Naming.NONE, None)), []).append(index)
+    return [Part(label[0], tuple(own), *label[1:]) for label, own in places.items()]
 
 
 def _name_inputs(env: Env, inputs: int) -> dict[int, Label]:
     """Give the name, the unit and their source for each input that the simulator or Gymnasium tells of."""
     core = env.unwrapped
     if is_mujoco(core):
-        names = {index: (name, unit, Naming.STATE) for index, (name, unit) in _read_from_state(env).items()}
+        names = _read_from_state(env)
         if type(core).__name__ == "AntEnv" and len(names) == 27:
-            names |= dict.fromkeys(range(27, inputs), ("contact_forces", None, Naming.GYMNASIUM))
+            forces = range(27, min(inputs, gym.spaces.flatdim(core.observation_space)))
+            names |= dict.fromkeys(forces, ("contact_forces", None, 1.0, Naming.GYMNASIUM, "sensor"))
         return names
     classic = _CLASSIC.get(type(core).__name__, {}) if type(core).__module__.startswith("gymnasium.") else {}
     if len(classic) != inputs or not np.allclose(env.reset(seed=0)[0], core.reset(seed=0)[0]):
         return {}  # a wrapper may have changed their order or their units
-    return {index: (name, unit, Naming.GYMNASIUM) for index, (name, unit) in enumerate(classic.items())}
+    return {index: (name, unit, 1.0, Naming.GYMNASIUM, None) for index, (name, unit) in enumerate(classic.items())}
 
 
-def _read_from_state(env: Env) -> dict[int, tuple[str, str | None]]:
-    """The name and unit of each input that equals a joint's coordinate in all of a few states."""
+def _read_from_state(env: Env) -> dict[int, Label]:
+    """Label each input that follows a joint's coordinate in all of a few states."""
     core: Any = env.unwrapped
     assert isinstance(env.action_space, gym.spaces.Box | gym.spaces.Discrete)
     observations, states = [], []
@@ -94,12 +99,33 @@ def _read_from_state(env: Env) -> dict[int, tuple[str, str | None]]:
             if terminated or truncated:
                 break
     labels, values = list(states[0]), np.array([list(state.values()) for state in states])
-    names = {}
+    names: dict[int, Label] = {}
+    with_unit = [index for index, (_, unit) in enumerate(labels) if unit]
     for index, column in enumerate(np.array(observations).T):
         matches = np.flatnonzero(np.isclose(values, column[:, None], rtol=1e-6, atol=0).all(0))
         if len(matches) and np.ptp(column) > 0:
-            names[index] = labels[matches[0]]
+            name, unit = labels[matches[0]]
+            names[index] = (name, unit, 1.0, Naming.STATE, None)
+        elif line := _line_through(column.astype(float), values[:, with_unit]):
+            coordinate, gain = line
+            name, unit = labels[with_unit[coordinate]]
+            names[index] = (name, unit, gain, Naming.STATE, None)
     return names
+
+
+def _line_through(readings: Array, coordinates: Array) -> tuple[int, float] | None:
+    """Find the column of `coordinates` that a gain and an offset turn into `readings`, and the size of that gain."""
+    centred = coordinates - coordinates.mean(0)
+    moved = readings - readings.mean()
+    if not centred.any():
+        return None
+    gains = moved @ centred / np.maximum((centred**2).sum(0), np.finfo(float).tiny)
+    errors = np.abs(moved[:, None] - gains * centred).max(0)
+    best = int(errors.argmin())
+    rounding = ROUNDING * (np.abs(readings).max() + np.abs(gains[best] * coordinates[:, best]).max())
+    if errors[best] <= rounding and np.ptp(readings) > CLEAR_MOTION * rounding:
+        return best, float(f"{abs(gains[best]):.4g}")
+    return None
 
 
 def _joint_name(model: Any, joint: int) -> str:

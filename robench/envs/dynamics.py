@@ -6,6 +6,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from robench.envs.stability import model_of
 from robench.envs.stepper import Array
 from robench.envs.wrappers import Env
 
@@ -15,7 +16,7 @@ class ScaledModel(gym.Wrapper[Any, Any, Any, Any]):
 
     snapshot_attributes = ()
 
-    def __init__(self, env: Env, factors: Mapping[str, float]) -> None:
+    def __init__(self, env: Env, factors: Mapping[str, float | Array]) -> None:
         super().__init__(env)
         self._factors = factors
         self._plain: dict[str, Array] = {}
@@ -23,7 +24,7 @@ class ScaledModel(gym.Wrapper[Any, Any, Any, Any]):
 
     @property
     def _model(self) -> Any:
-        return getattr(self.env.unwrapped, "model")  # noqa: B009 - Gymnasium's Env does not declare it
+        return model_of(self.env)
 
     def _scale(self) -> None:
         import mujoco

@@ -13,6 +13,17 @@ MOST_ENTRIES = 16
 
 def simulators(env: Env) -> list[Any]:
     """List the `MjData` that the task holds: under any name, or else inside its own objects, as `self.robot.data`."""
+    return _held(env, "MjData")
+
+
+def model_of(env: Env) -> Any:
+    """Find the task's `MjModel` in the same way. Of several, it is the one called `model`, or else None."""
+    models = list({id(model): model for model in _held(env, "MjModel")}.values())
+    named = [model for model in models if model is vars(env.unwrapped).get("model")]
+    return models[0] if len(models) == 1 else next(iter(named), None)
+
+
+def _held(env: Env, class_name: str) -> list[Any]:
     mujoco = sys.modules.get("mujoco")
     if mujoco is None:
         return []
@@ -20,7 +31,7 @@ def simulators(env: Env) -> list[Any]:
     is_stock = type(env.unwrapped).__module__.startswith(("gymnasium.", "ale_py."))
     for _ in range(1 if is_stock else NESTING):
         held = [value for holder in held for value in _held_by(holder)]
-        if found := [value for value in held if isinstance(value, mujoco.MjData)]:
+        if found := [value for value in held if isinstance(value, getattr(mujoco, class_name))]:
             return found
     return []
 

@@ -1,16 +1,18 @@
 """From the entries of a fault suite to what one agent faces: levels, units, and the sensors and motors by place."""
 
-import inspect
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import median
 
+import numpy as np
+
 from robench.envs import Env, anatomy
 from robench.envs.anatomy import Part
 from robench.errors import InputError, blamed_on, describe
-from robench.planning import fault_units, installation, named_parts, task_facts
+from robench.planning import fault_arguments, fault_units, installation, named_parts, task_facts
+from robench.planning.fault_inputs import Inputs
 from robench.reporting.levels import amount, subject
 from robench.specs import units
 from robench.specs.facts import Fact
@@ -30,6 +32,7 @@ from robench.specs.units import rounded
 from robench.threats.faults import FAULTS, Fault, Faults, find_fault
 from robench.threats.faults.chosen import Chosen, Sparse
 from robench.threats.faults.dynamics import Argument
+from robench.threats.faults.stack import changes_actions, changes_observations
 from robench.zoo import Agent
 
 USUAL_MULTIPLES = (0.5, 1, 2)  # of the task's eps, for a fault on its scale that no suite lists
@@ -76,8 +79,8 @@ class _Layout:
     scale_unit: str  # what the threat's scale is called
 
     @cached_property
-    def _sensors(self) -> list[Part]:
-        return named_parts.sensors(self.agent, self.threat.sensors)
+    def _inputs(self) -> Inputs:
+        return Inputs(self.agent, self.threat)
 
     @cached_property
     def _motors(self) -> list[Part]:
@@ -86,13 +89,6 @@ class _Layout:
     @cached_property
     def _step_seconds(self) -> Fact[float]:
         return task_facts.step_seconds(self.agent, self.threat)
-
-    @cached_property
-    def _task_arguments(self) -> dict[str, object]:
-        parameters = inspect.signature(type(self.env.unwrapped)).parameters
-        defaults = {name: parameter.default for name, parameter in parameters.items()}
-        registered = self.env.spec.kwargs if self.env.spec else {}
-        return defaults | registered | self.agent.card.task.args
 
     def record(self, name: str, asked: Sequence[float], named: bool) -> FaultRecord:
         suite = self.suite
@@ -162,12 +158,14 @@ class _Layout:
         for key, patterns in (("sensors", entry.sensors), ("motors", entry.motors)):
             if patterns and kind.affects not in (None, key):
                 raise InputError(f"this fault does not act on {key}; remove the key {key}")
-        sensors = named_parts.matching(self._sensors, entry.sensors, "sensor")
+        sensors = self._inputs.sensors(entry.sensors)
         motors = named_parts.matching(self._motors, entry.motors, "motor")
+        on_sensors = bool(entry.sensors) or changes_observations(kind)
         setting = FaultSetting(
             fault=entry.fault or name,
-            sensors=named_parts.places(sensors) if entry.sensors else None,
+            sensors=self._inputs.affected(sensors, named=bool(entry.sensors)) if on_sensors else None,
             motors=named_parts.places(motors) if entry.motors else None,
+            echoes=(self._inputs.last_actions or None) if changes_actions(kind) else None,
             options=self._options(kind, entry),
         )
         fault = FaultRecord(
@@ -188,12 +186,12 @@ class _Layout:
         if issubclass(kind, Sparse):
             fault = fault.model_copy(update={"meaning": f"{fault.meaning} of size {setting.options['size']:.3g}"})
             if entry.sensors and "size" in entry.options:
-                fault = fault_units.changed(fault, sizes=(1.0,))
+                fault = fault_units.changed(fault, sizes=self._sizes(sensors))
         if kind.discrete_unit and not motors:
             fault = fault.model_copy(update={"unit": kind.discrete_unit, "highest": 1.0})
         elif kind.scaled and kind.affects == "sensors":
             if entry.unit or (entry.sensors and not getattr(entry, "multiples", None)):
-                return fault_units.in_units_of(fault, sensors, entry.unit, sizes=(1.0,))
+                return fault_units.in_units_of(fault, sensors, entry.unit, self._sizes(sensors))
             return fault.model_copy(update={"unit": self.scale_unit})
         elif kind.scaled and entry.unit not in (None, units.PERCENT):
             sizes = tuple(motor.size for motor in anatomy.motors_of(self.env))
@@ -203,6 +201,13 @@ class _Layout:
                 update=fault_units.plain(entry.unit or "in the argument's unit") | {"highest": None}
             )
         return fault_units.in_unit(fault, kind, entry.unit) if entry.unit else fault
+
+    def _sizes(self, sensors: Sequence[Part]) -> tuple[float, ...]:
+        """Give how much of each input makes one unit of its sensor."""
+        sizes = np.ones(self._inputs.count)
+        for sensor in sensors:
+            sizes[list(sensor.places)] = sensor.size
+        return (1.0,) if (sizes == 1).all() else tuple(sizes.tolist())
 
     def _options(self, kind: type[Fault], entry: Entry) -> dict[str, object]:
         usual = {*dir(Chosen), "reaches"}
@@ -217,7 +222,10 @@ class _Layout:
             number = type(known[name]) is float and type(value) in (int, float) and math.isfinite(value)
             if not number and (type(value) is float or type(value) is not type(known[name])):
                 raise InputError(f"the option {name} is {value!r:.40}; give a value like {known[name]!r}")
-        return kind.checked_options(options, self.task_eps, self._task_arguments)
+        arguments = fault_arguments.stated(self.agent, self.env)
+        if issubclass(kind, Argument) and "nominal" not in options:
+            arguments = fault_arguments.proved(self.agent, arguments, options.get("name", ""))
+        return kind.checked_options(options, self.task_eps, arguments)
 
     def _why_not(self, fault: FaultRecord) -> str | None:
         """A data sheet with an entry that cannot apply is not played without it, since that would flatter."""
@@ -229,6 +237,7 @@ class _Layout:
             with blamed_on(each):
                 why = _why_idle(each) or each.why_not_applicable(self.env)
                 has_arguments |= bool(each.arguments())
+            why = why or self._inputs.why_unclear(each)
             if why:
                 return why if len(fault.parts) == 1 else f"{setting.fault}: {why}"
         return self._why_unmakeable(faults) if has_arguments else None
@@ -246,6 +255,8 @@ def _why_idle(fault: Fault) -> str | None:
     """Tell why a fault can change nothing, if so. It would seem to be tolerated at any level."""
     if fault.scaled and fault.affects == "sensors" and not fault.robot.scale.any():
         return "the task's scale is 0 for these sensors; give levels in their own unit"
+    if fault.affects == "sensors" and not fault.robot.sensors.any():
+        return "these inputs have the scale 0 or another role, so none is a sensor"
     return None
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import gymnasium as gym
 import numpy as np
 
-from robench.envs import Env, anatomy, clock
+from robench.envs import Env, anatomy, clock, wiring
 from robench.envs.stepper import Array
 from robench.specs.facts import value_of
 from robench.specs.faults import FaultRecord, FaultSetting
@@ -13,6 +13,7 @@ from robench.specs.manifest import ThreatSettings
 from robench.specs.threat import ends
 from robench.storage import code_fingerprint, files
 from robench.threats.faults import Fault, Faults, Installed, Robot, find_fault
+from robench.threats.faults.motors import WeakMotors
 from robench.zoo import Agent
 
 
@@ -31,7 +32,8 @@ def install(
             installed.append(Installed(kind, robot, setting.rate, setting.options))
     code = [code_fingerprint.of_code(*part.kind.__mro__) for part in installed]
     key = files.digest([part.plain() for part in fault.parts], code, seconds)
-    return Faults(tuple(installed), 0.0, key=key)
+    echoes = next((setting.echoes for setting in fault.parts if setting.echoes), ())
+    return Faults(tuple(installed), 0.0, key=key, echoes=echoes)
 
 
 def _chosen(places: Sequence[int] | None, count: int) -> Array:
@@ -41,12 +43,16 @@ def _chosen(places: Sequence[int] | None, count: int) -> Array:
 def _robot(env: Env, threat: ThreatSettings, setting: FaultSetting, kind: type[Fault], seconds: float | None) -> Robot:
     shape, space = env.observation_space.shape or (), env.action_space
     continuous = isinstance(space, gym.spaces.Box)
-    low, high = (np.asarray(getattr(space, side, ()), np.float32) for side in ("low", "high"))
+    actions = wiring.action_range(env)
+    low, high, rest = actions
     sensors, motors = _chosen(setting.sensors, int(np.prod(shape))), _chosen(setting.motors, len(low))
     half_range = np.where(np.isfinite(high - low), (high - low) / 2, 1)
     sizes_motors = kind.affects == "motors"
     scale = sensors * (setting.sizes if setting.sizes and not sizes_motors else threat.scale.state)
     reach = motors * (setting.sizes if setting.sizes and sizes_motors else half_range)
+    actuators = None
+    if issubclass(kind, WeakMotors) and continuous and not wiring.is_torque(env, actions):
+        actuators = wiring.actuators_of(env, actions, motors)
     return Robot(
         sensors=sensors.reshape(shape),
         scale=scale.reshape(shape).astype(np.float32),
@@ -58,4 +64,6 @@ def _robot(env: Env, threat: ThreatSettings, setting: FaultSetting, kind: type[F
         step_seconds=seconds,
         movements=anatomy.level_movements(env),
         limits=ends(threat.limits, shape),
+        rest=rest,
+        actuators=actuators,
     )

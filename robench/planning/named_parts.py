@@ -10,6 +10,7 @@ from robench.envs import anatomy
 from robench.envs.anatomy import Naming, Part
 from robench.errors import InputError
 from robench.planning import scales
+from robench.progress import warn
 from robench.specs import units
 from robench.specs.task import NamedPart, Scale
 from robench.zoo import Agent
@@ -33,7 +34,16 @@ def sensors(agent: Agent, named: Mapping[str, NamedPart]) -> list[Part]:
     return [part for part in moved if part.places]
 
 
+def software_inputs(agent: Agent, named: Mapping[str, NamedPart]) -> tuple[int, ...]:
+    """Give the places of the inputs that a suite declares as commands, clocks or last actions."""
+    if not any(part.role for part in named.values()):
+        return ()
+    return places([part for part in sensors(agent, named) if part.role not in (None, "sensor")])
+
+
 def motors(agent: Agent, named: Mapping[str, NamedPart]) -> list[Part]:
+    if with_role := [name for name, part in named.items() if part.role]:
+        raise InputError(f"the motor {with_role[0]} has a role, which only inputs have; remove it")
     with agent.make_env() as env:
         parts = anatomy.motors_of(env)
     return _with_named(parts, named, len(parts), "continuous actions")
@@ -41,7 +51,7 @@ def motors(agent: Agent, named: Mapping[str, NamedPart]) -> list[Part]:
 
 def _with_named(parts: Sequence[Part], named: Mapping[str, NamedPart], count: int, what: str) -> list[Part]:
     """The `named` ones, and those of `parts` that have a place which these leave."""
-    own = [Part(name, part.places, part.unit, naming=Naming.SUITE) for name, part in named.items()]
+    own = [Part(name, part.places, part.unit, naming=Naming.SUITE, role=part.role) for name, part in named.items()]
     for part in own:
         if max(part.places) >= count:
             raise InputError(f"{part.name} has the place {max(part.places)}, and the task {count} {what}; count from 0")
@@ -52,7 +62,9 @@ def _with_named(parts: Sequence[Part], named: Mapping[str, NamedPart], count: in
 
 def _with_models_unit(named: Part, parts: Sequence[Part]) -> Part:
     """A new name changes nothing that the simulator's model says of these places."""
-    known = {part.unit for part in parts if set(part.places) & set(named.places)}
+    overlapping = [part for part in parts if set(part.places) & set(named.places)]
+    # An input with a gain is not itself in its joint's unit.
+    known = {None if part.naming is Naming.STATE and part.size != 1 else part.unit for part in overlapping}
     if named.unit and (others := sorted(unit for unit in known if unit and not units.same(unit, named.unit))):
         raise InputError(
             f"the model has {named.name} in {others[0]}, not in {named.unit}; "
@@ -84,7 +96,14 @@ def matching(parts: Sequence[Part], patterns: Sequence[str] | None, what: str) -
         if not any(fits(part, pattern) for part in parts):
             names = ", ".join(part.name for part in parts[:SHOWN_NAMES]) or "none"
             raise InputError(f"no {what} is called {pattern!r}; the task has: {names}")
-    return [part for part in parts if not patterns or any(fits(part, pattern) for pattern in patterns)]
+    found = [part for part in parts if not patterns or any(fits(part, pattern) for pattern in patterns)]
+    unnamed = [part for part in parts if part.naming is Naming.NONE and part not in found]
+    if unnamed and any(part.naming is Naming.STATE for part in found) and "*" in "".join(patterns or ()):
+        warn(
+            f"{', '.join(patterns or ())} skips {len(unnamed)} input(s) without a name, such as {unnamed[0].name}; "
+            "if it should cover any, name them in the suite's [sensors.NAME] tables"
+        )
+    return found
 
 
 def places(parts: Sequence[Part]) -> tuple[int, ...]:

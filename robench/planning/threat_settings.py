@@ -11,7 +11,7 @@ from torch import Tensor
 from robench import envs
 from robench.envs.dicts import parts_of
 from robench.errors import InputError
-from robench.planning import scales, spreads
+from robench.planning import named_parts, scales, spreads
 from robench.planning.listings import listing_of
 from robench.policies import ContinuousPolicy
 from robench.policies.inspection import normaliser_std
@@ -69,6 +69,7 @@ def for_agents(
     Agents on one task share a threat if they can.
     """
     chosen = [_agents_own_units(agent, suite) for agent in agents] if units == "agent" else _task_units(agents, suite)
+    chosen = [_sensors_only(own, agent, suite) for agent, own in zip(agents, chosen, strict=True)]
     found = []
     for agent, own in zip(agents, chosen, strict=True):
         default = _grid([multiple * own.eps for multiple in suite.eps_multiples])
@@ -96,6 +97,19 @@ def for_agents(
     if units == "task":
         _warn_of_unequal_threats(agents, found, suite)
     return found
+
+
+def _sensors_only(own: _Units, agent: Agent, suite: Suite) -> _Units:
+    """Give the scale 0 to the inputs that the suite declares as commands, clocks or last actions."""
+    software = named_parts.software_inputs(agent, suite.sensors)
+    if not software:
+        return own
+    state = torch.ones(agent.policy.observation_shape, dtype=torch.float64).flatten()
+    state *= torch.tensor(own.scale.state, dtype=torch.float64)
+    state[list(software)] = 0
+    if not state.any():
+        raise InputError(f"{suite.name}: its roles leave no sensor with a scale above 0; correct a role or the scale")
+    return own._replace(scale=Scale(state=tuple(state.tolist()), action=own.scale.action))
 
 
 def _published(agent: Agent, suite: Suite) -> Published | None:

@@ -98,11 +98,21 @@ def load_either(name: StrPath) -> Suite:
     return load_fault_suite(name) if is_faults(name) else load_suite(name)
 
 
+class Echo(Spec):
+    """The input at `place` repeats number `source` of the action `lag` steps before the last, times `gain`."""
+
+    place: int
+    source: int
+    lag: int
+    gain: float
+
+
 class FaultSetting(Spec):
     """One fault on one task. Its own level is `rate` times that of the row.
 
     `sensors` and `motors` are the places that it affects, by default all. `sizes` says for each input or action what
-    the level multiplies, where that is not the task's scale or half the action's range.
+    the level multiplies, where that is not the task's scale or half the action's range. `echoes` are the inputs
+    that keep what the policy said, whatever this fault sends to the motors.
     """
 
     fault: str
@@ -110,6 +120,7 @@ class FaultSetting(Spec):
     sensors: tuple[int, ...] | None = None
     motors: tuple[int, ...] | None = None
     sizes: tuple[Weight, ...] | None = None
+    echoes: tuple[Echo, ...] | None = None
     options: dict[str, Any] = {}
 
 

@@ -174,11 +174,18 @@ Places = Annotated[tuple[Index, ...], Field(min_length=1, max_length=MAX_INPUTS)
 Unit = Annotated[str, Field(min_length=1, max_length=60)]
 
 
+Role = Literal["sensor", "command", "clock", "last_action"]
+
+
 class NamedPart(Spec):
-    """A sensor or a motor: `places` of the bare task's flat observation, or of its action, which are in `unit`."""
+    """A sensor or a motor: `places` of the bare task's flat observation, or of its action, which are in `unit`.
+
+    Inputs with another `role` than "sensor" come from the robot's own software, so no fault or attack touches them.
+    """
 
     places: Places
     unit: Unit | None = None
+    role: Role | None = None
 
 
 NamedParts = Annotated[dict[str, NamedPart], Field(max_length=MAX_PARTS)]

@@ -15,16 +15,18 @@ class Robot:
     """The task, as one fault may affect it.
 
     Attributes:
-        sensors: Whether it affects each input, shaped like an observation.
+        sensors: Whether it affects each input, shaped like an observation. It can change no others.
         scale: What a level multiplies for each input: the task's scale, or a physical unit. It is 0 for the others.
         motors: Whether it affects each continuous action.
         reach: What a level multiplies for each action: half its range, or a physical unit. It is 0 for the others.
-        low: The least value of each continuous action.
+        low: The least value of each continuous action, after any wrapper's clip.
         high: The largest value of each.
         choices: How many discrete actions there are, or 0 for continuous ones.
         step_seconds: How long a step lasts, or None where that is neither declared nor proved.
         movements: The change of MuJoCo's velocities for 1 m/s of the root body, in each level direction.
         limits: The least and the largest value of an image's inputs: two numbers, two arrays for a Dict, or None.
+        rest: The action that reaches the task as 0, under wrappers that rescale actions.
+        actuators: For a loss of torque where an action is no torque, whether it affects each of MuJoCo's actuators.
     """
 
     sensors: Array
@@ -37,6 +39,8 @@ class Robot:
     step_seconds: float | None
     movements: Array
     limits: tuple[Any, Any] | None
+    rest: Array | float = 0.0
+    actuators: Array | None = None
 
 
 class Fault:

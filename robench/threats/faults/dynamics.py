@@ -1,58 +1,96 @@
-"""Faults of the physics itself. Each is played in both directions, and the worse mean counts."""
+"""Faults of the physics itself. Unless a suite asks for one direction, both are played, and the worse mean counts."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
+
+import numpy as np
 
 from robench.envs import Env
 from robench.envs.dynamics import ScaledModel
-from robench.envs.snapshots import is_mujoco
+from robench.envs.stability import model_of
+from robench.envs.stepper import Array
 from robench.errors import InputError
 from robench.threats.faults.base import Fault
 
-NO_MUJOCO = "needs a MuJoCo model; for another simulator, a suite can sweep a task argument"
+NO_MUJOCO = (
+    "needs a MuJoCo model, as the task's attributes model and data; "
+    "for another simulator, a suite can sweep a task argument"
+)
 RELATIVE = "relative change"
 
 
+class ModelScaling(Fault):
+    """Multiplies some arrays of a MuJoCo model. It is the only `configure` that the fast stepper can follow."""
+
+    def factors(self, model: Any) -> dict[str, float | Array]:
+        """Give what multiplies each array, by its name."""
+        raise NotImplementedError
+
+    def why_not_applicable(self, env: Env) -> str | None:
+        return NO_MUJOCO if model_of(env) is None else None
+
+    def configure(self, env: Env) -> Env | None:
+        factors = self.factors(model_of(env)) if self.level else {}
+        return ScaledModel(env, factors) if factors else None
+
+
 class _TwoWays(Fault):
+    """Multiplies something by 1 + level, or divides it. The option `change` can ask for one of the two."""
+
     unit, style, affects, highest = RELATIVE, "share", "body", 100
+    change = "factor"
+
+    @classmethod
+    def checked_options(cls, options: dict[str, Any], eps: float, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        if options.get("change", "factor") not in ("factor", "increase", "decrease"):
+            raise InputError("the option change must be factor, increase or decrease")
+        return options
+
+    def begin(self) -> None:
+        self._more, less = self.variants
+        self.variants = {"increase": (self._more,), "decrease": (less,)}.get(self.change, self.variants)
 
     @property
     def factor(self) -> float:
-        return 1 + self.level if self.variant == self.variants[0] else 1 / (1 + self.level)
+        return 1 + self.level if self.variant == self._more else 1 / (1 + self.level)
 
 
-class ModelScaling(_TwoWays):
-    """Multiplies some `arrays` of a MuJoCo model. It is the only `configure` that the fast stepper can follow."""
-
-    arrays: ClassVar[tuple[str, ...]]
-
-    def why_not_applicable(self, env: Env) -> str | None:
-        return None if is_mujoco(env.unwrapped) else NO_MUJOCO
-
-    def configure(self, env: Env) -> Env | None:
-        return ScaledModel(env, dict.fromkeys(self.arrays, self.factor)) if self.level else None
-
-
-class Mass(ModelScaling):
+class Mass(_TwoWays, ModelScaling):
     """Every body's mass and inertia, times 1 + level or divided by it."""
 
     levels, meaning, variants = (0.1, 0.25, 0.5), "change in mass", ("heavier", "lighter")
-    arrays = ("body_mass", "body_inertia")
+
+    def factors(self, model: Any) -> dict[str, float | Array]:
+        # MuJoCo compensates a share of a body's present weight, and a controller knows only the nominal one.
+        return {"body_mass": self.factor, "body_inertia": self.factor, "body_gravcomp": 1 / self.factor}
 
 
-class Friction(ModelScaling):
+class Friction(_TwoWays, ModelScaling):
     """The friction of every contact, times 1 + level or divided by it."""
 
     levels, meaning, variants = (0.25, 0.5, 1), "change in friction", ("more friction", "less friction")
-    arrays = ("geom_friction", "pair_friction")  # a contact takes the larger friction of its geoms, so all change
+
+    def factors(self, model: Any) -> dict[str, float | Array]:
+        # A contact takes the larger friction of its geoms, so all change.
+        return {"geom_friction": self.factor, "pair_friction": self.factor}
 
     def why_not_applicable(self, env: Env) -> str | None:
-        core: Any = env.unwrapped
-        if is_mujoco(core) and not core.model.npair:
-            touching = core.model.geom_contype[:, None] & core.model.geom_conaffinity
-            if not (touching * (core.model.geom_bodyid[:, None] != core.model.geom_bodyid)).any():
-                return "nothing in the model can touch"
-        return super().why_not_applicable(env)
+        model = model_of(env)
+        if model is None:
+            return NO_MUJOCO
+        touching = (model.geom_contype[:, None] & model.geom_conaffinity) != 0
+        touching |= touching.T
+        touching &= model.body_weldid[model.geom_bodyid][:, None] != model.body_weldid[model.geom_bodyid]
+        if not touching.any() and not model.npair:
+            return "nothing in the model can touch"
+        # Of two geoms, the one of higher priority decides, and at equal priority the larger value does.
+        decides = model.geom_priority[:, None] >= model.geom_priority
+        has_dimensions = decides & (model.geom_condim > 1)[:, None]
+        is_rough = decides & model.geom_friction.any(1)[:, None]
+        rubbing = touching & (has_dimensions | has_dimensions.T) & (is_rough | is_rough.T)
+        if not rubbing.any() and not np.any((model.pair_dim > 1) & model.pair_friction.any(1)):
+            return "no contact of the model has friction: each has condim 1, or a coefficient of 0"
+        return None
 
 
 class Argument(_TwoWays):
@@ -63,25 +101,26 @@ class Argument(_TwoWays):
 
     levels = (0.1, 0.25, 0.5)
     variants: tuple[str, ...] = ("higher", "lower")
-    name, nominal, change = "", 0.0, "factor"
+    name = ""
+    nominal = 0.0
 
     @classmethod
     def checked_options(cls, options: dict[str, Any], eps: float, arguments: Mapping[str, Any]) -> dict[str, Any]:
         if not options.get("name"):
             raise InputError('it needs the argument\'s name, as in options = { name = "g" }')
-        if options.get("change", "factor") not in ("factor", "increase", "decrease"):
-            raise InputError("the option change must be factor, increase or decrease")
+        options = super().checked_options(options, eps, arguments)
         usual = arguments.get(options["name"])
         return {"nominal": float(usual)} | options if isinstance(usual, int | float) else options
 
     def why_not_applicable(self, env: Env) -> str | None:
         if "nominal" not in vars(self):
-            return f"robench finds no number for the task's argument {self.name}; give the option nominal"
+            return f"robench cannot prove the value of the task's argument {self.name}; give the option nominal"
         if self.change == "factor" and not self.nominal:
             return f"no factor changes {self.name}, which is 0; set the option change to increase or decrease"
         return None
 
     def begin(self) -> None:
+        super().begin()
         if self.change != "factor":
             self.variants = ("",)
 

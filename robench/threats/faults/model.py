@@ -13,6 +13,7 @@ from torch import Tensor
 from robench.envs import Env, EnvFactory, TaskFactory
 from robench.envs.stepper import Array, Stepper
 from robench.errors import RunError, blamed_on
+from robench.specs.faults import Echo
 from robench.specs.threat import ThreatIdentity
 from robench.threats.faults.base import Fault
 from robench.threats.faults.chosen import Chosen
@@ -44,6 +45,7 @@ class Faults:
     level: float
     variant: int = 0
     key: str = ""  # of the faults, their settings and their code
+    echoes: tuple[Echo, ...] = ()
 
     def ways(self, level: float) -> list[Way]:
         """List the variants at `level`. At level 0 nothing goes wrong, so one will do."""
@@ -100,7 +102,7 @@ class Faults:
         for index, (part, way) in enumerate(zip(self.installed, self.variants[self.variant].ways, strict=True)):
             level = 0 if way is None else self.level * (boost if issubclass(part.kind, Chosen) else 1)
             faults.append(part.begin(level, way or "", np.random.default_rng([seed, FIRST_STREAM + index])))
-        return Stack(faults)
+        return Stack(faults, self.echoes)
 
     def configure(self, make_env: EnvFactory) -> TaskFactory:
         assert isinstance(make_env, TaskFactory)

@@ -1,15 +1,24 @@
 """Faults of motors that no adversary steers."""
 
 from collections import deque
+from typing import Any
 
 import numpy as np
 
 from robench.envs import Env
 from robench.envs.stepper import Array
+from robench.errors import InputError
 from robench.threats.faults.base import Fault
+from robench.threats.faults.dynamics import ModelScaling
 from robench.threats.faults.sensors import MAX_DELAY
 
 HALF_RANGE = "share of the action's half-range"
+MUSCLE = 2  # MuJoCo's kind of gain. The kinds before it are fixed and affine
+JOINT, JOINT_IN_PARENT, TENDON = 0, 1, 3  # what an actuator may pull on
+NO_ACTUATORS = (
+    "an action is no torque here, and these motors do not each drive one of MuJoCo's actuators; "
+    "leave out the key motors, or give the task an argument for their strength and use the fault argument"
+)
 
 
 class ActionNoise(Fault):
@@ -47,14 +56,48 @@ class ActionDelay(Fault):
         return late if self.robot.choices else np.where(self.robot.motors, late, action)
 
 
-class WeakMotors(Fault):
-    """Each action loses this share of its size."""
+class WeakMotors(ModelScaling):
+    """Each motor loses this share of its torque.
+
+    An action that is itself a torque shrinks. On a servo or under a PD loop, MuJoCo's actuators get weaker instead.
+    """
 
     unit, levels, meaning, style, highest = "share lost", (0.1, 0.2, 0.4), "motor strength lost", "share", 1
     affects = "motors"
 
     def why_not_applicable(self, env: Env) -> str | None:
-        return "a discrete action has no strength to lose" if self.robot.choices else None
+        if self.robot.choices:
+            return "a discrete action has no strength to lose"
+        if self.robot.actuators is None:
+            return None
+        return super().why_not_applicable(env) if self.robot.actuators.any() else NO_ACTUATORS
 
     def act(self, action: Array) -> Array:
-        return np.where(self.robot.motors, action * (1 - self.level), action)
+        robot = self.robot
+        if robot.actuators is not None or not self.level:
+            return action
+        return np.where(robot.motors, robot.rest + (action - robot.rest) * (1 - self.level), action)
+
+    def factors(self, model: Any) -> dict[str, float | Array]:
+        weak = self.robot.actuators
+        if weak is None:
+            return {}
+        if not weak.any():
+            raise InputError(NO_ACTUATORS)
+        if (model.actuator_gaintype[weak] > MUSCLE).any():
+            raise InputError("robench cannot weaken this kind of actuator; use the fault argument")
+        kept = np.where(weak, 1 - self.level, 1)[:, None]
+        # The first three parameters make up the force. A muscle's is in the third and the fourth.
+        muscles = (model.actuator_gaintype == MUSCLE)[:, None]
+        columns = np.arange(model.actuator_gainprm.shape[1])
+        of_force = np.where(muscles, np.isin(columns, (2, 3)), columns < 3)
+        factors: dict[str, float | Array] = {
+            "actuator_gainprm": np.where(of_force, kept, 1),
+            "actuator_biasprm": np.where(of_force & ~muscles, kept, 1),
+            "actuator_forcerange": kept,
+        }
+        for limits, kinds in (("jnt_actfrcrange", (JOINT, JOINT_IN_PARENT)), ("tendon_actfrcrange", (TENDON,))):
+            pulled = model.actuator_trnid[weak & np.isin(model.actuator_trntype, kinds), 0]
+            is_pulled = np.isin(np.arange(len(getattr(model, limits))), pulled)
+            factors[limits] = np.where(is_pulled, 1 - self.level, 1)[:, None]
+        return factors

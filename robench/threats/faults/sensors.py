@@ -33,7 +33,7 @@ class Delay(Fault):
 
     def observe(self, observation: Array) -> Array:
         self._recent.append(observation)
-        return np.where(self.robot.sensors, self._recent[0], observation)
+        return self._recent[0]
 
 
 class Dropout(Fault):

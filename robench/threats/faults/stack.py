@@ -9,12 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from robench.envs.stepper import Array
+from robench.envs.wiring import as_numbers
 from robench.errors import RunError, blamed_on
+from robench.specs.faults import Echo
 from robench.specs.units import rounded
 from robench.threats.faults.base import Fault, Robot
 from robench.threats.faults.chosen import Chosen, Reach
 
 FIRST_STREAM = 10  # of a seed's random streams. Attacks, sampled actions and smoothing have lower ones
+LAST_BITS = 1e-5
 
 
 class Installed(NamedTuple):
@@ -40,8 +43,12 @@ class Stack:
     Their moves lie side by side in one array, at `places`.
     """
 
-    def __init__(self, faults: Sequence[Fault]) -> None:
+    def __init__(self, faults: Sequence[Fault], echoes: Sequence[Echo] = ()) -> None:
         self.faults = faults
+        self._changes_actions = any(changes_actions(type(fault)) for fault in faults)
+        self._echoes = echoes
+        self._longest_lag = max((echo.lag for echo in echoes), default=0)
+        self._lost: tuple[Array, ...] = ()  # what the policy said minus what was sent, from the latest step back
         self._robot = faults[0].robot
         self.chosen = [fault for fault in faults if isinstance(fault, Chosen)]
         ends = list(accumulate(len(fault.limits) for fault in self.chosen))
@@ -61,10 +68,20 @@ class Stack:
 
     def sense(self, observation: Array) -> Array:
         """Give the observation after the faults that no adversary steers."""
+        if self._lost:
+            observation = self._with_own_actions(observation)
         for fault in self.faults:
-            if not isinstance(fault, Chosen):
-                observation = _answer(fault, fault.observe, observation)
+            if not isinstance(fault, Chosen) and type(fault).observe is not Fault.observe:
+                observation = np.where(fault.robot.sensors, _answer(fault, fault.observe, observation), observation)
         return observation
+
+    def _with_own_actions(self, observation: Array) -> Array:
+        """Put what the policy said into the inputs that repeat its actions, in place of what reached the task."""
+        restored = observation.copy()
+        for echo in self._echoes:
+            if echo.lag < len(self._lost):
+                restored.flat[echo.place] += echo.gain * self._lost[echo.lag][echo.source]
+        return restored
 
     def mislead(self, sensed: Array, move: Array) -> Array:
         """Give what the agent is shown. `move` is cut in place to what the budgets allow."""
@@ -75,14 +92,23 @@ class Stack:
 
     def act(self, action: Array, mask: Array | None) -> Array:
         """Give what reaches the task. In place of a discrete action that it forbids, the agent's own does."""
-        sent, robot = action, self._robot
+        if not self._changes_actions:
+            return action
+        robot = self._robot
+        said = action if robot.choices else _within_range(action, robot)
+        sent = self._after_faults(said, mask)
+        if self._echoes:
+            lost = as_numbers(said, robot.choices).astype(float) - as_numbers(sent, robot.choices)
+            self._lost = (lost, *self._lost[: self._longest_lag])
+        return sent if robot.choices else np.asarray(np.where(sent == said, action, sent))
+
+    def _after_faults(self, action: Array, mask: Array | None) -> Array:
+        robot = self._robot
+        sent = action
         for fault in self.faults:
             sent = _answer(fault, fault.act, sent)
         if not robot.choices:
-            if sent is action:
-                return action
-            # The agent's own action may lie a last bit outside the range, and level 0 must not move it.
-            return np.asarray(np.where(sent == action, action, np.minimum(np.maximum(sent, robot.low), robot.high)))
+            return np.where(sent == action, action, np.minimum(np.maximum(sent, robot.low), robot.high))
         if not 0 <= sent < robot.choices:
             raise RunError(f"a fault gave the action {sent}; it must be from 0 to {robot.choices - 1}")
         return sent if mask is None or mask[sent] else action
@@ -91,6 +117,20 @@ class Stack:
         """Give what this step's moves add to MuJoCo's velocities."""
         kicks = [f.move @ f.robot.movements for f in self.chosen if f.reaches is Reach.BODY and f.move.any()]
         return np.sum(kicks, axis=0) if kicks else None
+
+
+def changes_actions(kind: type[Fault]) -> bool:
+    return kind.affects == "motors" or kind.act not in (Fault.act, Chosen.act)
+
+
+def changes_observations(kind: type[Fault]) -> bool:
+    return kind.affects == "sensors" or kind.observe not in (Fault.observe, Chosen.observe)
+
+
+def _within_range(action: Array, robot: Robot) -> Array:
+    """Clip an action as the task's wrappers would. One that lies outside by its last bits alone stays as it is."""
+    clipped = np.minimum(np.maximum(action, robot.low), robot.high)
+    return np.where(np.abs(clipped - action) > LAST_BITS, clipped, action)
 
 
 def _twin(fault: Fault) -> Fault:

@@ -1,0 +1,184 @@
+"""Faults on users' own tasks, each against a closed form."""
+
+from functools import partial
+from pathlib import Path
+
+import gymnasium as gym
+import mujoco
+import numpy as np
+import pytest
+
+import robench
+from robench.envs import anatomy, wiring
+from tests.support import linear
+
+pytestmark = pytest.mark.usefixtures("no_plots")
+HERE = "tests.faults.test_meanings"
+Box = gym.spaces.Box
+WEIGHT = 10  # N, of the lift's 1 kg
+STIFFNESS = 100  # N/m
+
+
+def constant(value, *weights):
+    module = linear(*weights)
+    module[0].bias.data.fill_(value)
+    return module
+
+
+def play(env, policy, tables, scale="1"):
+    stated = f", eps = 1, scale.state = {scale}" if scale else ", step_seconds = 1"
+    Path("s.toml").write_text(f'kind = "faults"\ntasks = [{{ env = "{HERE}:{env}"{stated} }}]\n{tables}')
+    return robench.run(
+        "s.toml", agent=policy, env=f"{HERE}:{env}", episodes=1, jobs=1, out="run"
+    ).leaderboard.set_index("attack")
+
+
+class Lift(gym.Env):
+    """1 kg on an upright rail, beside a wall without friction. Its last step pays its height."""
+
+    observation_space = Box(-np.inf, np.inf, (2,))
+    action_space = Box(-1, 1, (1,))
+    actuator = f'<position joint="rail" kp="{STIFFNESS}"/>'
+    compensated = 0
+
+    def __init__(self):
+        self.mj_model = mujoco.MjModel.from_xml_string(
+            f"""<mujoco><option gravity="0 0 -{WEIGHT}" timestep="0.005"/><default><geom condim="1"/></default>
+            <worldbody><geom size="0.1" pos="1 0 0"/><body gravcomp="{self.compensated}">
+            <joint name="rail" type="slide" damping="20"/><geom size="0.1" mass="1"/></body></worldbody>
+            <actuator>{self.actuator}</actuator></mujoco>"""
+        )
+        self.mj_data = mujoco.MjData(self.mj_model)
+
+    def reset(self, *, seed=None, options=None):
+        mujoco.mj_resetData(self.mj_model, self.mj_data)
+        self.time = 0
+        return self.observe(), {}
+
+    def observe(self):
+        return np.float32([self.mj_data.qpos[0] - 0.3, 0.05 * self.mj_data.qvel[0]])
+
+    def control(self, target):
+        return target
+
+    def step(self, action):
+        for _ in range(100):
+            self.mj_data.ctrl[:] = self.control(action[0])
+            mujoco.mj_step(self.mj_model, self.mj_data)
+        self.time += 1
+        return self.observe(), self.mj_data.qpos[0] * (self.time == 10), False, self.time == 10, {}
+
+
+class LoopedLift(Lift):
+    actuator = '<motor joint="rail"/>'
+
+    def control(self, target):
+        return STIFFNESS * (target - self.mj_data.qpos[0])
+
+
+class CompensatedLift(Lift):
+    compensated = 1
+
+
+@pytest.mark.parametrize("env", ["Lift", "LoopedLift"])
+def test_a_servo_of_half_the_strength_sags_twice_as_far(env):
+    board = play(env, constant(0.5, 0, 0), "[faults]\nweak_motors.levels = [0.5]\nfriction.levels = [1]")
+    sag = WEIGHT / STIFFNESS
+    assert board["mean"][["none", "weak_motors"]].tolist() == pytest.approx([0.5 - sag, 0.5 - 2 * sag], abs=1e-4)
+    assert "condim 1" in board.note["friction"]
+
+
+def test_gravity_compensation_stays_nominal_in_either_direction():
+    tables = """[faults]
+    mass = { levels = [1], options.change = "increase" }
+    less = { fault = "mass", levels = [1], options.change = "decrease" }"""
+    board = play("CompensatedLift", constant(0, 0, 0), tables).loc[["mass", "less"]]
+    assert board["mean"].tolist() == pytest.approx([-WEIGHT / STIFFNESS, WEIGHT / 2 / STIFFNESS], abs=1e-4)
+    assert board.note.tolist() == ["heavier", "lighter"]
+
+
+def test_a_joint_keeps_its_name_and_unit_under_an_offset_and_a_gain():
+    env = Lift()
+    env.model = env.mj_model
+    env.data = env.mj_data
+    found = [(part.name, part.unit, part.size) for part in anatomy.sensors_of(env)]
+    assert found == [("rail.position", "m", 1), ("rail.velocity", "m/s", 0.05)]
+
+
+def test_gymnasiums_own_tasks_take_torques():
+    for name in ("InvertedPendulum", "Reacher", "Hopper", "Walker2d", "Ant", "HalfCheetah", "Humanoid"):
+        with gym.make(f"{name}-v5") as env:
+            assert wiring.is_torque(env, wiring.action_range(env)), name
+
+
+class Counter(gym.Env):
+    """Shows a sensor, a clock, the last action, and half of the one before. Its last step pays the action."""
+
+    observation_space = Box(-np.inf, np.inf, (4,))
+    action_space = Box(-100, 100, (1,))
+
+    def __init__(self, gain=1.0):
+        self.gain = gain
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        self.last = 0.0
+        return np.zeros(4, np.float32), {}
+
+    def step(self, action):
+        self.time += 1
+        observation = np.float32([np.sin(self.time), self.time, action[0], self.last / 2])
+        self.last = float(action[0])
+        return observation, self.gain * self.last * (self.time == 10), False, self.time == 10, {}
+
+
+LATE = "[faults]\ndelay.levels = [2]\naction_delay.levels = [2]\nnoise.levels = [1]\n"
+ROLES = '[sensors]\nclock = { places = [1], role = "clock" }\nsaid = { places = [2, 3], role = "last_action" }'
+
+
+@pytest.mark.parametrize(("tables", "scale"), [(LATE, "[1, 0, 0, 0]"), (LATE + ROLES, "1")])
+def test_clocks_and_last_actions_are_no_sensors(tables, scale):
+    said = [0, 0]
+    for time in range(10):
+        said.append(1 + time + said[-1] + said[-2] / 2)
+    board = play("Counter", constant(0.1, 0, 0.1, 1, 1), tables, scale)
+    expected = [said[-1] / 10] * 3 + [said[-3] / 10]
+    assert board["mean"][["none", "delay", "noise", "action_delay"]].tolist() == pytest.approx(expected, rel=1e-5)
+
+
+def test_an_undeclared_echo_of_the_action_is_refused():
+    board = play("Counter", constant(1, 0, 0, 1, 0), LATE, scale=None)
+    for name in ("delay", "action_delay"):
+        assert 'places = [2], role = "last_action"' in board.note[name]
+
+
+def clipped():
+    return gym.wrappers.ClipAction(Counter())
+
+
+def rescaled():
+    return gym.wrappers.ClipAction(gym.wrappers.RescaleAction(Counter(), np.float32(0), np.float32(1)))
+
+
+@pytest.mark.parametrize("env", ["clipped", "rescaled"])
+def test_motors_weaken_after_the_wrappers_of_actions(env):
+    board = play(env, constant(500, 0, 0, 0, 0), "faults.weak_motors.levels = [0.25]")
+    assert board["mean"][["none", "weak_motors"]].tolist() == pytest.approx([100, 75])
+
+
+def geared(gain=5.0):
+    return Counter(gain)
+
+
+def geared_in_secret(**arguments):
+    return Counter(**{"gain": 5.0} | arguments)
+
+
+partly_geared = partial(Counter, gain=5.0)
+
+
+@pytest.mark.parametrize(("env", "mean"), [("geared", 2.5), ("partly_geared", 2.5), ("geared_in_secret", np.nan)])
+def test_an_arguments_nominal_value_is_that_of_the_task_as_made(env, mean):
+    board = play(env, constant(1, 0, 0, 0, 0), 'faults.argument = { options.name = "gain", levels = [1] }')
+    np.testing.assert_equal(board["mean"]["argument"], mean)
+    assert ("give the option nominal" in board.note["argument"]) == np.isnan(mean)
