@@ -1,5 +1,6 @@
 """Agents as folders of a card and weights, and the zoo of them that ships with robench."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 
 from robench import envs
+from robench.envs.builtin import is_builtin
 from robench.envs.rewards import require_raw_returns
 from robench.envs.wrappers import Meter
 from robench.errors import InputError, describe
@@ -82,7 +84,8 @@ class Agent:
         with self.make_env() as env, self.make_env() as another:
             shape, space = env.observation_space.shape, env.action_space
             if self.card.task.args:
-                _try_a_step(env, self.card.task)
+                _try_a_step(another, self.card.task)
+            _require_fixed_spaces(env, task)
             require_raw_returns(another, task)
         if env.unwrapped is another.unwrapped:
             raise InputError(f"{task} returns the same environment on every call; make a new one each time")
@@ -125,6 +128,20 @@ def _in_words(keys: Sequence[ObservationKey] | None) -> str:
     if keys is None:
         return "one array"
     return "a Dict of " + ", ".join(f"{key.name} {list(key.choices or key.shape)}" for key in keys)
+
+
+def _require_fixed_spaces(env: envs.Env, name: str) -> None:
+    """Refuse a task whose first reset changes its spaces, since robench reads them before it."""
+    core = env.unwrapped
+    if is_builtin(name) or hasattr(core, "ale"):
+        return
+    before = copy.deepcopy((core.observation_space, core.action_space))
+    core.reset(seed=0)
+    if before != (core.observation_space, core.action_space):
+        raise InputError(
+            f"{name} changes its observation or action space at reset; give a factory that calls env.reset() once, "
+            "after configuring the task and before wrapping or returning it"
+        )
 
 
 def _try_a_step(env: envs.Env, task: Task) -> None:

@@ -55,19 +55,22 @@ class TimeFeature(gym.Wrapper[Any, Any, Any, Any]):
 
 
 class FrameStack(gym.Wrapper[Any, Any, Any, Any]):
-    """Joins the latest observations, oldest first, along the first axis; `fill` stands for those before the reset."""
+    """Joins the latest observations, oldest first, along `axis`; `fill` stands for those before the reset."""
 
-    def __init__(self, env: Env, frames: int, fill: tuple[float, ...] | None) -> None:
+    def __init__(self, env: Env, frames: int, fill: tuple[float, ...] | None, axis: int = 0) -> None:
         super().__init__(env)
         space = _box(env.observation_space, "frame_stack")
         if fill and (len(fill),) != space.shape:
             raise InputError(f"the agent stacks frames of {len(fill)} values, not of shape {space.shape}; check --env")
-        low, high = np.concatenate([np.minimum(space.low, 0)] * frames), np.concatenate([space.high] * frames)
+        low = np.concatenate([np.minimum(space.low, 0)] * frames, axis)
+        high = np.concatenate([space.high] * frames, axis)
+        self._axis = axis
         self.observation_space = gym.spaces.Box(low, np.maximum(high, 0), dtype=low.dtype.type)
         self._stack = self._empty = np.array(fill * frames, low.dtype) if fill else np.zeros_like(low)
 
     def _push(self, observation: Any) -> Any:
-        self._stack = np.concatenate([self._stack[len(observation) :], observation])
+        _, kept = np.split(self._stack, [np.shape(observation)[self._axis]], self._axis)
+        self._stack = np.concatenate([kept, observation], self._axis)
         return self._stack
 
     def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
@@ -179,13 +182,13 @@ def _reordered(env: Env, keys: tuple[str, ...]) -> Env:
     return gym.wrappers.TransformObservation(env, dict, gym.spaces.Dict([(name, space[name]) for name in keys]))
 
 
-def _sb3_atari(env: Env, ignores_lives: bool) -> Env:
+def _sb3_atari(env: Env, wrapper: Wrapper) -> Env:
     from stable_baselines3.common.atari_wrappers import AtariWrapper
 
     if not hasattr(env.unwrapped, "ale"):
         raise InputError("the agent was trained on an Atari game, and the task is none; check --env")
-    env = AtariWrapper(env, terminal_on_life_loss=False, clip_reward=False)  # raw, whole-game scores
-    return env if ignores_lives else RestartedLives(env)
+    env = AtariWrapper(env, terminal_on_life_loss=False, clip_reward=False, **wrapper.atari_options)  # raw, whole games
+    return env if wrapper.ignores_lives else RestartedLives(env)
 
 
 def wrap(env: Env, wrappers: Iterable[Wrapper]) -> Env:
@@ -195,11 +198,11 @@ def wrap(env: Env, wrappers: Iterable[Wrapper]) -> Env:
             case "time_feature":
                 env = TimeFeature(env)
             case "frame_stack":
-                env = FrameStack(env, wrapper.frames or 1, wrapper.fill)
+                env = FrameStack(env, wrapper.frames or 1, wrapper.fill, axis=-1 if wrapper.last_axis else 0)
             case "channels_first":
                 env = _channels_first(env)
             case "sb3_atari":
-                env = _sb3_atari(env, bool(wrapper.ignores_lives))
+                env = _sb3_atari(env, wrapper)
             case "zeroed_inputs":
                 env = _zeroed(env, slice(*wrapper.inputs or (0, 0)))
             case "key_order":

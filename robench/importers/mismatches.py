@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from robench import envs
 from robench.envs.builtin import is_builtin
-from robench.envs.snapshots import layers
+from robench.envs.snapshots import layers, steps_left
 from robench.errors import InputError
-from robench.importers.trained import Constants, Trained
+from robench.importers.trained import Constants, Foreign, Trained
 from robench.progress import warn
 from robench.specs.task import Task, family
 
@@ -90,19 +90,32 @@ def check_frame_skip(env: envs.Env, task: Task, trained: Trained, own_env: bool,
         refuse_unless_own(
             own_env,
             f"{origin}: its preprocessing skips 4 frames, each of which is {skip} on {task.env}; if it was trained "
-            "on a NoFrameskip id, give that as --env, and otherwise give --env-arg frameskip as in training",
+            "on a NoFrameskip id, give that as --env, and otherwise give --env-arg frameskip as in training; "
+            "if its AtariWrapper had frame_skip=1, give as --config a YAML file with that env_wrapper and frame_stack",
         )
 
 
 def check_wrappers(env: envs.Env, trained: Trained, own_env: bool, origin: str) -> None:
-    """The wrappers that robench cannot rebuild must be part of the task."""
-    present = {kind.__name__ for layer in layers(env) for kind in type(layer).__mro__}
+    """The wrappers that robench cannot rebuild must be part of the task, with their arguments."""
     for wrapper in trained.foreign:
-        if wrapper.rpartition(".")[2] in present:
+        name = f"{wrapper.name} {wrapper.options or ''}".strip()
+        # A config's wrappers went around those that the id brings, so these do not stand for them.
+        if (own_env or trained.own_env is not None) and any(_is_like(layer, wrapper) for layer in layers(env)):
             continue
         if not own_env:
-            raise InputError(f"{trained.source}: trained under {wrapper:.120}, which robench cannot rebuild; {FACTORY}")
-        warn(f"{origin}: was trained under {wrapper:.120}, which the task lacks; add it, unless another does its work")
+            raise InputError(f"{trained.source}: trained under {name:.160}, which robench cannot rebuild; {FACTORY}")
+        warn(f"{origin}: was trained under {name:.160}, which the task lacks; add it, unless another does its work")
+    limit = trained.time_limit or trained.env_args.get("max_episode_steps")
+    if own_env and trained.own_env is None and isinstance(limit, int) and 0 < limit < steps_left(env):
+        warn(f"{origin}: was trained with a time limit of {limit} steps, which the task lacks; add it, unless meant")
+
+
+def _is_like(layer: Any, wrapper: Foreign) -> bool:
+    """Whether `layer` is of that class, and has recorded no other arguments."""
+    if wrapper.name.rpartition(".")[2] not in {kind.__name__ for kind in type(layer).__mro__}:
+        return False
+    recorded = vars(layer).get("_saved_kwargs", {})
+    return all(_plain(recorded.get(key, value)) == _plain(value) for key, value in wrapper.options.items())
 
 
 def check_observation_bounds(env: envs.Env, task: Task, trained: Trained, own_env: bool, origin: str) -> None:

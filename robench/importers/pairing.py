@@ -15,7 +15,7 @@ from robench.envs import stored_tasks
 from robench.envs.snapshots import layers
 from robench.envs.wrappers import has_channels_last
 from robench.errors import InputError
-from robench.importers import mismatches
+from robench.importers import mismatches, own_env
 from robench.importers.context import Context
 from robench.importers.trained import Imported, Trained
 from robench.nn.networks import Normalise
@@ -64,7 +64,32 @@ def paired(imported: Imported, context: Context, origin: str, name: str) -> zoo.
         "training_returns": trained.returns,
         "source": {"format": imported.format, "file": Path(origin).name},
     }
-    return zoo.Agent(validate(Card, content, origin), policy, origin, env_factory=context.factory)
+    agent = zoo.Agent(validate(Card, content, origin), policy, origin, env_factory=context.factory)
+    if trained.own_env is not None:
+        agent.check_fits_task()
+        _compare_with_own_env(agent, trained, context, is_chosen)
+    return agent
+
+
+def _compare_with_own_env(agent: zoo.Agent, trained: Trained, context: Context, is_chosen: bool) -> None:
+    """Refuse a task rebuilt from its id that is not the loaded model's own. Any other is the user's word: warn."""
+    assert trained.own_env is not None
+    task = agent.card.task
+    is_rebuilt = not context.has_own_env and trained.env is not None and envs.find_spec(trained.env) is not None
+    if is_rebuilt:  # without the changes that the user asks for
+        task = task.model_copy(update={"env": trained.env, "args": trained.env_args})
+    fix = "give as env= a function that makes the task as in training"
+    try:
+        found = own_env.difference(trained.own_env, task, context.factory, agent.policy)
+    except own_env.NotCopyableError as error:
+        doubt = f"{agent.origin}: its own environment cannot be copied ({error!s:.100}) to compare it with {task.env}"
+        if not context.has_own_env:
+            mismatches.refuse_unless_own(is_chosen, f"{doubt}; {fix}")
+        return
+    if found:
+        mismatches.refuse_unless_own(
+            not is_rebuilt, f"{agent.origin}: {task} does not play like the model's own environment: {found}; {fix}"
+        )
 
 
 def _playable(env_id: str | None) -> str | None:
@@ -78,6 +103,8 @@ def _playable(env_id: str | None) -> str | None:
 def _with_training_arguments(task: Task, trained: Trained, policy: Policy, origin: str, is_chosen: bool) -> Task:
     """The user's arguments, laid over those of training. `is_chosen` says whether the user named the task."""
     args: dict[str, Any] = mismatches.other_game_settings(trained.env, envs.find_spec(task.env)) | trained.env_args
+    if trained.time_limit:
+        args["max_episode_steps"] = _shortest_limit(task, trained, trained.time_limit)
     sizes = {(111 + timed) * trained.frames for timed in (0, 1)}  # without and with a time feature
     if task.env == "Ant-v4" and np.prod(policy.observation_shape) in sizes:
         args.setdefault("use_contact_forces", True)
@@ -87,6 +114,20 @@ def _with_training_arguments(task: Task, trained: Trained, policy: Policy, origi
     if isinstance(trained.source, Path):
         stored_tasks.check(merged, trained.source.parent, is_chosen, task.args)
     return merged
+
+
+def _shortest_limit(task: Task, trained: Trained, outer: int) -> int:
+    """Find when episodes ended under a wrapper's time limit of `outer` steps, around the task's own."""
+    spec = envs.find_spec(task.env)
+    inner = trained.env_args.get("max_episode_steps") or (spec and spec.max_episode_steps)
+    if not (isinstance(inner, int) and 0 < inner < outer):
+        return outer
+    if Wrapper(kind="time_feature") in trained.wrappers:
+        raise InputError(
+            f"{trained.source}: its time feature counts to {outer} steps, and its episodes end at {inner}; "
+            f"{mismatches.FACTORY}"
+        )
+    return inner
 
 
 def _missing_wrappers(
@@ -106,7 +147,7 @@ def _missing_wrappers(
             continue
         if fits:
             break
-    if any(wrapper.kind == "sb3_atari" for wrapper in chosen):
+    if any(wrapper.kind == "sb3_atari" and wrapper.frame_skip != 1 for wrapper in chosen):
         mismatches.check_frame_skip(env, task, trained, context.has_own_env, origin)
     return chosen
 
@@ -130,6 +171,8 @@ def _candidates(
     for start in reversed(range(len(wrappers) + 1)):
         yield (*wrappers[start:], *layout)
         yield (*wrappers[start:], *layout, *stack)
+        if stack and len(policy.observation_shape) > 1:  # as VecFrameStack stacks whatever is no image
+            yield (*wrappers[start:], stack[0].model_copy(update={"last_axis": True}))
 
 
 def _same_shapes(policy: Policy, env: envs.Env) -> bool:

@@ -11,23 +11,15 @@ from typing import Any
 import yaml
 
 from robench.errors import InputError, describe
-from robench.importers.trained import Trained
+from robench.importers.trained import Foreign, Trained
+from robench.specs.base import validate
 from robench.specs.task import MAX_FRAMES, Wrapper
 from robench.storage import files
 
 CONFIG, ARGUMENTS, STATISTICS = "config.yml", "args.yml", "vecnormalize.pkl"
 HUB_ARGUMENTS, HUB_STATISTICS = "env_kwargs.yml", "vec_normalize.pkl"
 MAX_ALIASES = 16  # each can double the size of what a YAML file stands for
-WRAPPERS = {"TimeFeatureWrapper": Wrapper(kind="time_feature"), "AtariWrapper": Wrapper(kind="sb3_atari")}
-# The wrappers' options at the values that robench rebuilds. Rewards are never clipped, and lives never end an episode.
-_USUAL_OPTIONS = {
-    "test_mode": False,
-    "noop_max": 30,
-    "frame_skip": 4,
-    "screen_size": 84,
-    "action_repeat_probability": 0,
-}
-_ANY_VALUE = ("clip_reward", "terminal_on_life_loss")
+ATARI_DEFAULTS = {"frame_skip": 4, "noop_max": 30, "screen_size": 84}
 
 
 @dataclass(frozen=True)
@@ -111,20 +103,31 @@ def find(model: Path, config: Path | None) -> Settings:
     normalize = content.get("normalize", False)  # true, a table, or a table's Python source as text
     rewards_only = bool(re.search(r"norm_obs\W+False", str(normalize)))
     normalised = bool(normalize) and not rewards_only
-    listed = [_wrapper(entry) for key in ("env_wrapper", "vec_env_wrapper") for entry in _as_list(content.get(key))]
+    entries = [_entry(entry) for key in ("env_wrapper", "vec_env_wrapper") for entry in _as_list(content.get(key))]
+    limits = []
+    while entries and (limit := _time_limit(entries[0])):  # one around another wrapper may count other steps
+        limits.append(limit)
+        del entries[0]
+    listed = [rebuilt(entry, config) for entry in entries]
     frames = content.get("frame_stack") or 1
     if not isinstance(frames, int) or not 1 <= frames <= MAX_FRAMES:
         raise InputError(f"{config}: frame_stack is {frames!r}; it must be a whole number from 1 to {MAX_FRAMES}")
     arguments, on_hub = (_read(path) if path.is_file() else {} for path in (folder / ARGUMENTS, folder / HUB_ARGUMENTS))
     env = arguments.get("env") or (folder.name if re.fullmatch(r"[A-Z]\w*-v\d+", folder.name) else None)
+    env_args: dict[str, Any] = {}
+    for stored in (on_hub, content.get("env_kwargs") or {}, arguments.get("env_kwargs") or {}):
+        if not isinstance(stored, dict):
+            raise InputError(f"{config}: env_kwargs is {stored!r:.80}; write it as a table of the task's arguments")
+        env_args |= task_arguments(stored)
+    if len(limits) > 1 and Wrapper(kind="time_feature") in listed:  # which reads the nearest, not the shortest
+        listed.append(Foreign("TimeLimit", {"max_episode_steps": min(limits)}))
     return Settings(
         source=config,
         env=env if isinstance(env, str) else None,
-        env_args=task_arguments(on_hub)
-        | task_arguments(content.get("env_kwargs"))
-        | task_arguments(arguments.get("env_kwargs")),
+        env_args=env_args,
         wrappers=tuple(wrapper for wrapper in listed if isinstance(wrapper, Wrapper)),
-        foreign=tuple(wrapper for wrapper in listed if isinstance(wrapper, str)),
+        foreign=tuple(wrapper for wrapper in listed if isinstance(wrapper, Foreign)),
+        time_limit=min(limits, default=None),
         frames=frames,
         normalised=normalised,
         rewards_only=rewards_only,
@@ -132,20 +135,40 @@ def find(model: Path, config: Path | None) -> Settings:
     )
 
 
-def task_arguments(stored: Any) -> dict[str, Any]:
+def task_arguments(stored: dict[str, Any]) -> dict[str, Any]:
     """Those that matter to the task: how it is drawn does not."""
-    return {key: value for key, value in stored.items() if key != "render_mode"} if isinstance(stored, dict) else {}
+    return {key: value for key, value in stored.items() if key != "render_mode"}
 
 
-def _wrapper(entry: Any) -> Wrapper | str:
-    """A config's entry is a class's path, or a table from that to its options. One that is not known stays text."""
-    path, options = next(iter(entry.items())) if isinstance(entry, dict) and len(entry) == 1 else (entry, None)
-    known, options = WRAPPERS.get(str(path).rpartition(".")[2]), options or {}
-    if known is None or not isinstance(options, dict):
-        return str(path)
-    if any(key not in _ANY_VALUE and _USUAL_OPTIONS.get(key) != value for key, value in options.items()):
-        return str(path)
-    return known if options.get("terminal_on_life_loss", True) else known.model_copy(update={"ignores_lives": True})
+def _entry(entry: Any) -> Foreign:
+    """Read a config's entry: a class's path, or a table from that to its options."""
+    if isinstance(entry, dict) and len(entry) == 1:
+        ((path, options),) = entry.items()
+        if isinstance(options or {}, dict):
+            return Foreign(str(path), options or {})
+    return Foreign(str(entry), {})
+
+
+def _time_limit(entry: Foreign) -> int | None:
+    steps = entry.options.get("max_episode_steps")
+    is_limit = re.fullmatch(r"gym(nasium)?\.wrappers\.(\w+\.)?TimeLimit", entry.name)
+    return steps if is_limit and isinstance(steps, int) and steps > 0 else None
+
+
+def rebuilt(entry: Foreign, origin: object) -> Wrapper | Foreign:
+    """Find robench's wrapper for a class with these options. One that it does not have is returned as it is."""
+    kind = entry.name.rpartition(".")[2]
+    options = dict(entry.options)
+    if kind == "TimeFeatureWrapper" and not options.pop("test_mode", False) and not options:
+        return Wrapper(kind="time_feature")
+    if kind != "AtariWrapper" or options.pop("action_repeat_probability", 0):
+        return entry
+    options.pop("clip_reward", None)  # rewards are never clipped, and lives never end an episode
+    ignores_lives = not options.pop("terminal_on_life_loss", True)
+    if options.keys() - ATARI_DEFAULTS.keys():
+        return entry
+    unusual = {key: value for key, value in options.items() if value != ATARI_DEFAULTS[key]}
+    return validate(Wrapper, {"kind": "sb3_atari", "ignores_lives": ignores_lives or None, **unusual}, origin)
 
 
 def _as_list(value: Any) -> list[Any]:

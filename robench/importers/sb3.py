@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 import numpy as np
+from torch import nn
 
 from robench.errors import InputError, describe
 from robench.importers import rl_zoo, sb3_network, vecnormalize
@@ -19,8 +20,10 @@ WHICH_STATISTICS = "give --vecnormalize FILE, the file that VecNormalize.save wr
 STEPS_APART = 1.5  # statistics from more than this many times the zip's steps, or fewer, are not the zip's own
 
 
-def read(model: Zip, settings: rl_zoo.Settings, given: StatisticsLike | None) -> Imported:
-    """The policy behind its normaliser. `given` statistics replace those of `settings`."""
+def read(
+    model: Zip, settings: rl_zoo.Settings, given: StatisticsLike | None, loaded: nn.Module | None = None
+) -> Imported:
+    """The policy behind its normaliser. `given` statistics replace those of `settings`; `loaded` is SB3's policy."""
     if (module := model.policy_module) and not module.startswith(("stable_baselines3.", "sb3_contrib.")):
         raise InputError(f"{model.origin}: its policy class is defined in {module:.60}, not in the zip; {OWN_CODE}")
     try:
@@ -28,7 +31,7 @@ def read(model: Zip, settings: rl_zoo.Settings, given: StatisticsLike | None) ->
         statistics = _own_statistics(model, layout, settings, given)
         if statistics:
             statistics, settings = _for_frame_stack(statistics, layout, settings)
-        policy = sb3_network.build(model.tensors, layout, statistics.layers() if statistics else [])
+        policy = sb3_network.build(model.tensors, layout, statistics.layers() if statistics else [], loaded)
         if networks.output_shape(policy.net, layout.shape) != [layout.actions]:
             raise ValueError("its weights do not fit its action space")
     except (ValueError, KeyError, TypeError, RuntimeError) as error:

@@ -12,10 +12,11 @@ from robench.errors import InputError, describe
 from robench.importers import rl_zoo, sb3
 from robench.importers.context import StatisticsLike
 from robench.importers.sb3_zip import Zip
-from robench.importers.trained import Imported
+from robench.importers.trained import Foreign, Imported
 from robench.specs.task import Wrapper
 
 # Wrappers that change nothing which the agent sees or does, or whose effect robench finds by itself.
+# The task that is rebuilt on this belief is then compared with the model's own environment.
 _WITHOUT_EFFECT = {
     "ActionMasker", "ClipAction", "Monitor", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics",
     "RecordVideo", "RescaleAction", "TimeLimit", "VecCheckNan", "VecMonitor", "VecNormalize", "VecTransposeImage",
@@ -46,7 +47,7 @@ def read(model: Any, origin: str, given: StatisticsLike | None) -> Imported:
     settings = rl_zoo.Settings()
     if model.get_env() is not None:
         settings = replace(_settings(model.get_env(), origin), normalised=False if statistics is None else None)
-    return sb3.read(Zip(stream, origin), settings, statistics)
+    return sb3.read(Zip(stream, origin), settings, statistics, model.policy)
 
 
 def _settings(vector: Any, origin: str) -> rl_zoo.Settings:
@@ -54,7 +55,8 @@ def _settings(vector: Any, origin: str) -> rl_zoo.Settings:
     while "venv" in vars(vector):
         outer.append(vector)
         vector = vector.venv
-    frames, wrappers, foreign = 1, [], []
+    frames = 1
+    listed: list[Wrapper | Foreign] = []
     first = vars(vector).get("envs", [None])[0]  # those in other processes cannot be seen
     inner = [layer for layer in layers(first) if isinstance(layer, gym.Wrapper)] if first else []
     names = {type(layer).__name__ for layer in inner}
@@ -62,27 +64,38 @@ def _settings(vector: Any, origin: str) -> rl_zoo.Settings:
         kind = type(layer).__name__
         if kind == "VecFrameStack":
             frames *= layer.stacked_obs.n_stack
-        elif kind == "TimeFeatureWrapper" and not layer._test_mode:
-            wrappers.append(rl_zoo.WRAPPERS[kind])
+        elif kind == "TimeFeatureWrapper":
+            listed.append(rl_zoo.rebuilt(Foreign(kind, {"test_mode": layer._test_mode}), origin))
         elif kind == "AtariWrapper":
-            wrappers.append(Wrapper(kind="sb3_atari", ignores_lives="EpisodicLifeEnv" not in names or None))
-        elif (kind == "MaxAndSkipEnv" and layer._skip != 4) or (
-            kind not in _WITHOUT_EFFECT and not ("AtariWrapper" in names and kind in _INSIDE_ATARI_WRAPPER)
-        ):
-            foreign.append(kind)
+            listed.append(rl_zoo.rebuilt(Foreign(kind, _atari_options(layer)), origin))
+        elif kind not in _WITHOUT_EFFECT and not ("AtariWrapper" in names and kind in _INSIDE_ATARI_WRAPPER):
+            listed.append(Foreign(kind, {}))
     spec = first.unwrapped.spec if first else None
     registered = envs.find_spec(spec.id) if spec else None
     args = {}
     if spec and registered:
         defaults = registered.kwargs  # compared as text, which works for arrays too
         args = {key: value for key, value in spec.kwargs.items() if repr(value) != repr(defaults.get(key))}
-        if first.spec and first.spec.max_episode_steps not in (None, registered.max_episode_steps):
-            args["max_episode_steps"] = first.spec.max_episode_steps
+        limits = [vars(layer)["_max_episode_steps"] for layer in inner if isinstance(layer, gym.wrappers.TimeLimit)]
+        if (limit := min(limits, default=None)) != registered.max_episode_steps:
+            args["max_episode_steps"] = limit or -1  # which gymnasium.make reads as none
     return rl_zoo.Settings(
         source=origin if first else None,
         env=spec.id if spec else None,
         env_args=rl_zoo.task_arguments(args),
-        wrappers=tuple(wrappers),
-        foreign=tuple(foreign),
+        wrappers=tuple(wrapper for wrapper in listed if isinstance(wrapper, Wrapper)),
+        foreign=tuple(wrapper for wrapper in listed if isinstance(wrapper, Foreign)),
         frames=frames,
+        own_env=first,
     )
+
+
+def _atari_options(wrapper: Any) -> dict[str, Any]:
+    """Read an `AtariWrapper`'s arguments from the wrappers that it has put inside itself."""
+    inside = {type(layer).__name__: vars(layer) for layer in layers(wrapper)}
+    return {
+        "frame_skip": inside.get("MaxAndSkipEnv", {}).get("_skip", 1),
+        "noop_max": inside.get("NoopResetEnv", {}).get("noop_max", 0),
+        "screen_size": inside["WarpFrame"]["width"],
+        "terminal_on_life_loss": "EpisodicLifeEnv" in inside,
+    }

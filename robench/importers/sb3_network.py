@@ -3,6 +3,7 @@
 Every tensor that the actor could use must be accounted for: one left over means a layer that would be lost.
 """
 
+import copy
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from robench.nn.networks import PARAMETER_FREE, Normalise
 from robench.nn.recurrent import sequential
 from robench.nn.weights import Tensors
 from robench.policies import ContinuousPolicy, Critic, DiscretePolicy, Policy
+from robench.progress import warn
 from robench.specs.task import ObservationKey
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
@@ -54,15 +56,24 @@ class Layout:
         return ACTIVATIONS[match[1]]
 
 
-def build(stored: Tensors, layout: Layout, normaliser: Sequence[nn.Module]) -> Policy:
-    """The policy behind `normaliser`. Raises ValueError or KeyError for one that cannot be rebuilt exactly."""
+def build(stored: Tensors, layout: Layout, normaliser: Sequence[nn.Module], loaded: nn.Module | None) -> Policy:
+    """The policy behind `normaliser`. Raises ValueError or KeyError for one that cannot be rebuilt exactly.
+
+    `loaded` is the library's own policy, if that is at hand. It supplies a features extractor of the user's.
+    """
     extractor = str(layout.options.get("features_extractor_class", "stable_baselines3.common.torch_layers."))
-    if "stable_baselines3.common.torch_layers." not in extractor:
+    has_own_extractor = "stable_baselines3.common.torch_layers." not in extractor
+    if has_own_extractor and loaded is None:
         raise ValueError(f"it has its own features extractor, {extractor:.80}")
     tensors = dict(stored)
 
     def encoder(owner: str) -> list[nn.Module]:
-        return [*normaliser, *_features(tensors, f"{owner}features_extractor", layout)]
+        prefix = f"{owner}features_extractor"
+        if not (has_own_extractor and loaded is not None):
+            return [*normaliser, *_features(tensors, prefix, layout)]
+        for name in [name for name in tensors if name.startswith(f"{prefix}.")]:
+            del tensors[name]
+        return [*normaliser, _traced_features(loaded.get_submodule(prefix), layout)]
 
     if "action_net.weight" in tensors and any(name.startswith("value_net.") for name in tensors):
         policy = _actor_critic(tensors, layout, encoder)
@@ -115,6 +126,31 @@ def _features(tensors: Tensors, prefix: str, layout: Layout) -> list[nn.Module]:
     return [*layers, nn.Flatten(), take_linear(tensors, f"{prefix}.linear.0"), nn.ReLU()]
 
 
+def _traced_features(extractor: nn.Module, layout: Layout) -> nn.Module:
+    """Record a user's features extractor as a graph, and check that against the extractor itself."""
+    frozen = copy.deepcopy(extractor).cpu().eval().requires_grad_(False)
+    top = 255.0 if layout.flag("normalize_images", True) else 1.0
+
+    def features(row: Tensor) -> Any:
+        if layout.keys is None:
+            return frozen(row[None] / top if layout.pixels else row[None])
+        parts = {}
+        for key, part in zip(layout.keys, row.split([key.size for key in layout.keys]), strict=True):
+            shaped = part[None] if key.choices else part.reshape(1, *key.shape)
+            parts[key.name] = shaped / top if key.name in layout.images else shaped
+        return frozen(parts)
+
+    graph = trace(lambda row, _: (features(row), []), layout.shape, [])
+    generator = torch.Generator().manual_seed(0)
+    for spread in (0.1, 1, 10, 100):
+        row = spread * torch.randn(layout.shape, generator=generator)
+        theirs = features(row)
+        slack = 1e-4 * max(1.0, float(theirs.nan_to_num(0, 0, 0).abs().max()))
+        if not torch.allclose(graph(row[None]), theirs, rtol=0, atol=slack, equal_nan=True):
+            raise ValueError("robench's rebuild of its features extractor gives other features")
+    return graph
+
+
 def _actor_critic(tensors: Tensors, layout: Layout, encoder: Callable[[str], list[nn.Module]]) -> Policy:
     """Each kind of PPO, A2C and TRPO. Releases before 1.8 may have layers shared with the value function."""
     activation, layers = layout.activation("Tanh"), encoder("")
@@ -126,10 +162,18 @@ def _actor_critic(tensors: Tensors, layout: Layout, encoder: Callable[[str], lis
     net = sequential(*layers, take_linear(tensors, "action_net"))
     if layout.box is None:
         return DiscretePolicy(net, layout.shape, layout.actions, stochastic=True)
-    if layout.flag("squash_output", False):
-        return ContinuousPolicy(net, layout.shape, *layout.box, "tanh")
-    log_std = tensors["log_std"]  # under gSDE it is a matrix, and the noise depends on the state
-    return ContinuousPolicy(net, layout.shape, *layout.box, "clip", std=log_std.exp() if log_std.dim() == 1 else None)
+    low, high = layout.box
+    log_std = tensors["log_std"]
+    std = log_std.exp() if log_std.dim() == 1 else None  # under gSDE it is a matrix, and the noise depends on the state
+    if not layout.flag("squash_output", False):
+        return ContinuousPolicy(net, layout.shape, low, high, "clip", std=std)
+    if std is None:
+        return ContinuousPolicy(net, layout.shape, low, high, "tanh")
+    # Only gSDE has the tanh. Without it, which old releases allowed, predict just stretches ±1 over the range.
+    warn("with squash_output and no gSDE, predict can leave the action range; robench clips such actions to it")
+    half = (high - low) / 2
+    net = sequential(*net.children(), Normalise(-(high + low) / 2 / half, 1 / half))
+    return ContinuousPolicy(net, layout.shape, low, high, "clip", std=std * half)
 
 
 def _random_search(tensors: Tensors, layout: Layout, encoder: Callable[[str], list[nn.Module]]) -> Policy:
@@ -146,7 +190,7 @@ def _random_search(tensors: Tensors, layout: Layout, encoder: Callable[[str], li
 
 
 def _off_policy(tensors: Tensors, layout: Layout, encoder: Callable[[str], list[nn.Module]]) -> Policy:
-    """SAC and TQC, whose actors have a `log_std`; TD3 and DDPG."""
+    """SAC, TQC and CrossQ, whose actors have a `log_std`; TD3 and DDPG."""
     if layout.box is None:
         raise ValueError("it has a continuous actor and discrete actions")
     activation = layout.activation("ReLU")
@@ -155,6 +199,7 @@ def _off_policy(tensors: Tensors, layout: Layout, encoder: Callable[[str], list[
     if not any(name.startswith("actor.log_std") for name in tensors):
         layers += take_stack(tensors, "actor.mu", activation)[:-1]
     else:
+        _fold_batch_renorm(tensors, float(layout.options.get("batch_norm_eps", 0.001)))
         layers += take_stack(tensors, "actor.latent_pi", activation)
         if "actor.mu.weight" in tensors:
             layers.append(take_linear(tensors, "actor.mu"))
@@ -168,6 +213,24 @@ def _off_policy(tensors: Tensors, layout: Layout, encoder: Callable[[str], list[
     if head := take_stack(tensors, prefix, activation)[:-1]:
         critic = Critic(nn.Sequential(*features), [nn.Sequential(*head[:-1], _mean_of_quantiles(head[-1], 1))])
     return ContinuousPolicy(nn.Sequential(*layers), layout.shape, *layout.box, "tanh", critic)
+
+
+def _fold_batch_renorm(tensors: Tensors, eps: float) -> None:
+    """Fold each of CrossQ's normalisers into the linear layer after it, and number those layers as SAC does."""
+    depth = 0
+    while f"actor.latent_pi.{3 * depth}.ra_mean" in tensors:
+        norm = f"actor.latent_pi.{3 * depth}"
+        gain = tensors.pop(f"{norm}.scale") / (tensors.pop(f"{norm}.ra_var") + eps).sqrt()
+        shift = tensors.pop(f"{norm}.bias") - gain * tensors.pop(f"{norm}.ra_mean")
+        del tensors[f"{norm}.steps"]
+        source = f"actor.latent_pi.{3 * depth + 1}"
+        target = f"actor.latent_pi.{2 * depth}"
+        if f"{source}.weight" not in tensors:
+            source = target = "actor.mu" if "actor.mu.weight" in tensors else "actor.mu.0"
+        weight = tensors.pop(f"{source}.weight")
+        tensors[f"{target}.bias"] = tensors.pop(f"{source}.bias") + weight @ shift
+        tensors[f"{target}.weight"] = weight * gain
+        depth += 1
 
 
 def _q_network(tensors: Tensors, layout: Layout, encoder: Callable[[str], list[nn.Module]]) -> Policy:

@@ -117,7 +117,8 @@ class Zip:
     @property
     def algorithm(self) -> str:
         """The zip does not name its algorithm, but each has a setting or a policy of its own."""
-        for part, name in {".ars.": "ars", ".recurrent.": "recurrentppo", ".maskable.": "maskableppo"}.items():
+        packages = {".ars.": "ars", ".crossq.": "crossq", ".recurrent.": "recurrentppo", ".maskable.": "maskableppo"}
+        for part, name in packages.items():
             if part in self.policy_module:
                 return name
         signs = {

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from robench.envs import Env
 from robench.policies import Policy
 from robench.specs.card import TrainingReturns
 from robench.specs.task import Wrapper
@@ -21,6 +22,13 @@ class Constants(NamedTuple):
     tolerances: Array
 
 
+class Foreign(NamedTuple):
+    """A wrapper that robench cannot rebuild: its class's name or path, and the arguments that a config gives it."""
+
+    name: str
+    options: dict[str, Any]
+
+
 @dataclass(frozen=True)
 class Trained:
     """Whatever is None or empty is unknown."""
@@ -29,7 +37,9 @@ class Trained:
     env: str | None = None
     env_args: dict[str, Any] = field(default_factory=dict)
     wrappers: tuple[Wrapper, ...] = ()  # but the frame stack
-    foreign: tuple[str, ...] = ()  # the wrappers that robench cannot rebuild
+    foreign: tuple[Foreign, ...] = ()
+    time_limit: int | None = None  # of a wrapper around the task, which may have a shorter one itself
+    own_env: Env | None = None  # the one that a loaded model holds
     frames: int = 1
     fill: tuple[float, ...] | None = None  # of the frame stack
     observation_bounds: tuple[Array, Array] | None = None

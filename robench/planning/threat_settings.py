@@ -27,7 +27,7 @@ from robench.threats import Threat
 from robench.zoo import Agent
 
 PIXEL_EPS = 1 / 255
-PPO_PAPERS_EPS = {"Hopper": 0.075, "Walker2d": 0.05, "HalfCheetah": 0.15, "Ant": 0.15}
+PPO_PAPERS_EPS = {"Hopper": 0.075, "Walker2d": 0.05, "HalfCheetah": 0.15, "Ant": 0.15, "Humanoid": 0.075}
 SHIPPED = "prepared"  # the folder of a zoo agent that holds its prepared attacks
 
 

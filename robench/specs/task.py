@@ -106,8 +106,18 @@ class Wrapper(Spec):
     # What a frame stack shows for the time before the reset; zeros if absent.
     fill: Annotated[tuple[float, ...], Field(max_length=MAX_INPUTS)] | None = None
     ignores_lives: bool | None = None  # for sb3_atari: in training, a lost life did not restart anything
+    # For sb3_atari, where they are not AtariWrapper's defaults.
+    frame_skip: Annotated[int, Field(ge=1, le=100)] | None = None
+    noop_max: Annotated[int, Field(ge=0, le=1000)] | None = None
+    screen_size: Annotated[int, Field(ge=8, le=210)] | None = None
+    last_axis: bool | None = None  # whether frames are stacked along the last axis, and not the first
     inputs: tuple[Index, Index] | None = None  # the first input that is zeroed, and the one after the last
     keys: Annotated[tuple[str, ...], Field(max_length=MAX_KEYS)] | None = None
+
+    @property
+    def atari_options(self) -> dict[str, Any]:
+        """The arguments that it gives to Stable-Baselines3's `AtariWrapper`."""
+        return self.model_dump(include={"frame_skip", "noop_max", "screen_size"}, exclude_none=True)
 
 
 class Task(Spec):
@@ -134,6 +144,8 @@ class Task(Spec):
         details = [f"{key}={value}" for key, value in sorted(self.args.items())]
         details += [f"{key}={value}" for key, value in self.atari.plain().items()] if self.atari else []
         details += [f"{wrapper.kind} {wrapper.frames or ''}".strip() for wrapper in self.wrappers]
+        for wrapper in self.wrappers:
+            details += [f"{key}={value}" for key, value in wrapper.atari_options.items()]
         return f"{self.env} ({', '.join(details)})" if details else self.env
 
 

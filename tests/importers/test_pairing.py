@@ -17,6 +17,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 import robench
 from robench import envs, importers
+from robench.envs import snapshots
 from robench.envs.wrappers import TimeFeature
 from robench.importers import Context
 from robench.rollout import Episode, play
@@ -99,6 +100,87 @@ def test_a_wrapper_that_cannot_be_rebuilt_must_be_in_the_factory(opened):
         opened("hub", PENDULUM)
     assert "DelayObservation" in opened("hub", lambda: gym.make(PENDULUM))[1]
     assert not opened("hub", lambda: gym.wrappers.DelayObservation(gym.make(PENDULUM), 1))[1]
+
+
+def test_a_factorys_wrapper_must_have_the_configs_arguments(opened):
+    hub(config="env_wrapper: [{gymnasium.wrappers.DelayObservation: {delay: 1}}]\n")
+    assert "'delay': 1" in opened("hub", lambda: gym.wrappers.DelayObservation(gym.make(PENDULUM), 3))[1]
+
+
+def limit_of(steps):
+    return f"{{gymnasium.wrappers.TimeLimit: {{max_episode_steps: {steps}}}}}"
+
+
+@pytest.mark.parametrize(("limits", "length"), [([50], 50), ([300], 200), ([30, 70], 30)])
+def test_the_shortest_time_limit_ends_an_episode(limits, length, opened):
+    env = gym.make(PENDULUM)
+    for steps in limits:
+        env = gym.wrappers.TimeLimit(env, steps)
+    folder = hub(config=f"env_wrapper: [{', '.join(map(limit_of, limits))}]\n")
+    for source in (folder, PPO("MlpPolicy", env, **LINEAR)):
+        agent, said = opened(source)
+        assert (play(agent.policy, agent.make_env, [Episode(0)])[0].length, said) == (length, "")
+
+
+def test_a_configs_time_limit_is_not_lost_in_silence(opened):
+    hub(config=f"env_wrapper: [{limit_of(50)}]\n")
+    assert "time limit of 50" in opened("hub", lambda: gym.make(PENDULUM))[1]
+    Path("hub/config.yml").write_text(f"env_wrapper: [sb3_contrib.common.wrappers.TimeFeatureWrapper, {limit_of(50)}]")
+    with pytest.raises(robench.InputError, match=r"TimeLimit.*factory"):
+        opened("hub")
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("InvertedPendulum-v5", lambda core: core.model.opt.gravity.fill(-4)),
+        ("Hopper-v5", lambda core: setattr(core, "_ctrl_cost_weight", 1.0)),
+        (PENDULUM, lambda core: setattr(core, "m", 2.0)),
+        ("CartPole-v1", lambda core: setattr(core, "x_threshold", 2.0)),  # which no short episode reaches
+    ],
+)
+def test_a_loaded_models_task_that_was_changed_after_it_was_made_needs_a_factory(name, change, opened):
+    def changed():
+        env = gym.make(name)
+        change(env.unwrapped)
+        return env
+
+    assert not opened(PPO("MlpPolicy", name, **LINEAR).learn(32))[1]
+    model = PPO("MlpPolicy", changed(), **LINEAR)
+    for arguments in ({}, {"max_episode_steps": 20}):
+        with pytest.raises(robench.InputError, match=r"does not play like.*env="):
+            opened(model, env_args=arguments)
+    assert not opened(model, changed)[1]
+    assert "does not play like" in opened(model, lambda: gym.make(name))[1]
+
+
+def test_a_loaded_models_environment_and_its_log_are_left_alone(opened):
+    model = PPO("MlpPolicy", make_vec_env("InvertedPendulum-v5", monitor_dir="logs"), **LINEAR).learn(32)
+
+    def state():
+        return snapshots.save(model.env.envs[0].env), Path("logs/0.monitor.csv").read_text()
+
+    before = state()
+    assert not opened(model)[1]
+    assert state() == before
+
+
+class Growing(Track):
+    def reset(self, **options):
+        self.action_space = gym.spaces.Box(-1, 1, (3,))
+        return super().reset(**options)
+
+
+def test_a_task_that_changes_its_spaces_at_reset_is_told_to_reset_first(opened):
+    def ready():
+        env = Growing()
+        env.reset()
+        return env
+
+    PPO("MlpPolicy", ready(), **LINEAR).save("model.zip")
+    with pytest.raises(robench.InputError, match=r"calls env.reset\(\) once"):
+        opened("model.zip", Growing)
+    assert not opened("model.zip", ready)[1]
 
 
 def test_rescaled_actions_are_stretched_and_rescaled_observations_reported(opened):

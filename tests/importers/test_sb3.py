@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from sb3_contrib import QRDQN, TQC, TRPO, RecurrentPPO
+from sb3_contrib import QRDQN, TQC, TRPO, CrossQ, RecurrentPPO
 from sb3_contrib.common.wrappers import TimeFeatureWrapper
 from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
@@ -83,6 +83,26 @@ def test_actions_equal_predict_before_and_after_storing(algorithm, observations,
         )
 
 
+@pytest.mark.parametrize("options", [{}, {"use_sde": True}])
+def test_crossq_acts_as_predict_does(options):
+    model = fresh(CrossQ, "Pendulum-v1", policy_kwargs={"net_arch": [5, 6, 7], "batch_norm_eps": 0.1}, **options)
+    for name, buffer in model.actor.named_buffers():
+        if ".ra_" in name:
+            buffer.uniform_(0.2, 2)
+    batch = torch.randn(32, 3).numpy()
+    expected, _ = model.predict(batch, deterministic=True)
+    np.testing.assert_allclose(robench.load_agent(model).act(batch), expected, atol=1e-5)
+
+
+def test_squash_output_without_gsde_stretches_and_has_no_tanh():
+    model = fresh(PPO, Spaces(FLAT, SKEWED))
+    model.policy._squash_output = model.policy_kwargs["squash_output"] = True  # as old releases allowed
+    model.save("model.zip")
+    batch = torch.randn(32, 5).numpy()
+    expected = model.predict(batch, deterministic=True)[0].clip(SKEWED.low, SKEWED.high)
+    np.testing.assert_allclose(robench.load_agent("model.zip").act(batch), expected, atol=1e-5)
+
+
 def assert_same_episode(model, venv, agent, steps=30):
     """Stable-Baselines3 under its own wrappers, against the agent under robench's."""
     venv.seed(3)
@@ -122,6 +142,25 @@ def test_an_atari_agent_sees_its_own_preprocessing():
         model, venv, importers.open_agent("model.zip", importers.Context("PongNoFrameskip-v4")), 6
     )
     assert np.array_equal(np.moveaxis(theirs, -1, 0), ours)
+
+
+def test_a_loaded_atari_agent_keeps_the_arguments_of_its_wrapper():
+    envs.make(Task(env="ALE/Pong-v5")).close()
+    options = {"frame_skip": 1, "noop_max": 0, "screen_size": 20}
+    venv = make_atari_env("ALE/Pong-v5", wrapper_kwargs=options, env_kwargs={"max_episode_steps": 40})
+    model = fresh(A2C, venv, policy_kwargs={"net_arch": []})
+    theirs, ours = assert_same_episode(model, venv, importers.open_agent(model, importers.Context()))
+    assert np.array_equal(np.moveaxis(theirs, -1, 0), ours)
+
+
+def test_frames_that_are_no_images_are_stacked_along_their_last_axis():
+    def make():
+        return gym.wrappers.ReshapeObservation(gym.make("CartPole-v1"), (2, 2))
+
+    venv = VecFrameStack(make_vec_env(make), 3)
+    model = fresh(PPO, venv)
+    theirs, ours = assert_same_episode(model, venv, importers.open_agent(model, importers.Context(make)), 4)
+    assert np.array_equal(theirs, ours)
 
 
 @pytest.fixture
@@ -176,6 +215,34 @@ class Doubling(BaseFeaturesExtractor):
 
     def forward(self, x):
         return 2 * x
+
+
+class Gated(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 4)
+        self.layer = nn.Linear(gym.spaces.flatdim(space), 4)
+
+    def forward(self, seen):
+        parts = seen.values() if isinstance(seen, dict) else [seen]
+        hidden = self.layer(torch.cat([part.flatten(1) for part in parts], dim=1))
+        return hidden * hidden.sigmoid()
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "policy", "observations"),
+    [
+        (PPO, "MlpPolicy", FLAT),
+        (SAC, "CnnPolicy", IMAGE),
+        (TD3, "MultiInputPolicy", gym.spaces.Dict(image=IMAGE, mode=gym.spaces.Discrete(3), state=FLAT)),
+    ],
+)
+def test_a_loaded_model_brings_its_own_features_extractor(algorithm, policy, observations):
+    options = {"features_extractor_class": Gated, "net_arch": [8]}
+    model = fresh(algorithm, Spaces(observations, SKEWED), policy, policy_kwargs=options)
+    rebuilt = robench.load_agent(model)
+    observations.seed(0)
+    for seen in (observations.sample() for _ in range(5)):
+        np.testing.assert_allclose(rebuilt.predict(seen)[0], model.predict(seen, deterministic=True)[0], atol=1e-4)
 
 
 @pytest.mark.parametrize(
