@@ -139,7 +139,7 @@ def _require_fixed_spaces(env: envs.Env, name: str) -> None:
     core.reset(seed=0)
     if before != (core.observation_space, core.action_space):
         raise InputError(
-            f"{name} changes its observation or action space at reset; give a factory that calls env.reset() once, "
+            f"{name}: changes its observation or action space at reset; give a factory that calls env.reset() once, "
             "after configuring the task and before wrapping or returning it"
         )
 
