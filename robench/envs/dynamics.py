@@ -1,6 +1,6 @@
 """Changing the physics of a MuJoCo model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -12,11 +12,11 @@ from robench.envs.wrappers import Env
 
 
 class ScaledModel(gym.Wrapper[Any, Any, Any, Any]):
-    """Multiplies arrays of the model, by name. Whatever the task's reset writes into them is multiplied too."""
+    """Multiplies the model's arrays that `factors` names. Whatever the task's reset writes into them is, too."""
 
     snapshot_attributes = ()
 
-    def __init__(self, env: Env, factors: Mapping[str, float | Array]) -> None:
+    def __init__(self, env: Env, factors: Callable[[Any], Mapping[str, float | Array]]) -> None:
         super().__init__(env)
         self._factors = factors
         self._plain: dict[str, Array] = {}
@@ -30,13 +30,13 @@ class ScaledModel(gym.Wrapper[Any, Any, Any, Any]):
         import mujoco
 
         model = self._model
-        for name, factor in self._factors.items():
+        for name, factor in self._factors(model).items():
             self._plain[name] = getattr(model, name).copy()
             getattr(model, name)[:] *= factor
         mujoco.mj_setConst(model, mujoco.MjData(model))
 
     def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
-        scaled = {name: getattr(self._model, name).copy() for name in self._factors}
+        scaled = {name: getattr(self._model, name).copy() for name in self._plain}
         start = self.env.reset(**options)
         if not all(np.array_equal(getattr(self._model, name), scaled[name]) for name in scaled):
             for name, plain in self._plain.items():

@@ -88,6 +88,24 @@ def test_a_servo_of_half_the_strength_sags_twice_as_far(env):
     assert "condim 1" in board.note["friction"]
 
 
+class LimitedLift(Lift):
+    actuator = f'<position joint="rail" kp="{STIFFNESS}" forcerange="-40 40"/>'
+
+
+def test_a_lower_peak_torque_matters_only_below_the_load():
+    tables = 'faults.torque_limit.levels = [0.5]\nfaults.low = { fault = "torque_limit", levels = [0.9] }'
+    means = play("LimitedLift", constant(0, 0, 0), tables)["mean"]
+    assert means["torque_limit"] == pytest.approx(-WEIGHT / STIFFNESS, abs=1e-4)
+    speed = (WEIGHT - 4) / 20  # at which the damper bears the rest of the weight
+    assert means["low"] == pytest.approx(-5 * speed, rel=0.02)
+
+
+def test_a_payload_is_not_compensated():
+    board = play("CompensatedLift", constant(0, 0, 0), "faults.payload.levels = [2]\nfaults.torque_limit = {}")
+    assert board["mean"]["payload"] == pytest.approx(-2 * WEIGHT / STIFFNESS, abs=1e-4)
+    assert board.note["torque_limit"].str.contains("give it a forcerange").all()
+
+
 def test_gravity_compensation_stays_nominal_in_either_direction():
     tables = """[faults]
     mass = { levels = [1], options.change = "increase" }
@@ -162,8 +180,8 @@ def rescaled():
 
 @pytest.mark.parametrize("env", ["clipped", "rescaled"])
 def test_motors_weaken_after_the_wrappers_of_actions(env):
-    board = play(env, constant(500, 0, 0, 0, 0), "faults.weak_motors.levels = [0.25]")
-    assert board["mean"][["none", "weak_motors"]].tolist() == pytest.approx([100, 75])
+    board = play(env, constant(500, 0, 0, 0, 0), "[faults]\nweak_motors.levels = [0.25]\ntorque_limit.levels = [0.5]")
+    assert board["mean"][["none", "weak_motors", "torque_limit"]].tolist() == pytest.approx([100, 75, 50])
 
 
 def geared(gain=5.0):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from robench.envs import Env
+from robench.envs.anatomy import FREE, SLIDE
 from robench.envs.dynamics import ScaledModel
 from robench.envs.stability import model_of
 from robench.envs.stepper import Array
@@ -30,8 +31,7 @@ class ModelScaling(Fault):
         return NO_MUJOCO if model_of(env) is None else None
 
     def configure(self, env: Env) -> Env | None:
-        factors = self.factors(model_of(env)) if self.level else {}
-        return ScaledModel(env, factors) if factors else None
+        return ScaledModel(env, self.factors) if self.level and self.factors(model_of(env)) else None
 
 
 class _TwoWays(Fault):
@@ -63,6 +63,29 @@ class Mass(_TwoWays, ModelScaling):
     def factors(self, model: Any) -> dict[str, float | Array]:
         # MuJoCo compensates a share of a body's present weight, and a controller knows only the nominal one.
         return {"body_mass": self.factor, "body_inertia": self.factor, "body_gravcomp": 1 / self.factor}
+
+
+class Payload(ModelScaling):
+    """So many kg at the centre of mass of the base, which is the first body with a joint."""
+
+    unit = "kg"
+    levels = (1, 3, 10)
+    meaning = "payload"
+    affects = "body"
+
+    def why_not_applicable(self, env: Env) -> str | None:
+        model = model_of(env)
+        if model is None:
+            return NO_MUJOCO
+        if not model.njnt or model.jnt_type[0] not in (FREE, SLIDE) or not model.body_mass[model.jnt_bodyid[0]]:
+            return "the model has no base that moves and has a mass; use the fault mass"
+        return None
+
+    def factors(self, model: Any) -> dict[str, float | Array]:
+        base = model.jnt_bodyid[0]
+        factors = np.ones(model.nbody)
+        factors[base] += self.level / model.body_mass[base]
+        return {"body_mass": factors, "body_gravcomp": 1 / factors}
 
 
 class Friction(_TwoWays, ModelScaling):

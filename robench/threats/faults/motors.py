@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from robench.envs import Env
+from robench.envs.stability import model_of
 from robench.envs.stepper import Array
 from robench.errors import InputError
 from robench.threats.faults.base import Fault
@@ -14,7 +15,8 @@ from robench.threats.faults.sensors import MAX_DELAY
 
 HALF_RANGE = "share of the action's half-range"
 MUSCLE = 2  # MuJoCo's kind of gain. The kinds before it are fixed and affine
-JOINT, JOINT_IN_PARENT, TENDON = 0, 1, 3  # what an actuator may pull on
+JOINTS = (0, 1)  # MuJoCo's kinds of transmission
+TENDON = 3
 NO_ACTUATORS = (
     "an action is no torque here, and these motors do not each drive one of MuJoCo's actuators; "
     "leave out the key motors, or give the task an argument for their strength and use the fault argument"
@@ -91,13 +93,56 @@ class WeakMotors(ModelScaling):
         muscles = (model.actuator_gaintype == MUSCLE)[:, None]
         columns = np.arange(model.actuator_gainprm.shape[1])
         of_force = np.where(muscles, np.isin(columns, (2, 3)), columns < 3)
-        factors: dict[str, float | Array] = {
+        return self._limit_factors(model, weak) | {
             "actuator_gainprm": np.where(of_force, kept, 1),
             "actuator_biasprm": np.where(of_force & ~muscles, kept, 1),
-            "actuator_forcerange": kept,
         }
-        for limits, kinds in (("jnt_actfrcrange", (JOINT, JOINT_IN_PARENT)), ("tendon_actfrcrange", (TENDON,))):
+
+    def _limit_factors(self, model: Any, weak: Array) -> dict[str, float | Array]:
+        """Lower the limits on the force of these actuators, and those of the joints and tendons that they pull."""
+        masks = {"actuator_forcerange": weak}
+        for limits, kinds in (("jnt_actfrcrange", JOINTS), ("tendon_actfrcrange", (TENDON,))):
             pulled = model.actuator_trnid[weak & np.isin(model.actuator_trntype, kinds), 0]
-            is_pulled = np.isin(np.arange(len(getattr(model, limits))), pulled)
-            factors[limits] = np.where(is_pulled, 1 - self.level, 1)[:, None]
-        return factors
+            masks[limits] = np.isin(np.arange(len(getattr(model, limits))), pulled)
+        return {name: np.where(mask, 1 - self.level, 1)[:, None] for name, mask in masks.items()}
+
+
+class TorqueLimit(WeakMotors):
+    """Each motor loses this share of its peak torque, and gives any torque below the new peak in full."""
+
+    levels = (0.2, 0.4, 0.6)
+    meaning = "peak torque lost"
+
+    def why_not_applicable(self, env: Env) -> str | None:
+        robot = self.robot
+        if why := super().why_not_applicable(env):
+            return why
+        if robot.actuators is None:
+            bounded = np.isfinite(robot.high - robot.low)[robot.motors].all()
+            return None if bounded else "an action has no limit, so no peak; give the task's action_space finite bounds"
+        model = model_of(env)
+        limited_joints = np.flatnonzero(model.jnt_actfrclimited)
+        by_joint = np.isin(model.actuator_trntype, JOINTS) & np.isin(model.actuator_trnid[:, 0], limited_joints)
+        limited = by_joint | _limited_by_control(model) | model.actuator_forcelimited.astype(bool)
+        return None if limited[robot.actuators].all() else "an actuator has no peak torque; give it a forcerange"
+
+    def act(self, action: Array) -> Array:
+        robot = self.robot
+        if robot.actuators is not None or not self.level:
+            return action
+        return np.clip(action, super().act(robot.low), super().act(robot.high))
+
+    def factors(self, model: Any) -> dict[str, float | Array]:
+        weak = self.robot.actuators
+        if weak is None:
+            return {}
+        if not weak.any():
+            raise InputError(NO_ACTUATORS)
+        controls = np.where(weak & _limited_by_control(model), 1 - self.level, 1)[:, None]
+        return self._limit_factors(model, weak) | {"actuator_ctrlrange": controls}
+
+
+def _limited_by_control(model: Any) -> Array:
+    """Mark the actuators whose control is a torque with a limit."""
+    direct = (model.actuator_gaintype == 0) & (model.actuator_biastype == 0) & (model.actuator_dyntype == 0)
+    return np.asarray(direct & model.actuator_ctrllimited.astype(bool))
