@@ -19,6 +19,10 @@ EnvLike = str | Callable[..., envs.Env]
 StatisticsLike = Union[StrPath, "VecNormalize"]  # or the word "none"
 
 
+class UnnamedTaskError(InputError):
+    """Neither an agent's files nor the user name its task."""
+
+
 @dataclass(frozen=True)
 class Context:
     """What a checkpoint does not say of itself: its task, and the files that belong to it."""
@@ -42,7 +46,7 @@ class Context:
 
     def task(self, origin: object) -> Task:
         if self.env is None:
-            raise InputError(
+            raise UnnamedTaskError(
                 f"{origin}: does not name its task; give one --env, a Gymnasium id or package.module:factory"
             )
         return validate(Task, {"env": env_name(self.env), "args": self.env_args}, "--env")

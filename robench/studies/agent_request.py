@@ -11,6 +11,7 @@ from torch import nn
 from robench import envs, importers, zoo
 from robench.errors import InputError
 from robench.importers import AgentLike, Context, EnvLike, StatisticsLike
+from robench.importers.context import UnnamedTaskError
 from robench.progress import warn
 from robench.specs.card import zoo_folders
 from robench.specs.suite import Suite
@@ -61,10 +62,12 @@ class AgentRequest:
         own_tasks = [listed.env for listed in suite.tasks if ":" in listed.env]
         common = Context(None, self.env_args or {}, chosen_tasks=(*names, *own_tasks))
         contexts = importers.contexts(sources, common, many(self.config), many(self.vecnormalize))
-        return _named_apart(_placed(sources, contexts, tasks))
+        return _named_apart(_placed(sources, contexts, tasks, suite))
 
 
-def _placed(sources: Sequence[AgentLike], contexts: Sequence[Context], tasks: Sequence[EnvLike]) -> list[zoo.Agent]:
+def _placed(
+    sources: Sequence[AgentLike], contexts: Sequence[Context], tasks: Sequence[EnvLike], suite: Suite
+) -> list[zoo.Agent]:
     """Open each agent on its own task, or on the one that is given for it."""
     names = [importers.env_name(task) for task in tasks]
     agents = []
@@ -76,10 +79,21 @@ def _placed(sources: Sequence[AgentLike], contexts: Sequence[Context], tasks: Se
         if len(tasks) not in (0, 1, len(sources)):
             raise InputError(f"{len(tasks)} tasks for {len(sources)} agent(s); give one --env for all, or one for each")
         task = tasks[index % len(tasks)] if tasks else None
-        agents.append(importers.open_agent(source, replace(context, env=task)))
+        agents.append(_opened(source, replace(context, env=task), suite))
     if idle := [name for name in names if all(agent.card.task.env != name for agent in agents)]:
         raise InputError(f"no --agent is on {idle[0]}; give one, or leave out that --env")
     return agents
+
+
+def _opened(source: AgentLike, context: Context, suite: Suite) -> zoo.Agent:
+    """Open an agent. Where nothing else names its task, a suite that lists only one does."""
+    try:
+        return importers.open_agent(source, context)
+    except UnnamedTaskError:
+        if len(suite.lines) != 1:
+            raise
+    only = suite.lines[0]
+    return importers.open_agent(source, replace(context, env=only.env, env_args={**only.args, **context.env_args}))
 
 
 def _zoo_agents(names: Sequence[str], suite: Suite) -> list[zoo.Agent]:

@@ -28,9 +28,7 @@ def constant(value, *weights):
 def play(env, policy, tables, scale="1"):
     stated = f", eps = 1, scale.state = {scale}" if scale else ", step_seconds = 1"
     Path("s.toml").write_text(f'kind = "faults"\ntasks = [{{ env = "{HERE}:{env}"{stated} }}]\n{tables}')
-    return robench.run(
-        "s.toml", agent=policy, env=f"{HERE}:{env}", episodes=1, jobs=1, out="run"
-    ).leaderboard.set_index("attack")
+    return robench.run("s.toml", agent=policy, episodes=1, jobs=1, out="run").leaderboard.set_index("attack")
 
 
 class Lift(gym.Env):
