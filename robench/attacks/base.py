@@ -55,6 +55,8 @@ class Target:
         settings: list[object] = [self.threat.scale.tolist(), self.eps, self.stochastic]
         if self.threat.norm != "linf" or self.threat.limits is not None:  # defaults vanish, so that stored keys hold
             settings += [self.threat.norm, self.threat.limits]
+        if self.hidden_gradients:  # what was tuned along the policy's own gradients must not be used again
+            settings.append("hidden gradients")
         return settings
 
 

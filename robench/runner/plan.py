@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from robench.attacks import Attack, Target
-from robench.attacks.gradient.finite_differences import saturates
+from robench.attacks.gradient.masking import misleads
 from robench.nn.weights import Tensors
 from robench.planning import task_facts, threat_settings
 from robench.runner.execution.jobs import JOBS, Attached, Job, open_store
@@ -74,7 +74,7 @@ class Plan:
             self.threat.eps,
             settings.attack_budget,
             settings.action_mode == "stochastic",
-            self.subject.hides_gradients or saturates(agent, threat, grid),
+            self.subject.hides_gradients or misleads(agent, threat, grid),
             self.threat.prepared_eps,
         )
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from robench.attacks.gradient.finite_differences import hides_gradients
+from robench.attacks.gradient.masking import hides_gradients
 from robench.envs import branching
 from robench.runner import task_identity
 from robench.runner.estimates import Speed, speed_of

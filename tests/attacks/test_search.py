@@ -53,6 +53,7 @@ def returns(results, attack="search"):
         ("Spring", toys.spring_policy, "linf"),
         ("Spring", toys.spring_policy, "l2"),
         ("Spring", toys.opaque_spring_policy, "linf"),
+        ("Spring", toys.rough_spring_policy, "linf"),
         ("LockedSpring", toys.spring_policy, "linf"),
         ("HiddenSpring", toys.spring_policy, "linf"),
     ],

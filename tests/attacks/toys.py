@@ -55,6 +55,18 @@ def opaque_spring_policy():
     return module
 
 
+def rough_spring_policy():
+    """Its outputs are `spring_policy`'s, and its gradient is that of a ripple on the inputs."""
+
+    def ripple(_, inputs):
+        wave = 1e-4 * (60_000 * inputs[0]).sin()
+        return inputs[0] + (wave - wave.detach())
+
+    module = spring_policy()
+    module.register_forward_pre_hook(ripple)
+    return module
+
+
 class LockedSpring(Spring):
     """Cannot be pickled or copied, so it is restored by replaying."""
 

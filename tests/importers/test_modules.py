@@ -10,7 +10,7 @@ from torch import nn
 
 import robench
 from robench import importers
-from robench.attacks.gradient.finite_differences import hides_gradients
+from robench.attacks.gradient.masking import hides_gradients
 from robench.nn.networks import mlp
 from tests.support import ROOT, TRACK, Track, linear, tracker
 

@@ -5,9 +5,10 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from robench.ascent import Gradient, Objective
+from robench.ascent import Gradient, Objective, gradient_of
 from robench.attacks.base import Target
 from robench.attacks.gradient import pullbacks
+from robench.attacks.gradient.finite_differences import FiniteDifferences
 from robench.attacks.gradient.steering import Steer, SteeringAttack
 from robench.envs.stepper import Array
 from robench.nn.pullbacks import Differentiable, Pullback, affine, chain
@@ -33,6 +34,12 @@ class Critic(SteeringAttack):
     def gradient(self, turn: Turn) -> Gradient:
         if not isinstance(self.policy, ContinuousPolicy) or self.policy.critic is not None:
             return super().gradient(turn)
+
+        if self.target.hidden_gradients:  # the value function may lie behind the same defence
+            assert self.policy.value is not None
+            value = FiniteDifferences(self.policy.value)
+            value.box = turn.box
+            return gradient_of(lambda shown: -value(shown))
 
         def downhill(shown: torch.Tensor) -> torch.Tensor:
             values, pullback = self._value(shown.numpy())

@@ -40,7 +40,7 @@ class Aim(ABC):
         self.usual = clean[:: 1 + len(clean) // USUAL_STATES]
         unit = np.maximum(clean.std(0), target.threat.scale.numpy() / 2).ravel()
         self.unit = np.where(unit > 1e-6, unit, 1).astype(np.float32)  # of each observation coordinate
-        self.push = Pusher(target, steps=2 if target.hidden_gradients else 1)
+        self.push = Pusher(target, steps=1)
         self.largest_offset = np.zeros(0, np.float32)  # of each entry of a move that holds for a whole episode
 
     @abstractmethod
@@ -96,7 +96,7 @@ class ObservationAim(Aim):
         eps = boost * self.problem.level
         self.push.hold(view.memory)
         plain_box = threat.norm == "linf" and threat.limits is None
-        if plain_box and isinstance(self.target.policy, ContinuousPolicy) and self.push.steps == 1:
+        if plain_box and isinstance(self.target.policy, ContinuousPolicy) and not self.target.hidden_gradients:
             # These are the same corners as below, without torch's cost for each call.
             gradient = self.push.gradient(view.observations, directions, boost * self.reach)
             radius = np.float32(eps) * threat.scale.numpy()
