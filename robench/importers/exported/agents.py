@@ -32,7 +32,6 @@ from robench.specs.base import read_toml, validate
 from robench.specs.declaration import Declaration
 
 CHECKED_STEPS = 32
-TOLERANCE = 1e-4  # of the largest output, or of 1
 
 
 class Format(Enum):
@@ -229,7 +228,7 @@ def _check_mask(policy: Policy, program: Program) -> None:
         chosen = _choice(theirs)
         if chosen is None:
             chosen = int(theirs.argmax())
-        if masked(ours, mask)[chosen] < ours[mask].max() - TOLERANCE * max(1.0, float(ours.abs().max())):
+        if masked(ours, mask)[chosen] < ours[mask].max() - program.tolerance * max(1.0, float(ours.abs().max())):
             raise ValueError(f"its input {program.reading.mask!r} does something other than rule out the actions at 0")
 
 
@@ -262,7 +261,7 @@ def _compare(policy: Policy, program: Program) -> None:
             candidates = [ours, ours.softmax(0), ours.log_softmax(0)]
         else:
             candidates = [ours]
-        slack = TOLERANCE * max(1.0, float(theirs.nan_to_num(0, 0, 0).abs().max()))
+        slack = program.tolerance * max(1.0, float(theirs.nan_to_num(0, 0, 0).abs().max()))
         if not any(torch.allclose(each, theirs, rtol=0, atol=slack, equal_nan=True) for each in candidates):
             gap = float((candidates[0] - theirs).abs().max())
             raise ValueError(f"robench's rebuild of it differs from {program.library} by {gap:.2g}")

@@ -18,13 +18,17 @@ from onnx import helper, numpy_helper
 from torch import Tensor
 
 from robench.errors import InputError, describe
-from robench.importers.exported import roles
-from robench.importers.exported.onnx_operators import OPERATORS, dtype_of
-from robench.importers.exported.program import Observations, Program, as_declared, named_inputs
+from robench.importers.exported import onnx_quantised, roles
+from robench.importers.exported.onnx_operators import HALF, OPERATORS, QUANTISED, dtype_of, rounded_as
+from robench.importers.exported.program import TOLERANCE, Observations, Program, as_declared, named_inputs
 from robench.nn.graph import MAX_ROW_VALUES
 from robench.nn.weights import MAX_BYTES
+from robench.progress import say
 from robench.specs.declaration import Declaration
 
+# Where a network rounds, a difference in the last digit can tip a value to the next step.
+HALF_TOLERANCE = 4e-3
+QUANTISED_TOLERANCE = 2e-2
 Run = Callable[[dict[str, Tensor], Sequence[str]], list[Tensor]]  # from inputs to the outputs of these names
 
 
@@ -49,6 +53,8 @@ def _load(path: Path) -> onnx.ModelProto:
 
 
 def _tensor(array: Any) -> Tensor:
+    if np.asarray(array).dtype == np.int8:  # the type of a zero point tells the quantised range
+        return torch.from_numpy(np.array(array))
     kind = np.asarray(array).dtype.kind
     return torch.from_numpy(np.array(array, bool if kind == "b" else np.int64 if kind in "iu" else np.float32))
 
@@ -158,7 +164,9 @@ class _Model:
 
     @property
     def memory(self) -> dict[str, str]:
-        return self.reading.memory or {}
+        """The pairs so far, in the order of the inputs."""
+        pairs = self.reading.memory or {}
+        return {name: pairs[name] for name in self.shapes if name in pairs}
 
     def _free_inputs(self) -> dict[str, tuple[int, ...]]:
         return {name: shape for name, shape in self.shapes.items() if name not in self.reading.inputs}
@@ -232,7 +240,7 @@ class _Model:
         for name, shape in self.shapes.items():
             if name in given:  # pixels stay floats, so that they have gradients
                 dtype = torch.float32 if self.types[name] == onnx.TensorProto.UINT8 else dtype_of(self.types[name])
-                inputs[name] = as_declared(given[name].to(dtype), shape)
+                inputs[name] = as_declared(rounded_as(given[name].to(dtype), self.types[name]), shape)
             else:
                 inputs[name] = self._filled(name, (self.reading.constants or {}).get(name, name == self.reading.mask))
         return inputs
@@ -251,7 +259,16 @@ class _Model:
         return self.seen.first_row(output), [*memory, *(self._filled(name, 0) for name in flag)]
 
     def step(self, row: Tensor, memory: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        return self._advance(partial(_evaluate, self.graph), row, memory, None)
+        output, memory = self._advance(partial(_evaluate, self.graph), row, memory, None)
+        (declared,) = (value for value in self.graph.output if value.name == self.output)
+        return rounded_as(output, declared.type.tensor_type.elem_type), memory
+
+    @property
+    def tolerance(self) -> float:
+        if any(node.op_type in QUANTISED for node in self.graph.node):
+            return QUANTISED_TOLERANCE
+        types = {*self.types.values(), *(tensor.data_type for tensor in self.graph.initializer)}
+        return HALF_TOLERANCE if HALF in types else TOLERANCE
 
     def play(self, rows: Sequence[Tensor], masks: Tensor | None) -> list[Tensor]:
         options = onnxruntime.SessionOptions()
@@ -276,4 +293,17 @@ class _Model:
 
 def read(path: Path, task: Observations | None, actions: gym.Space[Any] | None, declared: Declaration) -> Program:
     model = _Model(path, task, actions, declared)
-    return Program(model.seen.observations, model.step, model.start(), model.play, "onnxruntime", "onnx", model.reading)
+    signed = {tensor.name for tensor in model.graph.initializer if tensor.data_type == onnx.TensorProto.INT8}
+    products = [node for node in model.graph.node if node.op_type == "MatMulInteger" and node.input[1] in signed]
+    if products and onnx_quantised.saturates():
+        say(f"note: {path}: is measured as onnxruntime runs it on this CPU, which cuts large sums of 8-bit products")
+    return Program(
+        model.seen.observations,
+        model.step,
+        model.start(),
+        model.play,
+        "onnxruntime",
+        "onnx",
+        model.reading,
+        model.tolerance,
+    )

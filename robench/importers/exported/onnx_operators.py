@@ -10,14 +10,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from robench.importers.exported import onnx_quantised
 from robench.importers.exported.onnx_recurrent import gru, lstm, rnn
 from robench.nn.graph import MAX_ROW_VALUES
 
-FLOATS, BOOL = (1, 10, 11, 16), 9  # ONNX's numbers for types. All of its floats are played in single precision
+FLOATS, BOOL = (1, 10, 11, 16), 9  # ONNX's numbers for types. All of its floats are held in single precision
+HALF = 10
 
 
 def dtype_of(number: int) -> torch.dtype:
     return torch.float32 if number in FLOATS else torch.bool if number == BOOL else torch.int64
+
+
+def rounded_as(x: Tensor, number: int) -> Tensor:
+    """Round to half precision, if that is the type with this number."""
+    return x.half().float() if number == HALF else x
 
 
 def _ints(values: Any) -> list[int]:
@@ -116,6 +123,10 @@ def _convolve(
     return torch.convolution(x, weight, bias, strides or ones, padding, dilations or ones, False, zeros, group)
 
 
+def _convolve_integers(x: Tensor, weight: Tensor, x_zero: Any = None, weight_zero: Any = None, **how: Any) -> Tensor:
+    return _convolve(onnx_quantised.centred(x, x_zero, 1), onnx_quantised.centred(weight, weight_zero, 0), **how)
+
+
 def _max_pool(
     x: Tensor, kernel_shape: Any, auto_pad: str = "NOTSET", ceil_mode: int = 0, dilations: Any = 1, pads: Any = None,
     storage_order: int = 0, strides: Any = (1, 1),
@@ -174,7 +185,15 @@ def _one_hot(indices: Tensor, depth: Tensor, values: Tensor, axis: int = -1) -> 
     return torch.where(hot, values[1], values[0]).movedim(-1, axis)
 
 
+QUANTISED: dict[str, Callable[..., Any]] = {
+    "ConvInteger": _convolve_integers,
+    "DequantizeLinear": onnx_quantised.dequantise,
+    "DynamicQuantizeLinear": onnx_quantised.quantise_dynamically,
+    "MatMulInteger": onnx_quantised.multiply,
+    "QuantizeLinear": onnx_quantised.quantise,
+}
 OPERATORS: dict[str, Callable[..., Any]] = {
+    **QUANTISED,
     **{
         name: getattr(torch, name.lower())
         for name in (
@@ -188,7 +207,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "ArgMax": lambda x, axis=0, keepdims=1, select_last_index=0: x.argmax(axis, bool(keepdims)),
     "AveragePool": _average_pool,
     "BatchNormalization": _batch_norm,
-    "Cast": lambda x, to, saturate=1: x.to(dtype_of(to)),
+    "Cast": lambda x, to, saturate=1: rounded_as(x.to(dtype_of(to)), to),
     "CastLike": lambda x, other, saturate=1: x.to(other.dtype),
     "Celu": F.celu,
     "Clip": lambda x, min=None, max=None: x if min is None and max is None else x.clamp(min, max),

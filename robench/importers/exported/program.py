@@ -11,6 +11,7 @@ from robench.importers.exported.tracing import StepFunction
 from robench.specs.declaration import Declaration
 from robench.specs.task import ObservationKey
 
+TOLERANCE = 1e-4  # by which a rebuild may differ, as a share of the largest output, or of 1
 Keys = tuple[ObservationKey, ...]
 
 
@@ -35,6 +36,7 @@ class Program(NamedTuple):
     library: str
     format: str
     reading: Declaration
+    tolerance: float = TOLERANCE
 
 
 class ObservationInputs(NamedTuple):
