@@ -28,6 +28,12 @@ def dynamic(module):
     return np.float32
 
 
+def unsigned(module):
+    path = to_onnx(module, torch.zeros(1, 2))
+    quantization.quantize_dynamic(path, path, weight_type=quantization.QuantType.QUInt8)
+    return np.float32
+
+
 def static(module):
     path = to_onnx(module, torch.zeros(1, 2))
     feeds = ({"obs": 2 * row} for row in ROWS)
@@ -35,7 +41,7 @@ def static(module):
     return np.float32
 
 
-@pytest.mark.parametrize("export", [in_half, dynamic, static])
+@pytest.mark.parametrize("export", [in_half, dynamic, unsigned, static])
 def test_it_acts_as_in_onnxruntime_and_has_the_gradients_of_its_original(export):
     torch.manual_seed(0)
     module = actor(nn.Tanh)
@@ -48,8 +54,9 @@ def test_it_acts_as_in_onnxruntime_and_has_the_gradients_of_its_original(export)
     expected = np.array([session.run(None, {"obs": row.astype(dtype)})[0][0] for row in ROWS])
     gaps = np.abs(policy.act(ROWS[:, 0]) - expected)
     assert np.quantile(gaps, 0.9) < (5e-4 if export is in_half else 1e-6)
-
-    rows = torch.tensor(ROWS[:, 0], requires_grad=True)
-    ours, original = (torch.autograd.grad(net(rows).sum(), rows)[0] for net in (policy, module))
-    assert torch.cosine_similarity(ours.flatten(), original.flatten(), 0) > 0.9
     assert robench.describe("agent", env=WIDE).policy.boundable.value is False
+
+    if export is not dynamic:  # whose sums some CPUs cut, which makes it another function than its original
+        rows = torch.tensor(ROWS[:, 0], requires_grad=True)
+        ours, original = (torch.autograd.grad(net(rows).sum(), rows)[0] for net in (policy, module))
+        assert (ours - original).norm() < 0.1 * original.norm()

@@ -208,6 +208,7 @@ def test_a_mask_input_may_only_rule_actions_out(export):
     ("export", "choose"),
     [
         (to_onnx, lambda scores: nn.functional.one_hot(scores.argmax(1), 3)),
+        (to_onnx, lambda scores: nn.functional.one_hot(scores[0].argmax(0), 3)),
         (to_export, lambda scores: nn.functional.one_hot(scores.argmax(1), 3).float()),
         (to_onnx, lambda scores: (scores == scores.amax(1, keepdim=True)).long()),
     ],

@@ -133,6 +133,31 @@ def _declared_shape(value: onnx.ValueInfoProto, task: Observations | None) -> tu
     return shape
 
 
+def _for_onnxruntime(original: onnx.ModelProto) -> bytes:
+    """Serialise the model, with a batch around each OneHot: torch exports it for a lone index, which is refused."""
+    model = onnx.ModelProto()
+    model.CopyFrom(original)
+    del model.graph.node[:]
+    for node in original.graph.node:
+        if node.op_type != "OneHot" or any(attribute.i != -1 for attribute in node.attribute):
+            model.graph.node.append(node)
+            continue
+        own = f"{node.output[0]}/batched/"
+        model.graph.node.extend(
+            [
+                helper.make_node("Constant", [], [own + "one"], value=numpy_helper.from_array(np.ones(1, np.int64))),
+                helper.make_node("Constant", [], [own + "zero"], value=numpy_helper.from_array(np.zeros((), np.int64))),
+                helper.make_node("Shape", node.input[:1], [own + "row"]),
+                helper.make_node("Concat", [own + "one", own + "row"], [own + "shape"], axis=0),
+                helper.make_node("Reshape", [node.input[0], own + "shape"], [own + "indices"]),
+                helper.make_node("OneHot", [own + "indices", *node.input[1:]], [own + "hot"]),
+                helper.make_node("Gather", [own + "hot", own + "zero"], node.output),
+            ]
+        )
+    content: bytes = model.SerializeToString()
+    return content
+
+
 class _Model:
     """A graph whose inputs and outputs get their roles, one kind after the other."""
 
@@ -240,7 +265,8 @@ class _Model:
         for name, shape in self.shapes.items():
             if name in given:  # pixels stay floats, so that they have gradients
                 dtype = torch.float32 if self.types[name] == onnx.TensorProto.UINT8 else dtype_of(self.types[name])
-                inputs[name] = as_declared(rounded_as(given[name].to(dtype), self.types[name]), shape)
+                value = rounded_as(given[name].to(dtype), self.types[name])
+                inputs[name] = value if name in self.seen.shapes else as_declared(value, shape)
             else:
                 inputs[name] = self._filled(name, (self.reading.constants or {}).get(name, name == self.reading.mask))
         return inputs
@@ -276,7 +302,7 @@ class _Model:
         options.log_severity_level = 4
         # Folding constants would build whatever huge ones the file asks for.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        session = onnxruntime.InferenceSession(self.model.SerializeToString(), options, ["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(_for_onnxruntime(self.model), options, ["CPUExecutionProvider"])
         types = {name: helper.tensor_dtype_to_np_dtype(number) for name, number in self.types.items()}
 
         def run(inputs: dict[str, Tensor], names: Sequence[str]) -> list[Tensor]:
