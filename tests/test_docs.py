@@ -77,12 +77,10 @@ def test_its_commands_run(page, command):
 
 @pytest.mark.usefixtures("no_plots")
 def test_the_tutorial_runs_from_top_to_bottom(command, monkeypatch):
-    """Training and episodes are cut short. Pruning takes no weight, and then all, so the verdicts hold on any CPU."""
+    """Training and episodes are cut short. Pruning takes every weight, so the verdicts hold on any CPU."""
     learn, l1_unstructured = PPO.learn, prune.l1_unstructured
     monkeypatch.setattr(PPO, "learn", lambda model, steps: learn(model, 4000))
-    monkeypatch.setattr(
-        prune, "l1_unstructured", lambda layer, name, amount: l1_unstructured(layer, name, float(amount > 0.9))
-    )
+    monkeypatch.setattr(prune, "l1_unstructured", lambda layer, name, amount: l1_unstructured(layer, name, 1.0))
     monkeypatch.setattr(gym.spec("CartPole-v1"), "max_episode_steps", 40)
     Path("cartpole.toml").write_text(CARTPOLE)
     small = {"run": "--suite cartpole.toml --jobs 1", "check": "--jobs 1"}
