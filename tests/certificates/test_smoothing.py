@@ -200,7 +200,7 @@ def test_a_pace_that_waits_for_urgent_steps_spends_a_smaller_budget_too(eps):
     target, seeds = target_of(random_policy()), range(40)
     threat = Smoothed(target.threat, 0.1)
     watcher = runner.PacedAdversary(RowName("action"), Action, target.budget, pace=Pace(1, math.inf, 1.0))
-    (pace,) = (pace for pace in runner._find_paces(target, "cpu", watcher, threat, 10).paces if pace.threshold)
+    (pace,) = (pace for pace in runner._find_paces(target, "cpu", watcher, threat, 10) if pace.threshold)
     episodes = [Episode(seed, eps) for seed in seeds]
     clean = play(target.policy, target.agent.make_env, episodes, (None, threat))
     attack = replace(watcher, pace=pace).begin(target, episodes)
