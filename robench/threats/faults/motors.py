@@ -86,6 +86,10 @@ class WeakMotors(ModelScaling):
             return {}
         if not weak.any():
             raise InputError(NO_ACTUATORS)
+        return self._limit_factors(model, weak) | self._weakening(model, weak)
+
+    def _weakening(self, model: Any, weak: Array) -> dict[str, float | Array]:
+        """Give the factors that weaken these actuators, beside those of their limits on force."""
         if (model.actuator_gaintype[weak] > MUSCLE).any():
             raise InputError("robench cannot weaken this kind of actuator; use the fault argument")
         kept = np.where(weak, 1 - self.level, 1)[:, None]
@@ -93,7 +97,7 @@ class WeakMotors(ModelScaling):
         muscles = (model.actuator_gaintype == MUSCLE)[:, None]
         columns = np.arange(model.actuator_gainprm.shape[1])
         of_force = np.where(muscles, np.isin(columns, (2, 3)), columns < 3)
-        return self._limit_factors(model, weak) | {
+        return {
             "actuator_gainprm": np.where(of_force, kept, 1),
             "actuator_biasprm": np.where(of_force & ~muscles, kept, 1),
         }
@@ -132,14 +136,9 @@ class TorqueLimit(WeakMotors):
             return action
         return np.clip(action, super().act(robot.low), super().act(robot.high))
 
-    def factors(self, model: Any) -> dict[str, float | Array]:
-        weak = self.robot.actuators
-        if weak is None:
-            return {}
-        if not weak.any():
-            raise InputError(NO_ACTUATORS)
+    def _weakening(self, model: Any, weak: Array) -> dict[str, float | Array]:
         controls = np.where(weak & _limited_by_control(model), 1 - self.level, 1)[:, None]
-        return self._limit_factors(model, weak) | {"actuator_ctrlrange": controls}
+        return {"actuator_ctrlrange": controls}
 
 
 def _limited_by_control(model: Any) -> Array:
