@@ -194,7 +194,7 @@ def _of_agents(
     if old.manifest.protocol.poisons:
         raise InputError(f"{baseline}: a poison suite trains its own agents; run it again, and give that run's folder")
     with _replacing_a_check(folder):
-        new, pairs, verdict = rerun_baseline(old, agents, against, limits, folder, jobs, update)
+        new, pairs, verdict = rerun_baseline(old.on_grid(), agents, against, limits, folder, jobs, update)
     return _finished(old, new, pairs, verdict, update)
 
 

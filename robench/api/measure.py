@@ -41,6 +41,7 @@ def run(
     env: EnvLike | Sequence[EnvLike] | None = None,
     attack: AttackLike | Sequence[AttackLike] | None = None,
     eps: float | str | Sequence[float | str] | None = None,
+    grid_only: bool = False,
     episodes: int | None = None,
     seed: int = 0,
     budget: str = "standard",
@@ -73,6 +74,8 @@ def run(
             a subclass of `Attack`. In a suite of faults, each is a fault's name or a subclass of `Fault`.
         eps: One value or a list, in place of the suite's grid, such as 0.075 or "1/255". It multiplies the scale. For
             a poison suite it is the share of rewards that are corrupted, and for a fault its level.
+        grid_only: Whether to leave out the eps that some suites add to their grid to find where each agent breaks.
+            None are added to `eps` either.
         episodes: How many episodes to play for each agent, attack and eps, in place of the budget's.
         seed: The first episode's seed. The others count up from it.
         budget: How much work to do: `quick`, `standard`, `paper`, `full`, or another that the suite defines.
@@ -117,7 +120,7 @@ def run(
         loaded = request.open_suite(suite)
         workspace = _workspace(options.settings(loaded), out, resources)
         plans = request.plans_of(agents.open(loaded), loaded, workspace, grid, many(attack))
-        measure = partial(benchmark.measure, plans)
+        measure = partial(benchmark.measure, plans, find_breaking=loaded.breaking and not grid and not grid_only)
         keys = {plan.subject.names for plan in plans}
     folder = workspace.folder
     with files.exclusive(folder):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from robench.errors import InputError
-from robench.reporting import captions, tables, text
+from robench.reporting import breaking, captions, tables, text
 from robench.reporting.rows import LeaderboardRow
 from robench.specs.manifest import MANIFEST, AgentRecord
 from robench.storage import earlier, files, records
@@ -44,6 +44,11 @@ class Results:
         """The mean return and its interval, for each agent, attack and eps. A figure that is unknown is NaN."""
         frame = _frame(tables.leaderboard(self.run), LeaderboardRow._fields)
         return frame.astype({name: float for name in frame if frame[name].isna().all()})
+
+    @property
+    def breaking(self) -> "DataFrame":
+        """For each agent, the eps between which its worst case falls below half of its clean return."""
+        return _frame(breaking.rows(self.run), breaking.Breaking._fields).astype({"broken": float})
 
     @property
     def episodes(self) -> "DataFrame":

@@ -256,7 +256,8 @@ def _check_clean(run: Run, record: AgentRecord, agent: zoo.Agent, simulator_drif
 def _witnessed(run: Run, record: AgentRecord) -> list[tuple[str | None, float]]:
     """List each threat that was played, by the name of its witnesses, with each of its levels."""
     played = [threat for threat in record.threats(run.manifest.protocol) if set(threat.sources) & set(record.played)]
-    return [(threat.witness_name, level) for threat in played for level in threat.levels]
+    on_grid = [(threat.witness_name, level) for threat in played for level in threat.levels]
+    return [*on_grid, *((None, eps) for eps in record.added_eps or ())]
 
 
 def _check_agent(run: Run, record: AgentRecord, agent: zoo.Agent) -> Iterator[Checked]:

@@ -39,6 +39,7 @@ def run(
     env: Envs = None,
     attack: Annotated[list[str] | None, Option(metavar="NAME", help="An attack or a fault. Repeatable.")] = None,
     eps: Eps = None,
+    grid_only: Annotated[bool, Option("--grid-only", help="Add no eps to find where each agent breaks.")] = False,
     episodes: Annotated[int | None, Option(metavar="N", help="Episodes a cell, in place of the budget's.")] = None,
     seed: Seed = 0,
     budget: Budget = "standard",
@@ -65,7 +66,7 @@ def run(
         suite, agent=declared(agent, declare), env=env, attack=attack, eps=eps, episodes=episodes, seed=seed,
         budget=budget, stochastic=stochastic, own_critics=own_critics, bounds=bounds, jobs=jobs, cluster=cluster,
         device=device, units=units, timeout=timeout, out=out, **described_by(env_arg, config, vecnormalize),
-        smooth=smooth, samples=samples,
+        smooth=smooth, samples=samples, grid_only=grid_only,
     )  # fmt: skip
     show(results)
 

@@ -13,7 +13,7 @@ from robench.reporting import levels
 from robench.specs.faced import NEW, SEARCHED_TOGETHER, FacedThreat, RowName
 from robench.specs.manifest import AgentRecord, changed_files
 from robench.storage.falls import Judge
-from robench.storage.records import CLEAN, SEARCH, EpisodeRow, Run, judge_of
+from robench.storage.records import BREAKING, CLEAN, SEARCH, EpisodeRow, Run, judge_of
 
 Key = tuple[str, float]  # a threat's name and its level
 UNHARMED = (CLEAN, 0.0)
@@ -210,8 +210,9 @@ class Pair:
         known = {old.record.deterministic, new.record.deterministic}
         per_seed = True in known and False not in known
         on_old_grid = new.record.model_copy(update={"eps": old.record.eps})
-        old_returns = old.run.combined(old.record, eps, (), seeds, per_seed)
-        new_returns = new.run.combined(on_old_grid, eps, attacks, seeds, per_seed)
+        added = [BREAKING] if old.record.added_eps == new.record.added_eps else []
+        old_returns = old.run.combined(old.record, eps, [*old.record.played, *added], seeds, per_seed)
+        new_returns = new.run.combined(on_old_grid, eps, [*attacks, *added], seeds, per_seed)
         before = old.run.worst_attack(old.record, eps, (), seeds)
         after = new.run.worst_attack(new.record, eps, attacks, seeds)
         searched = any(adversary.attack == SEARCH for adversary in faced)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from robench.reporting import audit, captions, comparisons, details, methods
+from robench.reporting import audit, breaking, captions, comparisons, details, methods
 from robench.reporting.grouping import grouped
 from robench.reporting.rows import AgentRows, LeaderboardRow, with_figures
 from robench.specs.faced import COMBINED, FacedThreat
@@ -162,6 +162,8 @@ def csv_tables(run: Run) -> dict[str, Table]:
     else:
         found[AUDIT] = Table(audit.Flag._fields, audit.flags(run))
         found[COSTS] = Table(details.CostRow._fields, details.costs(run))
+    if any(entry.eps for entry in run.manifest.agents) and not run.manifest.protocol.poisons:
+        found[breaking.BREAKING_CSV] = Table(breaking.Breaking._fields, breaking.rows(run))
     return found
 
 

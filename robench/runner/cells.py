@@ -77,9 +77,10 @@ class Adversary:
 
 @dataclass(frozen=True, eq=False)
 class Cell:
-    """One episode for each of `seeds`."""
+    """One episode for each of `seeds`. A search may stop once their mean return is below `enough`."""
 
     threat: PlayableThreat
     level: float
     adversary: Adversary
     seeds: range
+    enough: float | None = None

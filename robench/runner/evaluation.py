@@ -7,7 +7,7 @@ from typing import NamedTuple
 from robench.attacks import Attack, Target
 from robench.attacks.discrete.search import Hints, find_worst
 from robench.attacks.search.drift import find_worst_drift, has_drift
-from robench.attacks.search.problem import Problem, Progress
+from robench.attacks.search.problem import Above, Problem, Progress
 from robench.certificates import maps
 from robench.rollout import Episode, Outcome, play, record
 from robench.runner import devices
@@ -37,22 +37,33 @@ class Batch(NamedTuple):
     repeatable: bool = True
 
 
+class _Given(NamedTuple):
+    """What a search starts from, as `evaluate` describes it."""
+
+    known: Episodes
+    rival: Episodes
+    mapped: MapFiles
+    above: Played | None
+
+
 def evaluate(
     plan: Plan,
     cells: Sequence[Cell],
     known: Episodes = NOTHING,
     rival: Episodes = NOTHING,
     mapped: MapFiles | None = None,
+    above: Played | None = None,
 ) -> Chain[Episodes]:
     """Play `cells`, whose adversaries are prepared. A threat that can go wrong in several ways is played in each.
 
     A search starts from the lowest episodes that are `known`, which must include the clean ones, and from its own at
     lower levels. Given the episodes of a `rival`, it follows those in place of exploring. With discrete actions, it
-    is also guided by what the certified return has `mapped`.
+    is also guided by what the certified return has `mapped`. The falls of a cell `above` its level show it where
+    to look.
     """
     done = yield from _play(plan, [cell for cell in cells if not cell.adversary.searches])
     for cell in sorted((cell for cell in cells if cell.adversary.searches), key=lambda cell: cell.level):
-        searched = yield from _search(plan, cell, known + done, rival, mapped or {})
+        searched = yield from _search(plan, cell, _Given(known + done, rival, mapped or {}, above))
         done += Episodes((searched,))
     return done
 
@@ -116,22 +127,23 @@ def _play_way(plan: Plan, way: Way, cells: Sequence[Cell]) -> Chain[list[Played]
     return played
 
 
-def _search(plan: Plan, cell: Cell, known: Episodes, rival: Episodes, mapped: MapFiles) -> Chain[Played]:
+def _search(plan: Plan, cell: Cell, given: _Given) -> Chain[Played]:
     """Search one cell. An adversary may use less than its level, so its lower levels count too."""
 
     def searched_or_played(way: Way) -> Chain[Played]:
         if way.steered:
-            return (yield from _search_way(plan, way, cell, known, rival, mapped))
+            return (yield from _search_way(plan, way, cell, given))
         (played,) = yield from _play_way(plan, way, [cell])
         return played
 
     ways = yield from together([searched_or_played(way) for way in cell.threat.ways(cell.level)])
-    own = known.where(lambda played: played.cell.adversary.row == cell.adversary.row)
+    own = given.known.where(lambda played: played.cell.adversary.row == cell.adversary.row)
     lower = [played for played in own if 0 < played.cell.level < cell.level]
     return _worst_of(cell, ways, lower[::-1])
 
 
-def _search_way(plan: Plan, way: Way, cell: Cell, known: Episodes, rival: Episodes, mapped: MapFiles) -> Chain[Played]:
+def _search_way(plan: Plan, way: Way, cell: Cell, given: _Given) -> Chain[Played]:
+    known, rival, mapped, above = given
     adversary = cell.adversary
     on_the_task = known.under(plan.target.threat)
     deterministic = plan.deterministic and not on_the_task.drew and not rival.drew
@@ -146,17 +158,19 @@ def _search_way(plan: Plan, way: Way, cell: Cell, known: Episodes, rival: Episod
 
     jobs = []
     size = plan.workspace.searched_together
+    enough = cell.enough if len(cell.seeds) <= size else None  # one batch cannot tell the mean of all
     for first in range(0, len(cell.seeds), size):
         part = slice(first, first + size)
         seeds = list(cell.seeds[part])
-        given = starts[part], clean[part][:CLEAN_EPISODES], rivals[part]
-        start_tracks, clean_tracks, rival_tracks = map(_loaded, given)
+        stored = starts[part], clean[part][:CLEAN_EPISODES], rivals[part], above.episodes[part] if above else ()
+        start_tracks, clean_tracks, rival_tracks, tracks_above = map(_loaded, stored)
         problem = Problem(way.model, cell.level, seeds, start_tracks, clean_tracks, guides, deterministic, rival_tracks)
-        given_keys = [[episode.key for episode in episodes] for episodes in given]
+        problem = replace(problem, enough=enough, above=above and Above(above.cell.level, tracks_above))
+        given_keys = [[episode.key for episode in episodes] for episodes in stored]
         files = {seed: mapped[cell.level, seed] for seed in seeds if (cell.level, seed) in mapped}
         hints = Hints(floor, [maps.read(file, seed) for seed, file in files.items()])
         hinted = [floor and floor.plain(), [file.name for file in files.values()]]
-        key = [way.key, cell.level, seeds, given_keys, deterministic, adversary.key(), hinted]
+        key = [way.key, cell.level, seeds, given_keys, deterministic, adversary.key(), hinted, enough]
         job = plan.job(_title([cell]), Batch, _search_batch, [problem, hints], key, adversary.budget)
         job = _with_tracks(job, expected_seconds(plan, adversary, len(seeds)))
         jobs.append(replace(job, priority=job.priority + 1))  # the next level waits for it

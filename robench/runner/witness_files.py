@@ -8,6 +8,7 @@ from robench.attacks import Target
 from robench.envs.gym_stepper import GymStepper
 from robench.envs.steppers import open_stepper
 from robench.runner.batteries import play_adversaries
+from robench.runner.episodes import Episodes
 from robench.runner.execution.jobs import Attached, Chain
 from robench.runner.line_up import Battery
 from robench.runner.plan import Plan, batches
@@ -18,14 +19,14 @@ from robench.storage.tracks import Track
 SEEDS_PER_FILE = 10
 
 
-def store_witnesses(plan: Plan, battery: Battery) -> Chain[list[WitnessFile] | None]:
-    """Store them, or give None if the task does not repeat its episodes, so that no witness could be checked."""
-    episodes = yield from play_adversaries(plan, battery, battery.playable)
+def store_witnesses(plan: Plan, battery: Battery, added: Episodes) -> Chain[list[WitnessFile] | None]:
+    """Store them, at the levels of `added` too. None if the task does not repeat, so that none could be checked."""
+    episodes = added + (yield from play_adversaries(plan, battery, battery.playable))
     per_seed = plan.deterministic and not episodes.drew and episodes.repeatable
     folder = witnesses.open_folder(plan.workspace.folder)
     fault = battery.faced.witness_name
     stored = []
-    for level in battery.faced.levels:
+    for level in (*battery.faced.levels, *(played.cell.level for played in added)):
         for part in batches(battery.result(episodes, level, per_seed), SEEDS_PER_FILE):
             tracks = {episode.seed: episode.track() for episode in part}
             if not all(track.packed_shown for track in tracks.values()):  # the observations were too large to keep

@@ -162,6 +162,7 @@ class AgentRecord(ThreatSettings):
     costs: dict[str, dict[str, int]] = {}
     failed: dict[str, str] = {}
     convergence: tuple[Convergence, ...] = ()
+    added_eps: tuple[Positive, ...] | None = None  # those beside the grid that narrow down where the agent breaks
     witnesses: tuple[WitnessFile, ...] = ()
     fragility: tuple[Fragility, ...] | None = None  # of each fall of a robot that the search found
     random_return: float | None = None  # a random policy's mean, where `span` does not give it
@@ -190,6 +191,11 @@ class AgentRecord(ThreatSettings):
         if self.faults:
             return [(name, level) for name in self.played for level in self.faults[name].levels]
         return [(attack, eps) for eps in self.eps for attack in self.played]
+
+    @property
+    def curve_eps(self) -> list[float]:
+        """Every eps that has a worst case, in rising order."""
+        return sorted([*self.eps, *(self.added_eps or ())])
 
     @property
     def random_level(self) -> float | None:
@@ -256,10 +262,15 @@ def _to_version_3(content: Content) -> Content:
     return upgraded
 
 
-class Manifest(Spec):
-    upgrades = (_to_version_2, _to_version_3)
+def _to_version_4(content: Content) -> Content:
+    """Version 3 added no eps to the grid."""
+    return content
 
-    format_version: int = 3
+
+class Manifest(Spec):
+    upgrades = (_to_version_2, _to_version_3, _to_version_4)
+
+    format_version: int = 4
     protocol: RunSettings
     agents: Annotated[tuple[AgentRecord, ...], Field(min_length=1)]
     versions: dict[str, str]

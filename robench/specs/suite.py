@@ -149,6 +149,7 @@ class SuiteTask(TaskLine):
 class Suite(Spec):
     """`default_eps` serves tasks for which neither the suite nor the agent's card gives an eps.
 
+    With `breaking`, a run that searches this grid adds eps to it, until it knows where each agent breaks.
     `zoo` holds patterns of the zoo's agents that it plays by default. `unscaled_tasks` holds those of the file's
     `tasks` that only declare facts.
     """
@@ -163,6 +164,7 @@ class Suite(Spec):
     bounds: Annotated[tuple[str, ...], Field(min_length=1, max_length=16)] = ("ibp", "crown")
     eps_multiples: Annotated[tuple[Weight, ...], Field(min_length=1, max_length=MAX_EPS_VALUES)] = (0, 0.5, 1, 2)
     default_eps: Positive = 0.1
+    breaking: bool = False
     tasks: Annotated[tuple[SuiteTask, ...], Field(max_length=MAX_TASKS)] = ()
     unscaled_tasks: Annotated[tuple[TaskLine, ...], Field(max_length=MAX_TASKS)] = ()
     budgets: Annotated[dict[str, Budget], Field(max_length=MAX_BUDGETS)]

@@ -25,6 +25,7 @@ EPISODES_HEADER = (*EPISODE_COLUMNS[:-1], "fell", "success")  # `fell` follows f
 FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False, "": None}
 LATER_COLUMNS = ("truncated", "success")  # which older runs lack
 SEARCH = "search"
+BREAKING = "breaking"  # the row of the worst episodes at each eps that was added to the grid
 PGD = "pgd"  # the SA-MDP paper's attack on discrete actions. It has five for continuous ones
 PUBLISHED = ("random", "critic", "action", "sarsa", "sarsa_action", PGD)
 
@@ -154,7 +155,7 @@ class Run:
         lowest = self.rows(entry, attack, eps)
         if attack != COMBINED:
             return lowest
-        candidates = [lowest, *(self.rows(entry, *cell) for cell in _cells_up_to(entry, eps, entry.played))]
+        candidates = [lowest, *(self.rows(entry, *cell) for cell in _cells_up_to(entry, eps, ()))]
         candidates = [sorted(rows, key=lambda row: (row.train_seed or 0, row.seed)) for rows in candidates]
         merit = {True: 0, None: 1, False: 2}
         merits = [[merit[self.failed(row)] for row in rows] for rows in candidates]
@@ -190,7 +191,7 @@ class Run:
     ) -> list[float]:
         """The worst case at `eps`, as samples like those of `returns`: over all attacks, and all eps up to this one.
 
-        `per_seed` overrides which rule of `worst_case.lowest` applies, and `among` leaves out the other attacks.
+        `per_seed` overrides which rule of `worst_case.lowest` applies, and `among` leaves out the other rows.
         """
         chosen = self._worst_cells(entry, eps, among, seeds, per_seed)
         returns = {cell: self.returns(entry, *cell, seeds) for cell in set(chosen)}
@@ -199,7 +200,7 @@ class Run:
     def _worst_cells(
         self, entry: AgentRecord, eps: float, among: Iterable[str], seeds: Sequence[int], per_seed: bool | None
     ) -> list[Cell]:
-        cells = _cells_up_to(entry, eps, list(among) or entry.played)
+        cells = _cells_up_to(entry, eps, list(among))
         returns = [self.returns(entry, *cell, seeds) for cell in cells]
         chosen = worst_case.lowest(returns, bool(entry.deterministic if per_seed is None else per_seed))
         return [cells[index] for index in chosen]
@@ -213,7 +214,7 @@ class Run:
     def gaps(self, entry: AgentRecord) -> list[str]:
         """What the protocol promises of `entry` and the files do not hold as finite numbers."""
         found = [f"{what} failed ({cause})" for what, cause in entry.failed.items()]
-        for attack, eps in _cells_of(entry):
+        for attack, eps in [*_cells_of(entry), *((BREAKING, eps) for eps in entry.added_eps or ())]:
             seeds, runs = self.manifest.protocol.seeds, self.by_training(entry, attack, eps)
             bad = [seed for run in runs for seed, value in zip(seeds, run, strict=True) if not math.isfinite(value)]
             if bad and attack != WORST:
@@ -243,6 +244,12 @@ class Run:
         keys = {entry.key for entry in entries}
         own = replace(self, episodes=[row for row in self.episodes if not RowName.parse(row.attack).lender])
         return own._with(entries, lambda rows: [row for row in rows if (row.env, row.agent) in keys])
+
+    def on_grid(self) -> "Run":
+        """Leave out the eps that were added to the agents' grids."""
+        entries = [entry.model_copy(update={"added_eps": None}) for entry in self.manifest.agents]
+        own = replace(self, episodes=[row for row in self.episodes if row.attack != BREAKING])
+        return own._with(entries, list)
 
     def _with(self, entries: Sequence[AgentRecord], change: Callable[[Sequence[Any]], list[Any]]) -> "Run":
         """Give the run other agents, and `change` the rows of each of its tables."""
@@ -283,10 +290,13 @@ def judge_of(facts: TaskFacts, rows: Sequence[EpisodeRow]) -> falls.Judge:
     return falls.Judge.of(value_of(facts.termination), clean, rows)
 
 
-def _cells_up_to(entry: AgentRecord, eps: float, attacks: Sequence[str]) -> list[Cell]:
+def _cells_up_to(entry: AgentRecord, eps: float, among: Sequence[str]) -> list[Cell]:
     """List the cells of the worst case at `eps`, sorted so that a tie is broken alike in any order of the attacks."""
-    attacked = [(attack, size) for size in entry.eps if size <= eps for attack in attacks]
-    return sorted([(CLEAN, 0.0), *attacked])
+    cells = [(CLEAN, 0.0)]
+    for attack in among or [*entry.played, BREAKING]:
+        sizes = (entry.added_eps or ()) if attack == BREAKING else entry.eps
+        cells += [(attack, size) for size in sizes if size <= eps]
+    return sorted(cells)
 
 
 def _cells_of(entry: AgentRecord) -> list[tuple[str, float]]:
@@ -315,7 +325,7 @@ def _read(path: Path, manifest: Manifest, kinds: Mapping[str, type]) -> list[lis
     """Read the columns `kinds`, each as its type. A figure that is not finite becomes None, but for a return."""
     numbers = [name for name, kind in kinds.items() if kind in (int, float)]
     texts = [name for name in kinds if name not in (*numbers, *LATER_COLUMNS)]
-    grids = {entry.key: {0.0, *entry.eps, *(eps for _, eps in entry.cells)} for entry in manifest.agents}
+    grids = {entry.key: {0.0, *entry.curve_eps, *(eps for _, eps in entry.cells)} for entry in manifest.agents}
     rows = []
     for row in csvfile.read(path, texts, numbers, LATER_COLUMNS):
         grid = grids.get((row["env"], row["agent"]), ())

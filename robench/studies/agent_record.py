@@ -21,7 +21,7 @@ from robench.specs.facts import TaskFacts, proved, unknown
 from robench.specs.faults import FaultRecord
 from robench.specs.fragility import Fragility
 from robench.specs.manifest import AgentRecord, Convergence, HugeEps, ThreatSettings, WitnessFile
-from robench.storage.records import CLEAN, SEARCH, Run
+from robench.storage.records import BREAKING, CLEAN, SEARCH, Run
 
 NOT_REPEATABLE = "the task does not repeat an episode from its seed and actions"
 RELEASED_CRITIC = "with the agent's released critic"
@@ -34,6 +34,7 @@ class Gathered:
     plan: Plan
     task_facts: TaskFacts
     batteries: Sequence[Battery]
+    find_breaking: bool = False
     by_row: dict[str, Episodes] = field(default_factory=dict)  # each adversary's, with any that it borrowed
     witnesses: dict[str, list[WitnessFile] | None] = field(default_factory=dict)  # None where episodes do not repeat
     fragility: dict[str, list[Fragility]] = field(default_factory=dict)  # by the fault's name
@@ -46,7 +47,7 @@ class Gathered:
     @property
     def episodes(self) -> Episodes:
         """All of them, in the order of the leaderboard."""
-        rows = [CLEAN, *(each.row.text for battery in self.batteries for each in battery.playable)]
+        rows = [CLEAN, *(each.row.text for battery in self.batteries for each in battery.playable), BREAKING]
         return sum((self.by_row[row] for row in rows if row in self.by_row), Episodes())
 
 
@@ -68,6 +69,7 @@ def of(gathered: Gathered) -> AgentRecord:
     released = [name for name in with_sarsa if name in rows and Sarsa.uses_released_critic(plan.target)]
     witnesses = [file for battery in gathered.batteries for file in gathered.witnesses.get(battery.faced.name) or ()]
     clean = episodes.of_row(CLEAN)
+    added = episodes.of_row(BREAKING)
     settings = plan.threat.model_dump(include=set(ThreatSettings.model_fields) - {"attacks", "faults", "task_facts"})
     return AgentRecord(
         **settings,
@@ -94,9 +96,10 @@ def of(gathered: Gathered) -> AgentRecord:
         prepared={name: files for name, own in rows.items() if (files := _prepared_files(own))},
         not_applicable=obstacles | unrepeatable,
         notes=dict.fromkeys(released, RELEASED_CRITIC),
-        costs={name: costs for name, own in rows.items() if (costs := _costs(own))},
+        costs={name: costs for name, own in (rows | {BREAKING: added}).items() if own and (costs := _costs(own))},
         failed=gathered.failed,
         convergence=tuple(filter(None, map(_convergence, episodes.of_row(SEARCH)))),
+        added_eps=tuple(played.cell.level for played in added) or None,
         witnesses=tuple(witnesses),
         factory=agent.origin if agent.structure and plugins.is_reference(agent.origin) else None,
         fragility=tuple(each for falls in gathered.fragility.values() for each in falls) or None,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from robench.attacks import Action
 from robench.errors import RobenchError
 from robench.progress import warn
-from robench.runner import Adversary, Cell, Plan, evaluate, fragility, workers_for
+from robench.runner import Adversary, Cell, Episodes, Plan, evaluate, fragility, workers_for
 from robench.runner.batteries import (
     certify_against_attacks,
     has_certified_return,
@@ -20,16 +20,16 @@ from robench.runner.certification import certify_actions
 from robench.runner.evaluation import expected_seconds
 from robench.runner.execution.jobs import Chain
 from robench.runner.execution.schedule import attempt, complete
-from robench.runner.line_up import batteries_of
+from robench.runner.line_up import Battery, batteries_of
 from robench.runner.preparation import prepare
 from robench.runner.provenance import versions
 from robench.runner.random_policy import random_level
 from robench.runner.witness_files import store_witnesses
 from robench.specs.faced import RowName
-from robench.specs.manifest import HugeEps, Manifest
+from robench.specs.manifest import HugeEps, Manifest, WitnessFile
 from robench.storage.falsified import withdraw_falsified
-from robench.storage.records import CLEAN, CertificateRow, EpisodeRow, Run
-from robench.studies import agent_record
+from robench.storage.records import BREAKING, CLEAN, CertificateRow, EpisodeRow, Run
+from robench.studies import agent_record, breaking
 from robench.studies.agent_record import Gathered
 from robench.studies.odd_episodes import warn_of_odd_episodes
 
@@ -52,10 +52,10 @@ class _Part(NamedTuple):
     keep: Callable[[Any], None]
 
 
-def measure(plans: Sequence[Plan]) -> Measured:
+def measure(plans: Sequence[Plan], find_breaking: bool = False) -> Measured:
     """Play and certify the plans of one workspace, going on from whatever its folder holds of this work already."""
     # The facts come first, so that a false declaration is refused before any work.
-    gathered = [Gathered(plan, plan.task_facts, batteries_of(plan)) for plan in plans]
+    gathered = [Gathered(plan, plan.task_facts, batteries_of(plan), find_breaking) for plan in plans]
     work = [(own, part) for own in gathered for part in _parts(own)]
     seconds = sum(map(_expected_seconds, gathered))
     outcomes = attempt([part.chain for _, part in work], workers_for(plans), "measuring", seconds)
@@ -90,8 +90,8 @@ def _parts(gathered: Gathered) -> Iterator[_Part]:
             row = adversary.row.text
             yield _Part(row, play_adversary(plan, battery, adversary), partial(setitem, gathered.by_row, row))
         if battery.playable:
-            keep = partial(setitem, gathered.witnesses, battery.faced.name)
-            yield _Part("witnesses", store_witnesses(plan, battery), keep)
+            keep = partial(_keep_worst_cases, gathered, battery.faced.name)
+            yield _Part("witnesses", _worst_cases(gathered, battery), keep)
             if plan.agent.card.task.robot and battery.faced.about.searched:
                 keep_falls = partial(setitem, gathered.fragility, battery.faced.name)
                 yield _Part("fragility", fragility.of_run(plan, battery), keep_falls)
@@ -109,6 +109,21 @@ def _parts(gathered: Gathered) -> Iterator[_Part]:
         yield _Part("certified return", certify_against_attacks(plan), partial(setattr, gathered, "returns"))
 
 
+def _worst_cases(gathered: Gathered, battery: Battery) -> Chain[tuple[Episodes, list[WitnessFile] | None]]:
+    """Play any added eps, and then store the witnesses, since what is found there counts at each larger eps too."""
+    plan = gathered.plan
+    added = Episodes()
+    if gathered.find_breaking and breaking.can_be_found(battery):
+        added = yield from breaking.play_added_eps(plan, battery)
+    return added, (yield from store_witnesses(plan, battery, added))
+
+
+def _keep_worst_cases(gathered: Gathered, threat: str, found: tuple[Episodes, list[WitnessFile] | None]) -> None:
+    added, gathered.witnesses[threat] = found
+    if added:
+        gathered.by_row[BREAKING] = added
+
+
 def _expected_seconds(gathered: Gathered) -> float:
     plan = gathered.plan
     speed = plan.subject.speed
@@ -121,6 +136,8 @@ def _expected_seconds(gathered: Gathered) -> float:
     for battery in gathered.batteries:
         episodes = len(plan.seeds) * len(battery.faced.levels)
         seconds += sum(expected_seconds(plan, adversary, episodes) for adversary in battery.playable)
+        if gathered.find_breaking and breaking.can_be_found(battery):
+            seconds += breaking.USUAL_LEVELS * len(plan.seeds) * speed.of_search(budget)
     return seconds
 
 

@@ -18,7 +18,7 @@ def agent_of(run: Run, name: str | None) -> AgentRecord:
 
 def eps_of(record: AgentRecord, eps: float | str | None) -> float:
     """The run's value that `eps` stands for, as far as tables print it. Without one, the largest."""
-    return max(record.eps, default=0) if eps is None and record.eps else _nearest(eps, record.eps)
+    return max(record.eps, default=0) if eps is None and record.eps else _nearest(eps, record.curve_eps)
 
 
 def _nearest(eps: float | str | None, values: Sequence[float]) -> float:

@@ -14,6 +14,10 @@ LEAST_SEGMENTS = 16  # in an episode, however short
 MATTERS = 0.01  # a gain below this share of the return is none
 
 
+class LowEnough(Exception):
+    """Ends a search whose problem asks for no lower return."""
+
+
 class Ledger:
     """`steps` is the budget of the whole batch of seeds."""
 
@@ -87,5 +91,8 @@ class Ledger:
         return found
 
     def note_gains(self) -> None:
-        """Enter the mean worst return as it is now."""
+        """Enter the mean worst return as it is now, and end the search if that is enough."""
         self._history.append((self.spent, self.mean))
+        enough = self.context.aim.problem.enough
+        if enough is not None and self.mean < enough:
+            raise LowEnough

@@ -10,6 +10,13 @@ from robench.threats import Episode, Threat
 from robench.threats.faults import Faults
 
 
+class Above(NamedTuple):
+    """Each seed's worst episode at a higher level."""
+
+    level: float
+    tracks: Sequence[Track]
+
+
 @dataclass(frozen=True)
 class Problem:
     """One batch of seeds under one threat, at one level."""
@@ -22,6 +29,8 @@ class Problem:
     prepared: Mapping[str, Tensors]  # by the name of the attack that they were prepared for
     deterministic: bool  # whether all episodes so far followed from their starts and moves alone
     rivals: Sequence[Track] = ()  # another agent's worst episode for each seed, to follow in place of exploring
+    above: Above | None = None
+    enough: float | None = None  # a mean return below which the search may stop
 
     @property
     def episodes(self) -> list[Episode]:

@@ -18,7 +18,7 @@ from robench.attacks.search.edges import find_edges
 from robench.attacks.search.falls import Falls
 from robench.attacks.search.fault_aim import FaultAim
 from robench.attacks.search.following import follow
-from robench.attacks.search.ledger import Ledger
+from robench.attacks.search.ledger import Ledger, LowEnough
 from robench.attacks.search.opening import Openings
 from robench.attacks.search.problem import Progress
 from robench.attacks.search.sweep import Keep, Style
@@ -66,7 +66,10 @@ def lower(context: Context, copying: Copying | None, lucky: bool = False) -> Pro
         if aim.size:
             trials.try_steady_pushes(context, STEADY_SHARE * steps)
     if aim.size and copying:
-        return _spend(Ledger(context, round(steps), copying))
+        try:
+            return _spend(Ledger(context, round(steps), copying))
+        except LowEnough:
+            return None
     return Progress(0.0, settled)
 
 
