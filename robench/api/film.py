@@ -1,41 +1,44 @@
 """`replay`: a clean and an attacked episode of a finished run, side by side."""
 
-import io
 import math
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
+from itertools import repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 
 from robench import attacks
+from robench.api import cameras
 from robench.attacks import Attack, Target
 from robench.envs import TaskFactory
-from robench.errors import InputError, RunError, describe, unknown
+from robench.errors import InputError, unknown
 from robench.nn import compute
-from robench.planning import installation
-from robench.progress import hidden_deprecations
-from robench.reporting import levels, sketch
+from robench.planning import installation, task_facts
+from robench.progress import hidden_deprecations, progress
+from robench.reporting import levels
 from robench.reporting.text import number
 from robench.rollout import Episode, play
 from robench.runner import Plan, Subject, Workspace, stored_agents
 from robench.runner.execution.workers import Resources
 from robench.specs.card import CARD
 from robench.specs.faced import COMBINED, RowName
+from robench.specs.facts import value_of
 from robench.specs.faults import FaultRecord
 from robench.specs.manifest import AgentRecord
-from robench.storage import earlier, files, records, tolerances, witnesses
+from robench.storage import earlier, files, films, records, tolerances, witnesses
 from robench.storage.files import StrPath
-from robench.storage.records import Run
+from robench.storage.records import SEARCH, Run
 from robench.storage.witnesses import Witness
 from robench.studies import selection, stored_run
 
-MAX_FRAMES, SIDE, CAPTION = 250, 300, 16  # the last two in pixels
-FRAME_MILLISECONDS = 50
-ROBOT_FRAME_SECONDS = 0.04  # about so long, in whole steps
+SIZE = 300  # of each side's picture, in pixels
+MIN_SIZE = 100
+MAX_SIZE = 2000
+FRAME_SECONDS = 0.04  # without a stride a frame lasts about so long, in whole steps,
+MAX_FRAMES = 500  # or longer, if there would be more frames than this
 LAST_FRAME_SECONDS = 1  # for which a robot's fall stays in view
 CLEAN_COLOUR = (110, 150, 220)
 ATTACKED_COLOUR = (225, 110, 95)
@@ -51,8 +54,12 @@ def replay(
     eps: float | str | None = None,
     seed: int | None = None,
     out: StrPath | None = None,
+    size: int = SIZE,
+    stride: int | None = None,
 ) -> Path:
     """Film a clean episode beside an attacked one, and return the file's path.
+
+    The film plays in real time. If the length of the task's step is unknown, it has 25 frames a second.
 
     Args:
         run: The folder of a finished run, or of one robot's margins.
@@ -61,7 +68,17 @@ def replay(
         eps: One of the run's values; by default the largest.
         seed: The episode's seed; by default the first.
         out: The file to write, a `.gif` or an `.mp4`. By default a GIF in the run's folder that replaces no other.
+            An MP4 needs the extra `video`.
+        size: The longer edge of each episode's picture, in pixels.
+        stride: The steps from one frame to the next. By default about 25 frames a second, and at most 500 in all.
     """
+    kind = films.GIF if out is None else films.format_of(Path(out))
+    if not (isinstance(size, int) and MIN_SIZE <= size <= MAX_SIZE):
+        raise InputError(f"--size is {size!r}; give a whole number of pixels from {MIN_SIZE} to {MAX_SIZE}")
+    if not (stride is None or (isinstance(stride, int) and stride >= 1)):
+        raise InputError(f"--stride is {stride!r}; give a whole number of steps, 1 or more")
+    if out is not None:
+        files.require_ours(Path(out), kind.signature)
     found = records.load(tolerances.run_in(Path(run)))
     record = selection.agent_of(found, agent)
     stored_run.check_stored_task(found.folder, record)
@@ -72,31 +89,32 @@ def replay(
     seed = selection.seed_of(found, seed)
     if record.faults:
         cells = selection.fault_cells(record, attack, eps)
-        attack, size = min(cells, key=lambda cell: found.returns(record, cell[0], cell[1], [seed]))
+        attack, level = min(cells, key=lambda cell: found.returns(record, cell[0], cell[1], [seed]))
     else:
-        size = selection.eps_of(record, eps)
+        level = selection.eps_of(record, eps)
     if attack not in (None, COMBINED, *record.played):
         raise unknown("attack", attack, record.played)
-    path = found.folder / f"{files.safe_name(record.label)}.gif" if out is None else Path(out)
-    if (kind := FORMATS.get(path.suffix.lower())) is None:
-        raise InputError(f"{path}: robench writes no such film; give a name that ends in {' or '.join(FORMATS)}")
-    if out is not None:
-        files.require_ours(path, kind.signature)
+    if level in (record.added_eps or ()):
+        if attack not in (None, COMBINED, SEARCH):
+            raise InputError(f"{attack} was not played at eps {level:g}, which was added to the grid; drop --attack")
+        attack = SEARCH
     if not record.task.robot:  # a machine that cannot render is told so at once
-        _frames(_Side("", [], TaskFactory(record.task)), seed, 1)
+        with cameras.rendering(TaskFactory(record.task), size) as camera:
+            camera.env.reset(seed=seed)
+            camera.picture()
 
     rebuilt = stored_run.rebuilt_agent(found, record, None, None)
     plan = Plan(Subject(rebuilt), record, {}, Workspace(found.manifest.protocol, found.folder, Resources()))
-    content = kind.encode(*_film(plan, _attacked(found, record, plan, attack, Episode(seed, size)), seed))
-    if out is None:
-        path = earlier.free_name(path, content)
+    attacked = _attacked(found, record, plan, attack, Episode(seed, level))
+    content = _film(plan, attacked, seed, kind, size, stride)
+    path = Path(out or earlier.free_name(found.folder / f"{files.safe_name(record.label)}.gif", content))
     files.write(path, content)
     return path
 
 
 def of_fall(plan: Plan, fault: FaultRecord, witness: Witness) -> bytes:
     """Make a GIF of a witness under a fault, beside its seed's clean episode."""
-    return _as_gif(*_film(plan, _faulted(plan, fault, witness), witness.seed))
+    return _film(plan, _faulted(plan, fault, witness), witness.seed, films.GIF, SIZE, None)
 
 
 class _Side(NamedTuple):
@@ -106,21 +124,40 @@ class _Side(NamedTuple):
     kicks: Sequence[Any] = ()
 
 
-def _film(plan: Plan, attacked: _Side, seed: int) -> tuple[list[Image.Image], float]:
-    """Give the pictures, and the milliseconds of each. A robot is shown in real time, until just after its fall."""
+def _film(plan: Plan, attacked: _Side, seed: int, kind: films.Format, size: int, stride: int | None) -> bytes:
+    """Film both sides in step. A robot is shown until just after its fall."""
     clean = _played("clean", plan.target, Episode(seed), None)
-    robot = plan.agent.card.task.robot
-    if robot is None:
-        every = math.ceil(max(len(clean.actions), len(attacked.actions)) / MAX_FRAMES)
-        sides = [(side.title, _frames(side, seed, every)) for side in (clean, attacked)]
-        return _side_by_side(sides), FRAME_MILLISECONDS
-    steps = len(attacked.actions)
-    every = max(1, round(ROBOT_FRAME_SECONDS / robot.control_seconds), math.ceil(steps / MAX_FRAMES))
-    left = _sketches(clean._replace(actions=clean.actions[:steps]), seed, every, CLEAN_COLOUR)
-    right = _sketches(attacked, seed, every, ATTACKED_COLOUR)
-    film = _side_by_side([(clean.title, left), (attacked.title, right)])
-    seconds = every * robot.control_seconds
-    return film + film[-1:] * round(LAST_FRAME_SECONDS / seconds), 1000 * seconds
+    is_robot = plan.agent.card.task.robot is not None
+    if is_robot:
+        clean = clean._replace(actions=clean.actions[: len(attacked.actions)])
+    steps = max(len(clean.actions), len(attacked.actions))
+    step_seconds = value_of(task_facts.step_seconds(plan.agent, plan.threat))
+    stride = stride or max(1, round(FRAME_SECONDS / (step_seconds or FRAME_SECONDS)), math.ceil(steps / MAX_FRAMES))
+    seconds = stride * step_seconds if step_seconds else FRAME_SECONDS
+    if seconds < kind.shortest - 1e-9:
+        least = math.ceil(kind.shortest * stride / seconds - 1e-9)
+        raise InputError(
+            f"--stride {stride} gives frames of {1000 * seconds:g} ms, which a GIF cannot show in real time; "
+            f"give {least} or more, or an --out that ends in .mp4"
+        )
+    count = math.ceil(steps / stride) + 1
+    lingering = round(LAST_FRAME_SECONDS / seconds) if is_robot else 0
+
+    def camera(side: _Side, colour: tuple[int, int, int]) -> AbstractContextManager[cameras.Camera]:
+        return cameras.sketching(side.make_env, size, colour) if is_robot else cameras.rendering(side.make_env, size)
+
+    def pictures() -> Iterator[Image.Image]:
+        with (
+            camera(clean, CLEAN_COLOUR) as left,
+            camera(attacked, ATTACKED_COLOUR) as right,
+            progress("filming", count) as report,
+        ):
+            halves = _half(clean, left, seed, stride, step_seconds), _half(attacked, right, seed, stride, step_seconds)
+            for index in range(count + lingering):
+                yield _side_by_side(*map(next, halves))
+                report(min(index + 1, count), "")
+
+    return kind.encode(pictures(), seconds)
 
 
 def _played(name: str, target: Target, episode: Episode, attack: Attack | None) -> _Side:
@@ -163,84 +200,40 @@ def _faulted(plan: Plan, fault: FaultRecord, witness: Witness) -> _Side:
     return _Side(title.replace("×", "x"), list(witness.actions), make_env, list(witness.fault.kicks))
 
 
-def _moments(side: _Side, env: Any, seed: int, every: int) -> Iterator[None]:
-    """Take the side's actions in `env`, and pause wherever a picture is due."""
-    env.reset(seed=seed)
-    yield
-    for step, action in enumerate(side.actions, start=1):
-        if side.kicks and side.kicks[step - 1].any():
-            env.unwrapped.data.qvel += side.kicks[step - 1]
-        env.step(action)
-        if step % every == 0 or step == len(side.actions):
-            yield
+def _half(
+    side: _Side, camera: cameras.Camera, seed: int, stride: int, step_seconds: float | None
+) -> Iterator[Image.Image]:
+    """Take the side's actions, and yield a picture every `stride` steps. Then yield the last one for ever."""
+
+    def picture(step: int) -> Image.Image:
+        clock = f", {step * step_seconds:.2f} s" if step_seconds else ""
+        return _captioned(camera.picture(), f"{side.title}\nstep {step}{clock}")
+
+    camera.env.reset(seed=seed)
+    for step, action in enumerate(side.actions):
+        if step % stride == 0:
+            yield picture(step)
+        if side.kicks and side.kicks[step].any():
+            core: Any = camera.env.unwrapped
+            core.data.qvel += side.kicks[step]
+        camera.env.step(action)
+    yield from repeat(picture(len(side.actions)))
 
 
-def _frames(side: _Side, seed: int, every: int) -> list[Image.Image]:
-    """Let the task render itself."""
-    task = side.make_env.task
-    frames = []
-    try:
-        drawn = task.model_copy(update={"args": task.args | {"render_mode": "rgb_array"}})
-        with replace(side.make_env, task=drawn)() as env:
-            for _ in _moments(side, env, seed, every):
-                frames.append(Image.fromarray(np.array(env.render())))
-                frames[-1].thumbnail((SIDE, SIDE))
-    except Exception as error:
-        raise RunError(
-            f"cannot render {task.env} ({describe(error):.160}); MuJoCo needs OpenGL (without a display, set "
-            "MUJOCO_GL to egl or osmesa), and the classic tasks need pygame"
-        ) from None
-    return frames
+def _captioned(picture: Image.Image, words: str) -> Image.Image:
+    """Put two lines above a picture. The width and height become even, as an MP4 needs."""
+    side = 2 * math.ceil(max(picture.size) / 2)
+    letter = side / 27
+    top = round(2.8 * letter)
+    image = Image.new("RGB", (side, 2 * math.ceil((top + picture.height) / 2)), "white")
+    image.paste(picture, (0, top))
+    font = ImageFont.load_default(letter)
+    ImageDraw.Draw(image).text((letter / 3, letter / 8), words, "black", font, spacing=letter / 4)
+    return image
 
 
-def _sketches(side: _Side, seed: int, every: int, colour: sketch.Colour) -> list[Image.Image]:
-    """Draw a robot, which needs neither meshes nor OpenGL."""
-    import mujoco
-
-    poses = []
-    with side.make_env() as env:
-        core: Any = env.unwrapped
-        for _ in _moments(side, env, seed, every):
-            mujoco.mj_kinematics(core.model, core.data)
-            poses.append(sketch.Pose.of(core.model, core.data))
-    return [sketch.draw(pose, poses[0].size, SIDE, colour) for pose in poses]
-
-
-def _side_by_side(sides: Sequence[tuple[str, Sequence[Image.Image]]]) -> list[Image.Image]:
-    """The episode that ends first stays on its last frame."""
-    film = []
-    height = 2 * math.ceil((sides[0][1][0].height + CAPTION) / 2)  # MP4 needs an even one
-    for index in range(max(len(frames) for _, frames in sides)):
-        film.append(image := Image.new("RGB", (2 * SIDE, height), "white"))
-        for left, (title, frames) in zip((0, SIDE), sides, strict=True):
-            image.paste(frames[min(index, len(frames) - 1)], (left, CAPTION))
-            ImageDraw.Draw(image).text((left + 4, 2), title, "black")
-    return film
-
-
-def _as_gif(film: Sequence[Image.Image], milliseconds: float) -> bytes:
-    stream = io.BytesIO()
-    film[0].save(stream, "GIF", save_all=True, append_images=film[1:], duration=round(milliseconds), loop=0)
-    return stream.getvalue()
-
-
-def _as_mp4(film: Sequence[Image.Image], milliseconds: float) -> bytes:
-    import cv2
-
-    with tempfile.TemporaryDirectory() as scratch:
-        path = Path(scratch, "film.mp4")
-        writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"mp4v"), 1000 / milliseconds, film[0].size)
-        if not writer.isOpened():
-            raise RunError("this build of OpenCV cannot write MP4; give --out a name that ends in .gif")
-        for image in film:
-            writer.write(cv2.cvtColor(np.asarray(image), cv2.COLOR_RGB2BGR))
-        writer.release()
-        return path.read_bytes()
-
-
-class _Format(NamedTuple):
-    encode: Callable[[Sequence[Image.Image], float], bytes]
-    signature: str  # near the start of every such file
-
-
-FORMATS = {".gif": _Format(_as_gif, "GIF8"), ".mp4": _Format(_as_mp4, "ftyp")}
+def _side_by_side(left: Image.Image, right: Image.Image) -> Image.Image:
+    image = Image.new("RGB", (left.width + right.width, left.height))
+    image.paste(left)
+    image.paste(right, (left.width, 0))
+    return image

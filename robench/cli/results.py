@@ -27,9 +27,13 @@ def replay(
     eps: Annotated[str | None, Option(metavar="X", help="By default the run's largest.")] = None,
     seed: Annotated[int | None, Option(metavar="N", help="The episode's seed; by default the first.")] = None,
     out: Annotated[Path | None, Option(metavar="FILE", help="A .gif or .mp4; by default in the run's folder.")] = None,
+    size: Annotated[int, Option(metavar="PIXELS", help="The longer edge of each episode's picture.")] = 300,
+    stride: Annotated[
+        int | None, Option(metavar="STEPS", help="From one frame to the next; by default about 25 frames a second.")
+    ] = None,
 ) -> None:
     """Film a clean and an attacked episode side by side."""
-    print(robench.replay(run_dir, agent=agent, attack=attack, eps=eps, seed=seed, out=out))
+    print(robench.replay(run_dir, agent=agent, attack=attack, eps=eps, seed=seed, out=out, size=size, stride=stride))
 
 
 def explain(
