@@ -1,7 +1,7 @@
 """`run` and `certify`."""
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,9 @@ from robench.nn import compute
 from robench.progress import hidden_deprecations, warn
 from robench.reporting.folder import CERTIFICATES_START, claim, publish
 from robench.runner import Workspace
+from robench.runner.execution.schedule import OutdatedError
 from robench.runner.execution.workers import Resources
+from robench.runner.track_store import TrackStore
 from robench.specs.base import validate
 from robench.specs.faults import FaultSuite
 from robench.specs.manifest import MANIFEST, RunSettings
@@ -127,18 +129,28 @@ def run(
         claim(folder)
         if out is not None:
             _warn_of_replacing(folder, keys)
-        measured, errors = measure()
+        measured, errors = _consistently(measure)
         if out is None:
             earlier.keep_run(folder, [measured])
         written = publish(measured)
+        if workspace.tracks and not errors:
+            workspace.tracks.drop()
     request.raise_failures(errors, written)
     return Results(measured)
 
 
 def _workspace(settings: RunSettings, out: StrPath | None, resources: Resources) -> Workspace:
-    return Workspace(
-        settings, Path("results", files.safe_name(settings.suite)) if out is None else Path(out), resources
-    )
+    folder = Path("results", files.safe_name(settings.suite)) if out is None else Path(out)
+    return Workspace(settings, folder, resources, tracks=TrackStore(folder))
+
+
+def _consistently(measure: Callable[[], benchmark.Measured]) -> benchmark.Measured:
+    """Measure until no finished job that had to be played again has changed, as it may on another CPU."""
+    while True:
+        try:
+            return measure()
+        except OutdatedError as error:
+            warn(f"{error}, so what followed from them is done again")
 
 
 def _warn_of_replacing(folder: Path, keys: set[tuple[str, str]]) -> None:

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from robench.attacks import Target
 from robench.certificates import maps, returns
 from robench.runner import certification
 from robench.runner.certification import ReturnCertificates
-from robench.runner.episodes import Episodes
+from robench.runner.episodes import Episodes, StoredEpisode, reading
 from robench.runner.execution.jobs import Attached, Chain
 from robench.runner.plan import Plan, batches
 from robench.specs.suite import Budget, RewardFloor
@@ -31,11 +32,11 @@ def certify_returns(plan: Plan, budget: Budget, known: Episodes) -> Chain[tuple[
         lowest = usable.worst_case(eps, per_seed=True)
         for seeds in batches(settings.seeds, certification.CERTIFIED_EPISODES):
             episodes = [episode for episode in lowest if episode.seed in seeds]
-            attacked = [returns.Course.of(episode.actions(), episode.outcome.total_reward) for episode in episodes]
-            arguments = eps, seeds, settings.bounds, floor, attacked
+            arguments = eps, seeds, settings.bounds, floor
             given = [episode.key for episode in episodes]
             key = eps, seeds, settings.bounds, floor and floor.plain(), budget.search_nodes, given
             job = plan.job(f"certified return at {eps:.4g}", ReturnCertificates, _bound_returns, arguments, key, budget)
+            job = reading(job, episodes, partial(_as_courses, episodes))
             seconds = len(seeds) * plan.subject.speed.of_certified_return(budget)
             attachment = job.file.with_suffix(".npz")
             jobs.append(replace(job, attachment=attachment, cost=seconds))
@@ -49,6 +50,10 @@ def certify_returns(plan: Plan, budget: Budget, known: Episodes) -> Chain[tuple[
         rows = [row._replace(certified_return=None, exhaustive=None, note=note) for row in rows]
     falsified = any(found.falsified for found in results)
     return ReturnCertificates(rows, falsified, note), {} if falsified or note else files
+
+
+def _as_courses(episodes: Sequence[StoredEpisode]) -> tuple[list[returns.Course]]:
+    return ([returns.Course.of(episode.track().actions, episode.outcome.total_reward) for episode in episodes],)
 
 
 def _bound_returns(

@@ -1,16 +1,18 @@
 """What has been played: cells with their episodes, and the worst case over them."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from robench.attacks.search.problem import Progress
-from robench.envs.stepper import Array
+from robench.errors import RunError
+from robench.runner import track_store
 from robench.runner.cells import Cell
+from robench.runner.execution.jobs import Job, Reading
 from robench.runner.subject import Subject
 from robench.storage import tracks, worst_case
 from robench.storage.records import EpisodeRow
@@ -19,29 +21,48 @@ from robench.threats import PlayableThreat
 
 
 class StoredEpisode(NamedTuple):
-    """One episode. Its track stays in a finished job's `file`, at `place`, until it is needed."""
+    """One episode. Its track stays in the attachment of a finished `job`, at `place`, until it is needed."""
 
     seed: int
     outcome: Outcome
-    file: Path
+    job: Job
     place: int
 
     @property
-    def key(self) -> tuple[str, int]:
-        return self.file.name, self.place
+    def file(self) -> Path:
+        assert self.job.attachment is not None
+        return self.job.attachment
+
+    @property
+    def key(self) -> str:
+        """It holds the return, since a job that is done again on another CPU may give another episode."""
+        return f"{self.file.stem}/{self.place}/{self.outcome.total_reward}"
 
     def track(self) -> Track:
-        with np.load(self.file) as arrays:
-            return tracks.from_arrays(arrays, str(self.place))
+        """Read the track. Where tracks are dropped, only the arguments of `reading` may call this."""
+        if self.file.exists():
+            with np.load(self.file) as arrays:
+                return tracks.from_arrays(arrays, str(self.place))
+        if (track := self._witnessed()) is None:
+            raise RunError(f"{self.file}: was removed during the run; run the same command again")
+        return track
 
-    def actions(self) -> Array:
-        with np.load(self.file) as arrays:
-            return np.asarray(arrays[f"{self.place}.actions"])
+    def is_at_hand(self) -> bool:
+        return self.file.exists() or self._witnessed() is not None
+
+    def _witnessed(self) -> Track | None:
+        return track_store.witnessed(self.file.parents[1], self.key, self.seed)
 
     def row(self, subject: Subject, name: str, level: float) -> EpisodeRow:
         """Make its line of episodes.csv."""
         cell = (*subject.names, subject.agent.card.known_train_seed, name, level)
         return EpisodeRow(*cell, self.seed, *self.outcome)
+
+
+def reading(job: Job, episodes: Iterable[StoredEpisode], arguments: Callable[[], Sequence[Any]]) -> Job:
+    """Give a job's work its last `arguments`, which read the tracks of `episodes` only if the job has to be done."""
+    needed = list(episodes)
+    return replace(job, reading=Reading(arguments, lambda: [each.job for each in needed if not each.is_at_hand()]))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,10 @@
 """`evaluate`: the one way in which cells are played, under any threat, step by step or by the search."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import chain
+from pathlib import Path
 from typing import NamedTuple
 
 from robench.attacks import Attack, Target
@@ -13,11 +16,11 @@ from robench.rollout import Episode, Outcome, play, record
 from robench.runner import devices
 from robench.runner.bracket import MapFiles
 from robench.runner.cells import Adversary, Cell
-from robench.runner.episodes import Episodes, Played, StoredEpisode
+from robench.runner.episodes import Episodes, Played, StoredEpisode, reading
 from robench.runner.execution.jobs import Attached, Chain, Job, together
 from robench.runner.plan import Plan, batches
+from robench.specs.suite import RewardFloor
 from robench.storage import tracks, worst_case
-from robench.storage.tracks import Track
 from robench.threats import Way
 
 BATCH_EPISODES = 150  # a batch holds no more episodes than this,
@@ -117,7 +120,7 @@ def _play_way(plan: Plan, way: Way, cells: Sequence[Cell]) -> Chain[list[Played]
     for part in batches(episodes, batch_size(plan, adversary.kind)):
         arguments = way, adversary, part
         job = plan.job(_title(cells), Batch, _play_batch, arguments, [key, part], adversary.budget)
-        jobs.append(_with_tracks(job, expected_seconds(plan, adversary, len(part))))
+        jobs.append(_with_tracks(plan, job, expected_seconds(plan, adversary, len(part))))
     results: list[Batch] = yield jobs
 
     stored = iter(_stored([episode.seed for episode in episodes], jobs, results))
@@ -163,16 +166,15 @@ def _search_way(plan: Plan, way: Way, cell: Cell, given: _Given) -> Chain[Played
         part = slice(first, first + size)
         seeds = list(cell.seeds[part])
         stored = starts[part], clean[part][:CLEAN_EPISODES], rivals[part], above.episodes[part] if above else ()
-        start_tracks, clean_tracks, rival_tracks, tracks_above = map(_loaded, stored)
-        problem = Problem(way.model, cell.level, seeds, start_tracks, clean_tracks, guides, deterministic, rival_tracks)
-        problem = replace(problem, enough=enough, above=above and Above(above.cell.level, tracks_above))
+        problem = Problem(way.model, cell.level, seeds, (), (), guides, deterministic, enough=enough)
+        problem = replace(problem, above=above and Above(above.cell.level, ()))
         given_keys = [[episode.key for episode in episodes] for episodes in stored]
         files = {seed: mapped[cell.level, seed] for seed in seeds if (cell.level, seed) in mapped}
-        hints = Hints(floor, [maps.read(file, seed) for seed, file in files.items()])
         hinted = [floor and floor.plain(), [file.name for file in files.values()]]
         key = [way.key, cell.level, seeds, given_keys, deterministic, adversary.key(), hinted, enough]
-        job = plan.job(_title([cell]), Batch, _search_batch, [problem, hints], key, adversary.budget)
-        job = _with_tracks(job, expected_seconds(plan, adversary, len(seeds)))
+        job = plan.job(_title([cell]), Batch, _search_batch, [], key, adversary.budget)
+        job = reading(job, chain(*stored), partial(_read_for_search, problem, stored, floor, files))
+        job = _with_tracks(plan, job, expected_seconds(plan, adversary, len(seeds)))
         jobs.append(replace(job, priority=job.priority + 1))  # the next level waits for it
     results: list[Batch] = yield jobs
 
@@ -193,22 +195,30 @@ def _title(cells: Sequence[Cell]) -> str:
     return f"{name} at {cells[0].level:.4g}" if len(cells) == 1 and cells[0].level else name
 
 
-def _with_tracks(job: Job, seconds: float) -> Job:
-    return replace(job, attachment=job.file.with_suffix(".npz"), cost=seconds)
+def _with_tracks(plan: Plan, job: Job, seconds: float) -> Job:
+    file = job.file.with_suffix(".npz")
+    if store := plan.workspace.tracks:
+        store.add(file)
+    return replace(job, attachment=file, droppable=store is not None, cost=seconds)
 
 
 def _stored(seeds: Sequence[int], jobs: Sequence[Job], results: Sequence[Batch]) -> list[StoredEpisode]:
     """List the episodes of finished jobs, which played `seeds` in this order."""
     episodes: list[StoredEpisode] = []
     for job, batch in zip(jobs, results, strict=True):
-        assert job.attachment is not None
         for place, outcome in enumerate(batch.outcomes):
-            episodes.append(StoredEpisode(seeds[len(episodes)], outcome, job.attachment, place))
+            episodes.append(StoredEpisode(seeds[len(episodes)], outcome, job, place))
     return episodes
 
 
-def _loaded(episodes: Sequence[StoredEpisode]) -> list[Track]:
-    return [episode.track() for episode in episodes]
+def _read_for_search(
+    problem: Problem, stored: Sequence[Sequence[StoredEpisode]], floor: RewardFloor | None, files: Mapping[int, Path]
+) -> tuple[Problem, Hints]:
+    """Fill in the problem's tracks, and read each seed's map."""
+    starts, clean, rivals, higher = ([episode.track() for episode in episodes] for episodes in stored)
+    above = problem.above and problem.above._replace(tracks=higher)
+    hints = Hints(floor, [maps.read(file, seed) for seed, file in files.items()])
+    return replace(problem, known=starts, clean=clean, rivals=rivals, above=above), hints
 
 
 def _play_batch(target: Target, device: str, way: Way, adversary: Adversary, episodes: Sequence[Episode]) -> Attached:

@@ -11,7 +11,7 @@ from robench.envs.steppers import open_stepper
 from robench.policies import State
 from robench.rollout.world import View, World
 from robench.runner.batteries import play_adversaries
-from robench.runner.episodes import StoredEpisode
+from robench.runner.episodes import StoredEpisode, reading
 from robench.runner.execution.jobs import Chain, together
 from robench.runner.line_up import Battery
 from robench.runner.plan import Plan
@@ -38,9 +38,10 @@ def of_run(plan: Plan, battery: Battery) -> Chain[list[Fragility]]:
 def of_fall(plan: Plan, battery: Battery, level: float, fall: StoredEpisode, replays: int) -> Chain[Fragility]:
     """Measure one fall, with so many `replays` of each kind."""
     name = battery.faced.name
-    arguments = battery.threat, fall.track().fault, fall.seed, replays
+    arguments = battery.threat, fall.seed, replays
     key = [battery.threat.key, fall.key, replays]
-    (fell,) = yield [plan.job(f"{name} at {level:.4g}, replays", list, _replay, arguments, key)]
+    job = plan.job(f"{name} at {level:.4g}, replays", list, _replay, arguments, key)
+    (fell,) = yield [reading(job, [fall], lambda: [fall.track().fault])]
     with_noise = sum(fell[:replays])
     from_others = sum(fell[replays:])
     return Fragility(
@@ -49,7 +50,7 @@ def of_fall(plan: Plan, battery: Battery, level: float, fall: StoredEpisode, rep
 
 
 @torch.no_grad()
-def _replay(target: Target, device: str, faults: Faults, details: FaultDetails, seed: int, replays: int) -> list[bool]:
+def _replay(target: Target, device: str, faults: Faults, seed: int, replays: int, details: FaultDetails) -> list[bool]:
     """Tell whether each replay falls: first those with noise, and then those from other starts."""
     faults = faults.at(details.level, details.variant)
     seeds = [seed] * replays + list(range(seed + 1, seed + 1 + replays))

@@ -14,6 +14,7 @@ from robench.runner.execution.jobs import JOBS, Attached, Job, open_store
 from robench.runner.execution.workers import Resources, Workers
 from robench.runner.provenance import software
 from robench.runner.subject import Subject
+from robench.runner.track_store import TrackStore
 from robench.specs.faced import SEARCHED_TOGETHER
 from robench.specs.facts import TaskFacts
 from robench.specs.manifest import RunSettings, ThreatSettings
@@ -33,6 +34,7 @@ class Workspace:
     folder: Path
     resources: Resources
     searched_together: int = SEARCHED_TOGETHER  # how many seeds share one search
+    tracks: TrackStore | None = None  # if they are dropped at the end
 
     def with_budget(self, **changes: object) -> "Workspace":
         """Change some settings of the budget."""

@@ -13,6 +13,7 @@ from robench.errors import InputError, RunError
 
 StrPath = str | os.PathLike[str]
 LOCK = ".robench.lock"
+JOBS = ".jobs"  # the folder of a run that keeps its finished jobs
 
 
 def data_folder(name: str) -> Path:

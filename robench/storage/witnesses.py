@@ -1,13 +1,20 @@
 """Witnesses: each seed's worst episode, stored so that anyone can play it again.
 
 They lie in the run's `witnesses` folder, which git ignores. `run.json` names each file with its SHA-256. A file is a
-NumPy .npz for some seeds at one eps, whose arrays are named `<seed>.<name>`.
+NumPy .npz for some seeds, whose arrays are named `<seed>.<name>`. An episode that is the worst at several eps is
+stored once.
+
+`<seed>.planes` holds the bytes of what the agent was shown, as float32, in the order (byte, input, step). Like bytes
+then lie side by side, and take a fifth less room. Large observations are in `<seed>.shown`, as a track keeps them.
 """
 
 import hashlib
 import io
+import math
 import re
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +28,8 @@ from robench.storage.tracks import FaultDetails, Track
 
 WITNESSES = "witnesses"
 MAX_BYTES = 4 << 30
-UPGRADES = (dict,)  # version 2 may leave out observations that were not changed, and reads version 1 as it is
+# Version 2 may leave out observations that were not changed, and 3 may have `planes`. Older files are read as they are.
+UPGRADES = (dict, dict)
 
 
 class Witness(NamedTuple):
@@ -96,19 +104,26 @@ def of_track(track: Track, shape: Sequence[int], seed: int, eps: float) -> Witne
 
 def pack(shape: Sequence[int], episodes: Mapping[int, Track]) -> bytes:
     """Make a file's content from each seed's track."""
-    version = 1 if all(track.changed is None for track in episodes.values()) else 2  # the oldest that can hold them
-    arrays: dict[str, Any] = {"format_version": np.array(version), "observation_shape": np.array(shape, int)}
+    arrays: dict[str, Any] = {"format_version": np.array(len(UPGRADES) + 1), "observation_shape": np.array(shape, int)}
     for seed, track in episodes.items():
         arrays |= tracks.to_arrays(track, str(seed))
+        if track.changed is None:
+            shown = track.shown([math.prod(shape), 1])
+            arrays[f"{seed}.planes"] = np.ascontiguousarray(shown.view(np.uint8).T)
+            del arrays[f"{seed}.shown"]
     np.savez_compressed(stream := io.BytesIO(), **arrays)
     return stream.getvalue()
 
 
 def unpack(content: bytes, eps: float, seed: int, source: object) -> Witness:
     try:
-        with np.load(io.BytesIO(content)) as arrays:
-            version = int(arrays["format_version"])
-            witness = of_track(tracks.from_arrays(arrays, str(seed)), arrays["observation_shape"].tolist(), seed, eps)
+        with np.load(io.BytesIO(content)) as stored:
+            version = int(stored["format_version"])
+            shape = stored["observation_shape"].tolist()
+            arrays = {name: stored[name] for name in stored if name.startswith(f"{seed}.")}
+        if (planes := arrays.get(f"{seed}.planes")) is not None:
+            arrays[f"{seed}.shown"] = np.frombuffer(zlib.compress(planes.T.tobytes(), level=0), np.uint8)
+        witness = of_track(tracks.from_arrays(arrays, str(seed)), shape, seed, eps)
     except Exception as error:  # NumPy, zipfile and zlib each have their own
         raise DamagedWitnessError(f"{source}: is no witness file ({error}); make the run again") from None
     formats.upgraded({"format_version": version}, UPGRADES, source)
@@ -155,8 +170,18 @@ def copy(source: Path, records: Iterable[AgentRecord], out: Path) -> None:
 
 
 def prune(run: Path, records: Iterable[AgentRecord]) -> None:
-    """Remove the witnesses of whatever run the folder held before."""
+    """Take away the witnesses of whatever run the folder held before. They join its finished jobs, if it has any."""
     current = {entry.file for record in records for entry in record.witnesses}
     for path in (run / WITNESSES).glob("witness-*.npz"):
         if re.fullmatch(r"witness-[0-9a-f]{20}", path.stem) and path.name not in current:
-            path.unlink()
+            if (run / files.JOBS).is_dir():
+                path.replace(run / files.JOBS / path.name)
+            else:
+                path.unlink()
+
+
+def bring_back(run: Path, name: str) -> Path:
+    """Give the path of a witness file, to which it returns if `prune` has taken it away."""
+    with suppress(OSError):
+        (run / files.JOBS / name).replace(run / WITNESSES / name)
+    return run / WITNESSES / name

@@ -183,10 +183,10 @@ def _descend(probe: Probe, levels: Sequence[float], first: float, effort: int) -
     steps = effort * budget.steps
     key = [threat.key, list(levels), first, problem.seeds, steps, budget.seed]
     job = plan.job(f"{probe.name}, looking for a fall", _Descent, _job, (problem, levels, steps), key)
-    path = job.file.with_suffix(".npz")
     cost = LEVELS_WORTH * steps * plan.subject.speed.step
     # It is the longest kind of job, so it starts first.
-    (found,) = yield [replace(job, attachment=path, priority=job.priority + effort, cost=cost)]
+    job = replace(job, attachment=job.file.with_suffix(".npz"), priority=job.priority + effort, cost=cost)
+    (found,) = yield [job]
     trials = []
     for tried in found.tries:
         held = tried.seed is None
@@ -194,7 +194,7 @@ def _descend(probe: Probe, levels: Sequence[float], first: float, effort: int) -
     if found.fall is None:
         return _Found(trials, None)
     _, seed = min((tried.level, tried.seed) for tried in found.tries if tried.seed is not None)
-    return _Found(trials, StoredEpisode(seed, found.fall, path, 0))
+    return _Found(trials, StoredEpisode(seed, found.fall, job, 0))
 
 
 def _job(target: Target, device: str, problem: Problem, levels: Sequence[float], steps: int) -> Attached:

@@ -72,7 +72,7 @@ def forge(run, change):
     entry = manifest["agents"][0]["witnesses"][0]
     with np.load(path := run / "witnesses" / entry["file"]) as stored:
         arrays = dict(stored)
-    shown = np.frombuffer(zlib.decompress(arrays["0.shown"].tobytes()), "<f4").reshape(-1, 11)
+    shown = np.frombuffer(arrays.pop("0.planes").T.tobytes(), "<f4").reshape(-1, 11)
     parts = {"shown": shown.copy(), **{name: arrays[f"0.{name}"] for name in ("actions", "total", "states")}}
     before = float(parts["total"])
     change(parts)

@@ -2,8 +2,8 @@
 
 import json
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,8 +15,9 @@ from robench.progress import warn
 from robench.storage import files, witnesses
 
 T = TypeVar("T")
-JOBS = ".jobs"
-FORMAT_VERSION = 3  # of a finished job's file. One of another version is done again
+JOBS = files.JOBS
+FORMAT_VERSION = 4  # of a finished job's file
+READABLE_VERSIONS = (3, FORMAT_VERSION)  # 3 does not hold its attachment's hash. A job of any other is done again
 
 
 def open_store(out: Path) -> None:
@@ -31,16 +32,24 @@ class Attached(NamedTuple):
     data: bytes
 
 
+class Reading(NamedTuple):
+    """Arguments of a job's work that come from other jobs' attachments. They are read only as the work starts."""
+
+    arguments: Callable[[], Sequence[Any]]
+    lacking: Callable[[], Sequence["Job"]]  # the jobs to do again first, since their attachments were dropped
+
+
 @dataclass(frozen=True)
 class Job:
     """Work whose result depends on nothing but what went into the name of its `file`.
 
     The result is of the type `result`, and is kept as JSON. Without that type it is tensors. A file of the same name
-    in one of `cache_dirs` serves as well, and a new result is also put in the `cache`.
+    in one of `cache_dirs` serves as well, and a new result is also put in the `cache`. A `droppable` job stays
+    finished without its attachment.
     """
 
     title: str
-    work: Callable[[], Any]
+    work: Callable[..., Any]
     file: Path
     result: type | None = None
     priority: float = 0  # higher ones start first
@@ -48,6 +57,18 @@ class Job:
     cache: Path | None = None
     attachment: Path | None = None
     cost: float = 0  # the seconds that it is expected to take
+    droppable: bool = False
+    reading: Reading | None = None
+
+    def lacking(self) -> Sequence["Job"]:
+        """List the finished jobs that must be done again before this one can start."""
+        return self.reading.lacking() if self.reading else ()
+
+    def loaded(self) -> "Job":
+        """Give the same job, whose work holds all of its arguments."""
+        if self.reading is None:
+            return self
+        return replace(self, work=partial(self.work, *self.reading.arguments()), reading=None)
 
     def recall(self) -> Any:
         """The result from an earlier run, or None. A damaged file counts as none."""
@@ -79,20 +100,23 @@ class Job:
         if self.result is None:
             return weights.load(path, require_checksum=True)
         content = files.read_json(path)
-        if (content["format_version"], content["checksum"]) != (FORMAT_VERSION, self._checksum(content["result"])):
+        dropped = self.droppable and self.attachment and not self.attachment.exists()
+        checksum = files.digest(content["result"], content["attachment"] if dropped else self._attachment_hash())
+        if content["format_version"] not in READABLE_VERSIONS or content["checksum"] != checksum:
             raise InputError(f"{path}: is damaged")
         return _adapter(self.result).validate_python(content["result"])
 
-    def _checksum(self, plain: object) -> str:
-        return files.digest(plain, self.attachment and witnesses.sha256_of(self.attachment))
+    def _attachment_hash(self) -> str | None:
+        return witnesses.sha256_of(self.attachment) if self.attachment else None
 
     def _write(self, path: Path, result: Any) -> None:
         if self.result is None:
             weights.save(path, result)
         else:
             plain = _adapter(self.result).dump_python(result)
-            content = {"format_version": FORMAT_VERSION, "checksum": self._checksum(plain), "result": plain}
-            files.write(path, json.dumps(content))
+            attachment = self._attachment_hash()
+            header = {"format_version": FORMAT_VERSION, "checksum": files.digest(plain, attachment)}
+            files.write(path, json.dumps(header | {"attachment": attachment, "result": plain}))
 
 
 # A chain yields the jobs that it needs next, is sent their results, and at last returns its own.
