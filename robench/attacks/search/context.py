@@ -8,6 +8,7 @@ import numpy as np
 
 from robench.attacks.base import Target
 from robench.attacks.search.aim import Aim, ObservationAim
+from robench.attacks.search.edges import Edges
 from robench.attacks.search.fault_aim import FaultAim
 from robench.attacks.search.landmarks import Landmarks
 from robench.attacks.search.paths import Path
@@ -32,6 +33,7 @@ class Context:
         self.rng = aim.rng
         self.meter = aim.target.agent.meter
         self.clean = Landmarks(aim.usual, aim.unit)
+        self.edges: Edges | None = None  # once a survey has seen episodes end
 
     @property
     def clean_length(self) -> int:

@@ -6,7 +6,7 @@ lead the other seeds into the falls that are known.
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle
 
 import numpy as np
@@ -14,13 +14,17 @@ import numpy as np
 from robench.attacks.search.branches import Lead
 from robench.attacks.search.ledger import Ledger
 from robench.attacks.search.paths import Path
+from robench.attacks.search.problem import Above
+from robench.attacks.search.rehearsal import Rehearsal, can_rehearse
 from robench.attacks.search.sweep import Keep, Style
+from robench.threats import Episode
 
 EXPLORE = Style(
     keep=(Keep.EXTREME, Keep.FAR_APART, Keep.NEAR_GUIDE, Keep.LOW_TOTAL),
     leads={Lead.NOTHING: 1, Lead.GUIDE: 1, Lead.DIRECTOR: 0.2},
     segment=9,
 )
+TO_AN_EDGE = replace(EXPLORE, keep=(Keep.NEAR_EDGE, Keep.FAR_APART, Keep.EXTREME))
 CARRY_OVER = Style(keep=(Keep.NEAR_GUIDE,), leads={Lead.NOTHING: 0.2, Lead.GUIDE: 3}, segment=3, surviving=0.5)
 
 EXPLORING_WIDTH, BOOSTED_WIDTH, CARRYING_WIDTH = 42, 21, 8
@@ -28,9 +32,12 @@ USUAL_STEPS = 120_000  # the budget for which those widths hold. A larger one gi
 BOOSTS = (2.0, 1.5, 1.2, 1.0)  # a fall that is easy to find at a higher level guides the search at the next one
 # Each try looks for a fall below this share of the lowest return, with or without boosts. Early falls cost least.
 TRIES = ((0.4, False), (0.85, True), (0.4, False), (0.6, False), (0.4, False), (0.95, False))
+EDGE_TRIES = (0.95, 0.6, 0.4)  # where the edges are known, a try that makes for one follows each of those
 FIRST_LOOK = 0.12  # the share of the steps that looks for a fall where none is known
 PATIENCE = 0.55  # the share that may explore without finding a clearly earlier one
 MOST_TRIES_PER_STEP = 2e-4  # of the budget: where episodes are short, patience ends after this many tries
+LATER = 1.0  # a fall that is followed down from a higher level may end this share above it
+IDLE_ROUNDS, NEARER = 2, 0.15  # a rehearsal ends after this many rounds that close less than this share of the gap
 ALIKE = 0.1  # two falls whose returns differ by less than this share count as one
 MOST_MISSES = 12  # seeds in a row that fail to follow a fall, after which it is given up
 LEAST_GAIN, LEAST_GAIN_IN_OVERTIME = 0.002, 0.01  # of the clean return, for which a fall is worth following
@@ -49,6 +56,14 @@ class _Fall:
         """A return below this is as good as the fall's."""
         return self.paths[0].total + ALIKE * self.paths[0].size
 
+    @property
+    def ceiling(self) -> float:
+        """A seed that is led into the fall may end a little later."""
+        return self.bar + 2 * ALIKE * self.paths[0].size
+
+    def is_like(self, path: Path) -> bool:
+        return abs(path.total - self.paths[0].total) <= ALIKE * path.size
+
 
 class Falls:
     def __init__(self, ledger: Ledger) -> None:
@@ -59,6 +74,7 @@ class Falls:
         self._clean_return = max(abs(track.total) for track in clean)
         self._explorers = cycle(range(len(self._context.seeds)))
         self._falls: list[_Fall] = []
+        self._rehearsed: list[Path] = []
         self.remember(self._context.worst)
 
     def is_fall(self, path: Path) -> bool:
@@ -67,7 +83,7 @@ class Falls:
     def remember(self, paths: Iterable[Path]) -> None:
         """Keep those that end in a fall, as guides."""
         for path in sorted(filter(self.is_fall, paths), key=lambda path: path.total):
-            alike = [fall for fall in self._falls if abs(path.total - fall.paths[0].total) <= ALIKE * path.size]
+            alike = [fall for fall in self._falls if fall.is_like(path)]
             if alike:
                 alike[0].paths.append(path)
             else:
@@ -85,7 +101,7 @@ class Falls:
         ledger = self._ledger
         tries = 0
         gained_at = ledger.spent
-        for share, boosted in cycle(TRIES):
+        for (share, boosted), edge_share in zip(cycle(TRIES), cycle(EDGE_TRIES)):
             out_of_tries = tries >= max(2 * len(TRIES), MOST_TRIES_PER_STEP * ledger.steps)
             if out_of_tries or ledger.spent - gained_at >= PATIENCE * ledger.steps:
                 return True
@@ -97,6 +113,9 @@ class Falls:
                 self._explore_with_boosts(ceiling, ledger.left / 2)
             else:
                 self._explore(ceiling, share, ledger.left)
+            if self._context.edges:
+                now = self._context.lowest
+                self._explore(now.total - (1 - edge_share) * now.size, edge_share, ledger.left, style=TO_AN_EDGE)
             tries += 1
             if self._context.lowest.total < lowest.total - ALIKE * lowest.size:
                 # A new fall renews the tries, but only half of the patience, since the other seeds have yet to follow.
@@ -105,14 +124,20 @@ class Falls:
         return False
 
     def _explore(
-        self, ceiling: float, share: float, steps: float, guide: Path | None = None, boost: float = 1.0
+        self,
+        ceiling: float,
+        share: float,
+        steps: float,
+        guide: Path | None = None,
+        boost: float = 1.0,
+        style: Style = EXPLORE,
     ) -> Path | None:
         """Run one sweep on the next seed, whose branches last for about `share` of the lowest episode."""
         ledger = self._ledger
         length = len((guide or self._context.lowest).rewards)
         widest = (BOOSTED_WIDTH if boost > 1 else EXPLORING_WIDTH) * max(0.5, math.sqrt(ledger.steps / USUAL_STEPS))
-        width = int(np.clip(steps / ledger.cost(EXPLORE, max(1, round(share * length))), 6, widest))
-        found = ledger.sweep([next(self._explorers)], EXPLORE, width, length, steps, ceiling, guide, boost)
+        width = int(np.clip(steps / ledger.cost(style, max(1, round(share * length))), 6, widest))
+        found = ledger.sweep([next(self._explorers)], style, width, length, steps, ceiling, guide, boost)
         self.remember(found.values() if boost == 1 else ())
         return next(iter(found.values()), None)
 
@@ -122,9 +147,47 @@ class Falls:
         for boost in BOOSTS:
             found = self._explore(ceiling, 1.0, steps if guide is None else 2 * steps, guide, boost)
             if found is None or not self.is_fall(found):
+                if guide is not None and boost == 1:
+                    self._rehearse(guide)
                 break
             guide = found
         return guide is not None
+
+    def follow_from_above(self, above: Above) -> None:
+        """Follow the earliest and the latest fall of a higher level down to this one, and lead all seeds into them."""
+        aim = self._context.aim
+        paths = aim.paths_of([Episode(seed, above.level) for seed in self._context.seeds], above.tracks)
+        falls = sorted(filter(self.is_fall, paths), key=lambda path: path.total)
+        steps = FIRST_LOOK * self._ledger.steps
+        for guide in falls[:1]:
+            ceiling = guide.total + LATER * guide.size
+            nearer = self._explore(ceiling, 1.0, steps, guide, math.sqrt(above.level / aim.problem.level))
+            if nearer is not None and self._explore(ceiling, 1.0, 2 * steps, nearer) is None:
+                self._rehearse(nearer)
+            self.carry_over()
+
+    def _rehearse(self, guide: Path) -> bool:
+        """Rehearse a fall for as long as the seeds behind it come nearer, and tell whether any has followed."""
+        ledger = self._ledger
+        fall = _Fall([guide])
+        if not can_rehearse(ledger) or any(fall.is_like(path) for path in self._rehearsed):
+            return False
+        self._rehearsed.append(guide)
+        rehearsal = Rehearsal(self._context, guide)
+        followed = False
+        best = -math.inf
+        idle = 0
+        while idle < IDLE_ROUNDS and self._worth_following(fall):
+            seeds = self._behind(fall)
+            if rehearsal.cost(seeds) > ledger.left_with_overtime:
+                break
+            self.remember(rehearsal.play_round(ledger, seeds, fall.ceiling).values())
+            gained = len(self._behind(fall)) < len(seeds)
+            followed |= gained
+            nearer = rehearsal.progress > best + NEARER * (1 - max(0, best))
+            idle = 0 if gained or nearer else idle + 1
+            best = max(best, rehearsal.progress)
+        return followed
 
     def carry_over(self) -> bool:
         """Lead each seed into the lowest fall that it will follow. False if the steps ran out before."""
@@ -137,26 +200,31 @@ class Falls:
             width = min(affordable, CARRYING_WIDTH * (1 + 3 * fall.misses // MOST_MISSES))
             if width < 3:
                 return False
-            ceiling = fall.bar + 2 * ALIKE * guide.size  # a little later will do too
-            found = ledger.sweep(seeds, CARRY_OVER, width, len(guide.rewards), ceiling=ceiling, guide=guide)
+            found = ledger.sweep(seeds, CARRY_OVER, width, len(guide.rewards), ceiling=fall.ceiling, guide=guide)
             self.remember(found.values())
-            followed = any(path.total <= fall.bar for path in found.values())
+            followed = len(seeds) - len(self._behind(fall))
+            if 2 * followed < len(seeds):
+                followed += self._rehearse(guide)
             fall.misses = 0 if followed else fall.misses + min(MOST_MISSES // 3, max(2, len(seeds)))
         return True
 
     def explore_stragglers(self) -> None:
         """Let the seeds that would not follow the lowest fall look for their own, which the others may then follow."""
         ledger = self._ledger
+        worst = self._context.worst
         lowest = min(self._falls, key=lambda fall: fall.paths[0].total)
-        last_step = ledger.spent + max(ledger.left, ledger.steps / 4)
+        last_step = ledger.spent + min(max(ledger.left, ledger.steps / 4), ledger.left_with_overtime)
         for attempt in range(len(self._context.seeds) * ledger.steps // USUAL_STEPS):
             if self._gain(lowest) <= LEAST_GAIN_IN_OVERTIME * self._clean_return or ledger.spent >= last_step:
                 return
             behind = self._behind(lowest)
-            self._explorers = cycle([behind[attempt % len(behind)]])
-            ceiling = lowest.bar + 2 * ALIKE * lowest.paths[0].size
-            if self._explore(ceiling, 1.0, last_step - ledger.spent) is not None:
-                lowest.misses = 0
+            seed = behind[attempt % len(behind)]
+            self._explorers = cycle([seed])
+            ceiling = (lowest.ceiling + worst[seed].total) / 2
+            style = TO_AN_EDGE if self._context.edges and attempt % 2 == 0 else EXPLORE
+            if (found := self._explore(ceiling, 1.0, last_step - ledger.spent, style=style)) is not None:
+                for fall in self._falls:
+                    fall.misses *= not fall.is_like(found)
                 self.carry_over()
 
     def _behind(self, fall: _Fall) -> list[int]:

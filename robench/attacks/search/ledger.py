@@ -1,7 +1,7 @@
 """The account of one search: the steps that its sweeps have taken, and what they gained."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 from robench.attacks.search.context import Context
@@ -24,7 +24,7 @@ class Ledger:
     def __init__(self, context: Context, steps: int, copying: Copying) -> None:
         self.context = context
         self.steps = steps
-        self._replays = copying is Copying.REPLAY
+        self.replays = copying is Copying.REPLAY
         self._first_step = context.meter.steps
         self._history = [(0, self.mean)]  # the steps spent, and the mean worst return by then
 
@@ -58,13 +58,13 @@ class Ledger:
         return [mean for then, mean in self._history if then <= spent][-1] - self.mean
 
     def _segment(self, style: Style, length: int) -> int:
-        if self._replays:  # each fork costs the steps so far, so there must be few
+        if self.replays:  # each fork costs the steps so far, so there must be few
             return max(1, length // 12)
         return max(1, min(style.segment, length // LEAST_SEGMENTS))
 
     def cost(self, style: Style, length: int) -> float:
         """Estimate the steps that one branch takes in an episode of this length."""
-        replayed = length / self._segment(style, length) / 3 if self._replays else 0
+        replayed = length / self._segment(style, length) / 3 if self.replays else 0
         return length * (1 + replayed)
 
     def sweep(
@@ -84,11 +84,14 @@ class Ledger:
         segment = self._segment(style, length)
         last_step = context.meter.steps + min(steps, self.left_with_overtime)
         found = Sweep(context, seeds, style, width, segment, last_step, ceiling, guide, boost, model=model).run()
-        if boost == 1:
-            for seed, path in found.items():
-                context.worst[seed] = path
-        self.note_gains()
+        self.enter(found if boost == 1 else {})
         return found
+
+    def enter(self, found: Mapping[int, Path]) -> None:
+        """Make these episodes their seeds' worst."""
+        for seed, path in found.items():
+            self.context.worst[seed] = path
+        self.note_gains()
 
     def note_gains(self) -> None:
         """Enter the mean worst return as it is now, and end the search if that is enough."""

@@ -23,6 +23,7 @@ from robench.attacks.search.opening import Openings
 from robench.attacks.search.problem import Progress
 from robench.attacks.search.sweep import Keep, Style
 from robench.envs.gym_stepper import Copying
+from robench.policies import ContinuousPolicy
 
 DESCEND = Style(keep=(Keep.LOW_VALUE,), leads={Lead.NOTHING: 0.2, Lead.DIRECTOR: 1}, surviving=0.5, tapers=True)
 REFINE = Style(
@@ -35,6 +36,7 @@ LEAST_WIDTH, REFINING_WIDTH, MAX_WIDTH = 2, 24, 256
 IDLE_SWEEPS, NO_GAIN = 2, 1e-3  # a seed is done after this many sweeps that gain less than this share
 FITTING = 0.45  # the share of the steps that learns a value function where none is given
 LEAST_FITTING_STEPS = 8000
+LEAST_SURVEYING_STEPS = 30_000  # a smaller search spares the steps that find the edges
 DESCENDING = 0.7  # the share that goes down the value function, whatever came before
 OPENING = 1.2  # the share that may search the first steps for an early end, which takes all that is left of a return
 LITTLE_LEFT, LEAST_EFFORT = 0.15, 0.3  # an agent that keeps less of its return gets fewer steps, down to this share
@@ -92,7 +94,11 @@ def _spend(ledger: Ledger) -> Progress:
     if context.aim.guidance.models:
         settled = _slow_down(ledger)
         return Progress(ledger.gain_since(ledger.spent / 2), settled)
+    aim = context.aim
+    continuous = isinstance(aim, ObservationAim) and isinstance(aim.target.policy, ContinuousPolicy)
     falls = Falls(ledger)
+    if continuous and ledger.steps >= LEAST_SURVEYING_STEPS:
+        context.edges = find_edges(aim.target, aim.rng)
     settled = _fell(ledger, falls)
     standing = [seed for seed, path in enumerate(context.worst) if not falls.is_fall(path)]
     if standing and 3 * REFINING_WIDTH * _cost(ledger, REFINE, standing) > ledger.steps:
@@ -109,6 +115,8 @@ def _fell(ledger: Ledger, falls: Falls) -> bool:
     """Look for the earliest fall, and lead all seeds into it. False if the steps ran out before."""
     context = ledger.context
     loses_by_going_on = context.lowest.total < 0 < context.aim.problem.clean[0].total  # a fall would only spare it
+    if context.aim.problem.above and not loses_by_going_on:
+        falls.follow_from_above(context.aim.problem.above)
     if not falls.is_fall(context.lowest) and not loses_by_going_on:
         falls.find_first()
     if not falls.is_fall(context.lowest):
@@ -130,7 +138,7 @@ def _slow_down(ledger: Ledger) -> bool:
     slowing.follow_director(ledger, seeds, model=0)
     if may_turn_negative := _kept(context) < LITTLE_LEFT:  # then an early end need not be the worst
         slowing.descend(ledger, seeds, DESCENDING * ledger.steps)
-    edges = find_edges(aim.target, aim.rng)
+    edges = context.edges = find_edges(aim.target, aim.rng)
     ends_at_once = edges and Openings(ledger, edges).search(min(OPENING * ledger.steps, ledger.left_with_overtime))
     falls = Falls(ledger)
     if not ends_at_once and (edges is not None or falls.is_fall(context.lowest)):

@@ -31,6 +31,7 @@ class Keep(Enum):
 
     EXTREME = auto()  # some coordinate is at its highest or lowest
     FAR_APART = auto()  # with the others kept so, it spans the edge of what can be reached
+    NEAR_EDGE = auto()  # it is near the edge, of those at which the task ends, that the sweep has drawn
     LOW_TOTAL = auto()
     LOW_VALUE = auto()  # its return so far plus the value function's estimate of the rest
     NEAR_GUIDE = auto()
@@ -103,6 +104,8 @@ class Sweep:
         # A sweep that refines a seed's worst episode gives up on no branch before that episode's end.
         self._patient_until = np.array([len(path.rewards) if Keep.EXACT in self.style.keep else 0 for path in worst])
         self._worst_pushes = [unit_length(path.directions) for path in worst]
+        if Keep.NEAR_EDGE in self.style.keep and self.context.edges:
+            self._edge = self.context.rng.integers(len(self.context.edges.bias))
         if self.guide is not None:
             self._guiding_states = Landmarks(self.guide.observations, self.context.aim.unit)
             self._guiding_pushes = unit_length(self.guide.directions)
@@ -166,6 +169,9 @@ class Sweep:
             return np.asarray(branches.totals + value(observations)[:, 0])
         if reason is Keep.NEAR_GUIDE and self.guide is not None:
             return self._guiding_states.nearest(observations, time)[1]
+        if reason is Keep.NEAR_EDGE and self.context.edges:
+            nearness = self.context.edges.nearness(observations.reshape(len(observations), -1))
+            return np.asarray(-nearness[:, self._edge])
         if reason is Keep.FAR_APART:
             return np.asarray(-self.context.clean.distances(observations).min(1))
         return branches.totals

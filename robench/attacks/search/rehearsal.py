@@ -1,0 +1,148 @@
+"""Rehearsing a fall that only just comes about, until all seeds can be led into it.
+
+Staying near such a fall is not enough, since an episode that lags a little recovers. So a rehearsal learns how to go
+further. Its branches follow a plan with random deviations. From their steps it fits a linear model for each time, and
+works back from the fall to the state and the push that count most there, as the costate does in optimal control. The
+next round keeps the branches that lead by that measure, and its plan has turned towards those pushes.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.ndimage import gaussian_filter1d
+
+from robench.attacks.search.aim import ObservationAim
+from robench.attacks.search.branches import Branches, Lead
+from robench.attacks.search.context import Context
+from robench.attacks.search.guidance import unit_length
+from robench.attacks.search.ledger import Ledger
+from robench.attacks.search.paths import Path, Tree
+from robench.attacks.search.sweep import Keep, Style, Sweep
+from robench.envs.stepper import Array, Transition
+from robench.policies import ContinuousPolicy
+from robench.rollout.world import View
+
+ROUND = Style((Keep.NEAR_GUIDE,), {Lead.GUIDE: 1}, segment=3, surviving=0.5, deviations=(0.6,), restless=True)
+BRANCHES, LEAST_WIDTH = 48, 4  # of all seeds together, and of each
+MOST_INPUTS = 32  # so many branches cannot fit a model of more
+OVERRUN = 12  # the steps by which a round may outlast its guide
+WINDOW = 4  # the steps on either side of the peak that count
+SHIFT = 20  # the peak may move by so many steps from one round to the next
+POOLED = 3  # the rounds whose steps are fitted together
+RIDGE = 1e-3
+TURN = 0.45  # how far a plan turns in one round
+
+
+def can_rehearse(ledger: Ledger) -> bool:
+    aim = ledger.context.aim
+    continuous = isinstance(aim, ObservationAim) and isinstance(aim.target.policy, ContinuousPolicy)
+    return continuous and len(aim.unit) <= MOST_INPUTS and not ledger.replays
+
+
+class Rehearsal:
+    """States are flat observations in the aim's units. `progress` is 0 in a usual state, and 1 at the guide's end."""
+
+    def __init__(self, context: Context, guide: Path) -> None:
+        self._context = context
+        self._guide = guide
+        self._peak = len(guide.rewards) - 1  # the time at which the branches come nearest to the fall
+        self.length = len(guide.rewards) + OVERRUN
+        self.plan = unit_length(guide.directions)[np.minimum(np.arange(self.length), self._peak)]
+        last = guide.observations[-1:]
+        self._usual = self.states(context.aim.usual[context.clean.distances(last).argmin(1)])[0]
+        outwards = self.states(last)[0] - self._usual
+        self._outwards = outwards / max(float(outwards @ outwards), 1e-12)
+        self.costates: Array | None = None  # for each time, how much each coordinate adds to the progress at the peak
+        self._steps: list[list[Array]] = [[] for _ in range(self.length)]  # for each time, those of each round
+        self._reached = np.zeros(0)
+        self.progress = -math.inf
+
+    def states(self, observations: Array) -> Array:
+        return np.asarray(observations.reshape(len(observations), -1) / self._context.aim.unit, np.float64)
+
+    def cost(self, seeds: Sequence[int]) -> int:
+        return len(seeds) * _width(seeds) * self.length
+
+    def play_round(self, ledger: Ledger, seeds: Sequence[int], ceiling: float) -> dict[int, Path]:
+        """Sweep once, learn from it, and give the episodes that were found."""
+        context = self._context
+        self._reached = np.full((self.length, len(context.seeds)), -np.inf)
+        sweep = _Round(context, seeds, ROUND, _width(seeds), ROUND.segment, ceiling=ceiling, guide=self._guide)
+        sweep.rehearsal = self
+        found = sweep.run()
+        ledger.enter(found)
+        first = max(0, self._peak - SHIFT)
+        reached = self._reached[first : self._peak + SHIFT, list(seeds)]
+        self._peak = first + int(np.median(reached.argmax(0)))
+        self.progress = float(np.mean(reached.max(0)))
+        self._learn()
+        return found
+
+    def note(self, time: int, seeds: Array, before: Array, pushes: Array, after: Array) -> None:
+        """Keep one step of a round's branches."""
+        states = self.states(after)
+        self._steps[time].append(np.hstack([self.states(before), pushes, states]))
+        np.maximum.at(self._reached[time], seeds, (states - self._usual) @ self._outwards)
+
+    def _learn(self) -> None:
+        inputs = len(self._outwards)
+        last = min(self._peak + WINDOW, self.length - 1)
+        self.costates = np.tile(self._outwards, (self.length, 1))
+        pushes = np.zeros((last + 1, self.plan.shape[1]))
+        costate = np.zeros(inputs)
+        for time in range(last, -1, -1):
+            if time >= self._peak - WINDOW:
+                costate = costate + self._outwards
+            if self._steps[time]:
+                steps = np.vstack(self._steps[time][-POOLED:])
+                slopes = _slopes(steps[:, :-inputs], steps[:, -inputs:] @ costate)
+                costate = slopes[:inputs]
+                self.costates[time] = costate
+                pushes[time] = slopes[inputs:]
+                costate = costate / max(1.0, np.linalg.norm(costate) / 1e6)  # in a chaotic task it would overflow
+        better = unit_length(gaussian_filter1d(pushes, 1, axis=0, mode="nearest"))
+        self.plan[: last + 1] = unit_length((1 - TURN) * self.plan[: last + 1] + TURN * better)
+
+
+def _width(seeds: Sequence[int]) -> int:
+    return max(LEAST_WIDTH, round(BRANCHES / len(seeds)))
+
+
+def _slopes(causes: Array, effects: Array) -> Array:
+    """Fit `effects` as a linear function of `causes`, by ridge regression."""
+    centred = causes - causes.mean(0)
+    products = centred.T @ centred
+    damping = np.diag(RIDGE * products.diagonal() + 1e-9)
+    return np.linalg.solve(products + damping, centred.T @ (effects - effects.mean()))
+
+
+class _Round(Sweep):
+    """A sweep along a rehearsal's plan. The first has no costates yet, and keeps the branches near the guide."""
+
+    rehearsal: Rehearsal
+
+    def _next_generation(self, branches: Branches, time: int) -> Branches:
+        if time + self.segment > self.rehearsal.length:
+            return branches[np.zeros(0, int)]
+        return super()._next_generation(branches, time)
+
+    def _scores(self, reason: Keep, branches: Branches, time: int) -> Array:
+        if self.rehearsal.costates is None:
+            return super()._scores(reason, branches, time)
+        states = self.rehearsal.states(self.context.world.observations[branches.rows])
+        return np.asarray(-states @ self.rehearsal.costates[time])
+
+    def _directions(self, branches: Branches, view: View, time: int) -> Array:
+        self._unpushed, _ = self.context.aim.act(view, view.observations)
+        return unit_length(self.rehearsal.plan[time] + branches.deviations)
+
+    def _step(self, branches: Branches, tree: Tree, time: int) -> Transition:
+        step = super()._step(branches, tree, time)
+        level = tree.levels[-1]
+        sound = ~step.unstable
+        pushes = level.actions - self._unpushed
+        self.rehearsal.note(
+            time, branches.seeds[sound], level.observations[sound], pushes[sound], step.observations[sound]
+        )
+        return step
