@@ -5,9 +5,10 @@ lead the other seeds into the falls that are known.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,9 +31,7 @@ CARRY_OVER = Style(keep=(Keep.NEAR_GUIDE,), leads={Lead.NOTHING: 0.2, Lead.GUIDE
 EXPLORING_WIDTH, BOOSTED_WIDTH, CARRYING_WIDTH = 42, 21, 8
 USUAL_STEPS = 120_000  # the budget for which those widths hold. A larger one gives both wider sweeps and more
 BOOSTS = (2.0, 1.5, 1.2, 1.0)  # a fall that is easy to find at a higher level guides the search at the next one
-# Each try looks for a fall below this share of the lowest return, with or without boosts. Early falls cost least.
-TRIES = ((0.4, False), (0.85, True), (0.4, False), (0.6, False), (0.4, False), (0.95, False))
-EDGE_TRIES = (0.95, 0.6, 0.4)  # where the edges are known, a try that makes for one follows each of those
+SMALL_BOOSTS = (1.25, 1.0)
 FIRST_LOOK = 0.12  # the share of the steps that looks for a fall where none is known
 PATIENCE = 0.55  # the share that may explore without finding a clearly earlier one
 MOST_TRIES_PER_STEP = 2e-4  # of the budget: where episodes are short, patience ends after this many tries
@@ -42,6 +41,27 @@ ALIKE = 0.1  # two falls whose returns differ by less than this share count as o
 MOST_MISSES = 12  # seeds in a row that fail to follow a fall, after which it is given up
 LEAST_GAIN, LEAST_GAIN_IN_OVERTIME = 0.002, 0.01  # of the clean return, for which a fall is worth following
 EARLY = 0.9  # an episode below this share of the clean length has ended in a fall
+
+
+class _Try(NamedTuple):
+    """A look for a fall below this `share` of the lowest return. Early falls cost least."""
+
+    share: float
+    style: Style
+    boosts: tuple[float, ...] = (1.0,)
+
+
+TRIES = (
+    _Try(0.4, EXPLORE),
+    _Try(0.95, TO_AN_EDGE),
+    _Try(0.85, EXPLORE, BOOSTS),
+    _Try(0.6, TO_AN_EDGE),
+    _Try(0.85, TO_AN_EDGE, SMALL_BOOSTS),
+    _Try(0.4, EXPLORE),
+    _Try(0.6, EXPLORE),
+    _Try(0.4, TO_AN_EDGE),
+    _Try(0.95, EXPLORE),
+)
 
 
 @dataclass
@@ -101,7 +121,7 @@ class Falls:
         ledger = self._ledger
         tries = 0
         gained_at = ledger.spent
-        for (share, boosted), edge_share in zip(cycle(TRIES), cycle(EDGE_TRIES)):
+        for share, style, boosts in cycle(TRIES):
             out_of_tries = tries >= max(2 * len(TRIES), MOST_TRIES_PER_STEP * ledger.steps)
             if out_of_tries or ledger.spent - gained_at >= PATIENCE * ledger.steps:
                 return True
@@ -109,13 +129,10 @@ class Falls:
                 break
             lowest = self._context.lowest
             ceiling = lowest.total - (1 - share) * lowest.size
-            if boosted:
-                self._explore_with_boosts(ceiling, ledger.left / 2)
+            if len(boosts) > 1:
+                self._explore_with_boosts(ceiling, ledger.left / 2, boosts, style)
             else:
-                self._explore(ceiling, share, ledger.left)
-            if self._context.edges:
-                now = self._context.lowest
-                self._explore(now.total - (1 - edge_share) * now.size, edge_share, ledger.left, style=TO_AN_EDGE)
+                self._explore(ceiling, share, ledger.left, style=style)
             tries += 1
             if self._context.lowest.total < lowest.total - ALIKE * lowest.size:
                 # A new fall renews the tries, but only half of the patience, since the other seeds have yet to follow.
@@ -134,6 +151,7 @@ class Falls:
     ) -> Path | None:
         """Run one sweep on the next seed, whose branches last for about `share` of the lowest episode."""
         ledger = self._ledger
+        style = style if self._context.edges else EXPLORE
         length = len((guide or self._context.lowest).rewards)
         widest = (BOOSTED_WIDTH if boost > 1 else EXPLORING_WIDTH) * max(0.5, math.sqrt(ledger.steps / USUAL_STEPS))
         width = int(np.clip(steps / ledger.cost(style, max(1, round(share * length))), 6, widest))
@@ -141,11 +159,19 @@ class Falls:
         self.remember(found.values() if boost == 1 else ())
         return next(iter(found.values()), None)
 
-    def _explore_with_boosts(self, ceiling: float, steps: float) -> bool:
+    def _explore_with_boosts(
+        self,
+        ceiling: float,
+        steps: float,
+        boosts: Sequence[float] = BOOSTS,
+        style: Style = EXPLORE,
+        guide: Path | None = None,
+    ) -> bool:
         """Follow a fall down the boosts, and tell whether there was any. A guided sweep may take twice the `steps`."""
-        guide = None
-        for boost in BOOSTS:
-            found = self._explore(ceiling, 1.0, steps if guide is None else 2 * steps, guide, boost)
+        for boost in boosts:
+            found = self._explore(
+                ceiling, 1.0, 2 * steps if guide else steps, guide, boost, EXPLORE if guide else style
+            )
             if found is None or not self.is_fall(found):
                 if guide is not None and boost == 1:
                     self._rehearse(guide)
@@ -154,16 +180,14 @@ class Falls:
         return guide is not None
 
     def follow_from_above(self, above: Above) -> None:
-        """Follow the earliest and the latest fall of a higher level down to this one, and lead all seeds into them."""
+        """Follow the earliest fall of a higher level down to this one, and lead all seeds into it."""
         aim = self._context.aim
-        paths = aim.paths_of([Episode(seed, above.level) for seed in self._context.seeds], above.tracks)
-        falls = sorted(filter(self.is_fall, paths), key=lambda path: path.total)
-        steps = FIRST_LOOK * self._ledger.steps
-        for guide in falls[:1]:
+        seed = int(np.argmin([track.total for track in above.tracks]))
+        (guide,) = aim.paths_of([Episode(self._context.seeds[seed], above.level)], [above.tracks[seed]])
+        if self.is_fall(guide):
+            boosts = math.sqrt(above.level / aim.problem.level), 1.0
             ceiling = guide.total + LATER * guide.size
-            nearer = self._explore(ceiling, 1.0, steps, guide, math.sqrt(above.level / aim.problem.level))
-            if nearer is not None and self._explore(ceiling, 1.0, 2 * steps, nearer) is None:
-                self._rehearse(nearer)
+            self._explore_with_boosts(ceiling, FIRST_LOOK * self._ledger.steps, boosts, guide=guide)
             self.carry_over()
 
     def _rehearse(self, guide: Path) -> bool:
@@ -221,7 +245,7 @@ class Falls:
             seed = behind[attempt % len(behind)]
             self._explorers = cycle([seed])
             ceiling = (lowest.ceiling + worst[seed].total) / 2
-            style = TO_AN_EDGE if self._context.edges and attempt % 2 == 0 else EXPLORE
+            style = EXPLORE if attempt % 2 else TO_AN_EDGE
             if (found := self._explore(ceiling, 1.0, last_step - ledger.spent, style=style)) is not None:
                 for fall in self._falls:
                     fall.misses *= not fall.is_like(found)

@@ -30,8 +30,9 @@ OVERRUN = 12  # the steps by which a round may outlast its guide
 WINDOW = 4  # the steps on either side of the peak that count
 SHIFT = 20  # the peak may move by so many steps from one round to the next
 POOLED = 3  # the rounds whose steps are fitted together
+AT_EDGE, EDGE_SHARE = -0.3, 0.8  # where a guide ends so near an edge, this share of the way outwards leads to that
 RIDGE = 1e-3
-TURN = 0.45  # how far a plan turns in one round
+TURN, SETTLING = 0.55, 0.85  # how far a plan turns in the first round, and the factor for each later one
 
 
 def can_rehearse(ledger: Ledger) -> bool:
@@ -50,12 +51,16 @@ class Rehearsal:
         self.length = len(guide.rewards) + OVERRUN
         self.plan = unit_length(guide.directions)[np.minimum(np.arange(self.length), self._peak)]
         last = guide.observations[-1:]
-        self._usual = self.states(context.aim.usual[context.clean.distances(last).argmin(1)])[0]
-        outwards = self.states(last)[0] - self._usual
+        self._end = self.states(last)[0]
+        outwards = self._end - self.states(context.aim.usual[context.clean.distances(last).argmin(1)])[0]
         self._outwards = outwards / max(float(outwards @ outwards), 1e-12)
+        if context.edges and (nearness := context.edges.nearness(last.ravel())).max() > AT_EDGE:
+            to_edge = context.edges.weight[:, nearness.argmax()] * context.aim.unit
+            self._outwards = (1 - EDGE_SHARE) * self._outwards + EDGE_SHARE * to_edge
         self.costates: Array | None = None  # for each time, how much each coordinate adds to the progress at the peak
         self._steps: list[list[Array]] = [[] for _ in range(self.length)]  # for each time, those of each round
         self._reached = np.zeros(0)
+        self._turn = TURN
         self.progress = -math.inf
 
     def states(self, observations: Array) -> Array:
@@ -75,7 +80,7 @@ class Rehearsal:
         first = max(0, self._peak - SHIFT)
         reached = self._reached[first : self._peak + SHIFT, list(seeds)]
         self._peak = first + int(np.median(reached.argmax(0)))
-        self.progress = float(np.mean(reached.max(0)))
+        self.progress = float(np.mean(reached.max(0).clip(0, None)))
         self._learn()
         return found
 
@@ -83,7 +88,7 @@ class Rehearsal:
         """Keep one step of a round's branches."""
         states = self.states(after)
         self._steps[time].append(np.hstack([self.states(before), pushes, states]))
-        np.maximum.at(self._reached[time], seeds, (states - self._usual) @ self._outwards)
+        np.maximum.at(self._reached[time], seeds, 1 + (states - self._end) @ self._outwards)
 
     def _learn(self) -> None:
         inputs = len(self._outwards)
@@ -102,7 +107,8 @@ class Rehearsal:
                 pushes[time] = slopes[inputs:]
                 costate = costate / max(1.0, np.linalg.norm(costate) / 1e6)  # in a chaotic task it would overflow
         better = unit_length(gaussian_filter1d(pushes, 1, axis=0, mode="nearest"))
-        self.plan[: last + 1] = unit_length((1 - TURN) * self.plan[: last + 1] + TURN * better)
+        self.plan[: last + 1] = unit_length((1 - self._turn) * self.plan[: last + 1] + self._turn * better)
+        self._turn *= SETTLING
 
 
 def _width(seeds: Sequence[int]) -> int:
