@@ -25,7 +25,7 @@ from release import imported
 import robench
 from robench.nn import weights
 from robench.planning.threat_settings import SHIPPED
-from robench.reporting import plots
+from robench.reporting import drawing
 from robench.reporting.folder import replay_files
 from robench.reporting.text import markdown_table, number
 from robench.runner import stored_agents
@@ -175,7 +175,7 @@ def main() -> None:
         board = robench.report(*outs, out=(whole := Path(scratch))).leaderboard
         remarks = [beside_the_paper(board, options.reference)] if options.name == RELEASED else []
         contents = {name: (whole / name).read_bytes() for name in files_to_keep(whole, options.name)}
-        contents |= {name: plots.for_the_screen(png) for name, png in contents.items() if name.suffix == ".png"}
+        contents |= {name: drawing.for_the_screen(png) for name, png in contents.items() if name.suffix == ".png"}
         text = readme(options.name, whole, commands, remarks)
     shutil.rmtree(folder, ignore_errors=True)
     for name, content in contents.items():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from released_ppo_agents import BOARD, PARTS, TASKS, Part, Released
 
-from robench.reporting import audit, plots, tables
+from robench.reporting import audit, drawing, tables
 from robench.reporting.grouping import grouped
 from robench.reporting.merging import merge
 from robench.reporting.text import markdown_table, number
@@ -92,7 +92,7 @@ def publish(part: Part, agents: Sequence[Released], work: Path) -> None:
             merged = merge([run for _, run, _ in finished], Path(scratch))
             contents |= {folder / name: (merged.folder / name).read_bytes() for name in KEPT}
             for name in {f"{record.task.env}.png" for record in merged.manifest.agents}:
-                contents[folder / name] = plots.for_the_screen((merged.folder / name).read_bytes())
+                contents[folder / name] = drawing.for_the_screen((merged.folder / name).read_bytes())
     for path, content in contents.items():
         files.write(path, content)
     csvfile.write(_list_file(part), COLUMNS, listed)

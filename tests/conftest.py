@@ -21,8 +21,8 @@ def _isolated(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def coarse_plots(monkeypatch):
     """Print resolution takes longer than a toy run. A test of it overrides this fixture."""
-    monkeypatch.setattr("robench.reporting.plots.PRINT_DPI", 30)
-    monkeypatch.setattr("robench.reporting.plots.SCREEN_DPI", 30)
+    monkeypatch.setattr("robench.reporting.drawing.PRINT_DPI", 30)
+    monkeypatch.setattr("robench.reporting.drawing.SCREEN_DPI", 30)
 
 
 @pytest.fixture(scope="session")

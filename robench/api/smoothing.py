@@ -53,9 +53,9 @@ def work_folder(out: StrPath | None) -> Iterator[Path]:
 
 
 def write(out: Path, rows: Sequence[SmoothingRow]) -> None:
-    from robench.reporting import plots, smoothing  # only a plot needs Matplotlib
+    from robench.reporting import drawing, smoothing  # only a plot needs Matplotlib
 
-    image = plots.rendered(smoothing.bracket(rows), "png", PLOT_SIGNATURE)
+    image = drawing.png(drawing.picture(smoothing.bracket(rows)), PLOT_SIGNATURE)
     files.write(out / WORK / ".gitignore", "*\n")
     table = csvfile.encoded(COLUMNS, [row[: len(COLUMNS)] for row in rows])
     agents = {(row.env, row.agent): row for row in rows}

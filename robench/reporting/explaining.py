@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from robench.reporting import captions, levels, plots, survival
+from robench.reporting import captions, drawing, levels, plots, survival
 from robench.reporting.text import number
 from robench.storage import csvfile, explanations, files
 from robench.storage.explanations import Explanation, WorstEpisode
@@ -86,7 +86,7 @@ def _how_often(found: Explanation) -> str:
     return f"{words}, and in {elsewhere} of {replays} from other starts."
 
 
-@plots.PLAIN_TEXT
+@drawing.styled()
 def write(
     folder: Path,
     found: Explanation,
@@ -111,7 +111,7 @@ def write(
         csvfile.write(folder / explanations.SURVIVAL_TABLE, ("episodes", "step", "not_fallen"), points)
         figures[explanations.SURVIVAL_PLOT] = _survival(found, run, cells)
     for name, figure in figures.items():
-        files.write(folder / name, plots.rendered(figure, "png"))
+        files.write(folder / name, drawing.png(drawing.picture(figure)))
 
 
 def _write_steps(path: Path, clean: Timeline, worst: Timeline) -> None:
@@ -203,5 +203,5 @@ def _survival(found: Explanation, run: Run, cells: Mapping[str, Sequence[Episode
     axes.set_ylabel("share that has not fallen")
     axes.set_title(f"{found.env:.30}/{found.agent:.30}, {found.attack:.24}")
     axes.grid(alpha=0.3)
-    plots.legend(figure)
+    drawing.legend(figure)
     return figure

@@ -13,7 +13,7 @@ def markdown(run: Run) -> str:
         if section.caption != captions.headline(run):
             parts.append(f"{text.markdown(section.caption)}.")
         parts.append(text.markdown_table([list(map(text.markdown, row)) for row in section.rows]))
-    if sentences := captions.reading(run):
+    if sentences := text.reading(run):
         parts += ["## Reading the figures", text.markdown(" ".join(sentences))]
     return "\n\n".join(parts) + "\n"
 

@@ -28,6 +28,13 @@ def amount(fault: FaultRecord, level: float) -> str:
     return f"{_short(level)} {'× ' if fault.unit in (TASK_SCALE, OWN_SCALE) else ''}{fault.unit}"
 
 
+def brief(fault: FaultRecord, level: float) -> str:
+    """Like `amount`, for a crowded table: steps are only a time, and a multiple of the scale is a bare number."""
+    if fault.style == "steps" and fault.step_seconds:
+        return f"{1000 * level * fault.step_seconds:.4g} ms"
+    return _short(level) if fault.unit in (TASK_SCALE, OWN_SCALE) else amount(fault, level)
+
+
 def _short(value: float) -> str:
     """To three digits, with no exponent for thousands."""
     return f"{float(f'{value:.3g}'):g}"

@@ -2,10 +2,9 @@
 
 from base64 import b64encode
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
@@ -13,8 +12,10 @@ from robench.errors import InputError
 from robench.progress import warn
 from robench.reporting import (
     audit,
+    breaking,
     captions,
     details,
+    drawing,
     explaining,
     levels,
     margins,
@@ -24,6 +25,7 @@ from robench.reporting import (
     text,
     tolerances,
 )
+from robench.reporting.doubts import Doubts
 from robench.specs.manifest import AgentRecord
 from robench.storage import explanations, files
 from robench.storage import tolerances as stored_tolerances
@@ -31,6 +33,7 @@ from robench.storage.records import Run
 from robench.storage.tolerances import Tolerance
 
 REPORT = "report.html"
+Panels = dict[str, list[str]]  # for each kind of plot, its panels as PNG in base64
 
 
 def plot_names(env: str) -> list[str]:
@@ -38,16 +41,17 @@ def plot_names(env: str) -> list[str]:
     return [f"{files.safe_name(env)}{kind}.{form}" for kind in plots.KINDS for form in ("png", "pdf")]
 
 
-def _inline(png: bytes) -> str:
-    return b64encode(plots.for_the_screen(png)).decode()
+def _inline(image: bytes) -> str:
+    return b64encode(image).decode()
 
 
-def _rendered(template: str, **content: Any) -> str:
+@cache
+def _templates() -> jinja2.Environment:
     loader = jinja2.FileSystemLoader(Path(__file__).with_name("templates"))
     templates = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     templates.filters |= {"number": text.number}
-    templates.globals |= {"captions": captions, "cell": text.cell, "levels": levels, "margins": margins, "text": text}
-    return templates.get_template(f"{template}.html.jinja").render(**content)
+    templates.globals |= {"captions": captions, "levels": levels, "margins": margins, "text": text}
+    return templates
 
 
 def tolerance_page(found: Sequence[Tolerance], folder: Path) -> str:
@@ -59,9 +63,9 @@ def tolerance_page(found: Sequence[Tolerance], folder: Path) -> str:
             agents.append(list(own))
             continue
         path = stored_tolerances.robot_folder(folder, env, agent) / stored_tolerances.FILM
-        film = b64encode(path.read_bytes()).decode() if path.is_file() else None
+        film = _inline(path.read_bytes()) if path.is_file() else None
         robots.append({"name": env if env == agent else f"{env}/{agent}", "found": list(own), "film": film})
-    return _rendered("tolerance", agents=agents, robots=robots)
+    return _templates().get_template("tolerance.html.jinja").render(agents=agents, robots=robots)
 
 
 def write(run: Run, out: Path, pdf: bool) -> None:
@@ -78,30 +82,30 @@ def without_plots(run: Run) -> str:
     return _report(run, lambda env, agents: {})
 
 
-def _plotted(run: Run, out: Path | None, pdf: bool, env: str, agents: list[tables.Standing]) -> dict[str, str]:
-    """Give a task's plots for the page, and write them into any `out`."""
-    images = {}
+def _plotted(run: Run, out: Path | None, pdf: bool, env: str, agents: list[tables.Standing]) -> Panels:
+    """Give the panels of a task's plots for the page, and write the plots into any `out`."""
+    panels = {}
     for kind, figure in plots.figures(run, env, agents).items():
         stem = f"{files.safe_name(env)}{kind}"
-        image = plots.rendered(figure, "png")
-        images[kind] = _inline(image)
+        picture = drawing.picture(figure)
+        panels[kind] = list(map(_inline, drawing.panels_of(figure, picture)))
         if out is not None:
-            files.write(out / f"{stem}.png", image)
+            files.write(out / f"{stem}.png", drawing.png(picture))
         if out is not None and (pdf or not kind):
-            files.write(out / f"{stem}.pdf", plots.rendered(figure, "pdf"))
-    return images
+            files.write(out / f"{stem}.pdf", drawing.pdf(figure))
+    return panels
 
 
-def _summary(run: Run, record: AgentRecord, refined: Sequence[Tolerance]) -> dict[str, Any]:
-    summary = {"entry": record, "tolerances": tolerances.of_agent(run, record, refined), "explanation": None}
+def _explanation(run: Run, record: AgentRecord) -> list[tuple[str, str | None]]:
+    """List what `robench explain` found, each with its plot."""
     try:
         if found := explanations.load(run, record):
             paths = [explanations.folder_of(run.folder, record) / name for name in explanations.PLOTS]
-            images = {path.stem: _inline(path.read_bytes()) for path in paths if path.is_file()}
-            summary |= {"explanation": found, "images": images, "findings": explaining.findings(found)}
+            images = {path.stem: _inline(drawing.for_the_screen(path.read_bytes())) for path in paths if path.is_file()}
+            return [(words, images.get(name)) for name, words in explaining.findings(found).items()]
     except (InputError, OSError) as error:
         warn(f"the page leaves out the explanation of {record.label}: {error}")
-    return summary
+    return []
 
 
 def _refined(run: Run) -> list[Tolerance]:
@@ -112,27 +116,39 @@ def _refined(run: Run) -> list[Tolerance]:
         return []
 
 
-def _report(run: Run, images_of: Callable[[str, list[tables.Standing]], dict[str, str]]) -> str:
+def _report(run: Run, panels_of: Callable[[str, list[tables.Standing]], Panels]) -> str:
     refined = _refined(run)
-    protocol = run.manifest.protocol
-    standings = tables.standings(run)
+    poisons = run.manifest.protocol.poisons
+    flags = audit.flags(run)
+    about = {
+        entry.key: {
+            "anchor": f"agent-{index}",
+            "breaking": breaking.breaking_of(run, entry),
+            "doubts": Doubts.of(entry, flags),
+            "tolerances": [] if poisons else tolerances.of_agent(run, entry, refined),
+            "explanation": [] if poisons else _explanation(run, entry),
+        }
+        for index, entry in enumerate(run.manifest.agents)
+    }
     tasks = [
-        {"env": env, "agents": agents, "threats": tables.threats_of(agents), "images": images_of(env, agents)}
-        for env, agents in standings.items()
+        {"env": env, "agents": agents, "threats": tables.threats_of(agents), "panels": panels_of(env, agents)}
+        for env, agents in tables.standings(run).items()
     ]
-    ranked = [agent.entry for agents in standings.values() for agent in agents]
-    return _rendered(
-        "run",
-        run=run,
-        manifest=run.manifest,
-        protocol=protocol,
-        tasks=tasks,
-        summaries=[] if protocol.poisons else [_summary(run, record, refined) for record in ranked],
-        tightest=partial(tables.tightest, run),
-        certified_return=partial(details.certified_return, run),
-        flags=audit.flags(run),
-        costs=details.costs(run),
-        filters=details.filters(run),
-        methods=[row for row in methods.by_task(run) if row.train_seeds > 1],
-        overall=methods.overall(run),
+    return (
+        _templates()
+        .get_template("run.html.jinja")
+        .render(
+            run=run,
+            manifest=run.manifest,
+            protocol=run.manifest.protocol,
+            tasks=tasks,
+            about=about,
+            tightest=partial(tables.tightest, run),
+            certified_return=partial(details.certified_return, run),
+            flags=flags,
+            costs=details.costs(run),
+            filters=details.filters(run),
+            methods=[row for row in methods.by_task(run) if row.train_seeds > 1],
+            overall=methods.overall(run),
+        )
     )

@@ -5,13 +5,15 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from robench.reporting import audit, captions, comparisons, details, levels, methods, tables, tolerances
+from robench.reporting import audit, breaking, captions, comparisons, details, levels, methods, tables, tolerances
 from robench.reporting.grouping import grouped
 from robench.reporting.rows import LeaderboardRow
 from robench.specs.faced import COMBINED, FacedThreat
 from robench.storage.records import BEST_PUBLISHED, CLEAN, PUBLISHED, Cell, CertificateRow, Run
 from robench.storage.smoothing import SmoothingRow
 from robench.storage.tolerances import DEFAULT_KEEP
+
+BREAKING = "The breaking eps is where the worst case falls below half of the clean return, or a cost grows by half."
 
 
 def number(value: float | None) -> str:
@@ -98,12 +100,27 @@ def _against_eps(run: Run, env: str, agents: list[tables.Standing], threat: Face
     if any(agent.entry.task.args for agent in agents):
         heading.append("task arguments")
     rows = [[*heading, "eps 0 (clean)", *(captions.level_name(threat, eps) for eps in threat.levels)]]
+    breaks = [breaking.breaking_of(run, agent.entry) for agent in agents]
     for agent in agents:
         name = captions.with_release(agent.entry.agent, agent.entry)
         labels = [number(agent.rank), name, agent.entry.method, captions.task_args(agent.entry)]
         curve = agent.curve(threat.name)
         rows.append([*labels[: len(heading)], *(cell(agent, curve.get(eps)) for eps in (0, *threat.levels))])
+    if any(breaks):
+        rows = [[*row, words] for row, words in zip(rows, ["breaking eps", *map(breaking_eps, breaks)], strict=True)]
     return Section(env, captions.headline(run), env, rows)
+
+
+def breaking_eps(found: breaking.Breaking | None) -> str:
+    """Show it as "0.021 to 0.03", or as "above 0.6" where no eps broke the agent."""
+    if found is None:
+        return "-"
+    return f"above {found.held:.4g}" if found.broken is None else f"{found.held:.4g} to {found.broken:.4g}"
+
+
+def reading(run: Run) -> list[str]:
+    """Say how to read the tables."""
+    return [BREAKING] * bool(breaking.rows(run)) + captions.reading(run)
 
 
 def bracket(run: Run, agent: tables.Standing, eps: float) -> str:
@@ -253,7 +270,7 @@ def ranking(run: Run) -> str:
         flags.append([f"{flag.env}/{flag.agent}", flag.flag, eps, flag.detail])
     if flags:
         parts.append(f"Self-audit\n{columns(flags)}")
-    parts.append("\n".join(captions.reading(run)))
+    parts.append("\n".join(reading(run)))
     return "\n\n".join(filter(None, parts))
 
 

@@ -28,7 +28,9 @@ def wording(run: Run, record: AgentRecord, attack: str) -> FaultRecord:
     return levels.of_attack(attack, run.manifest.protocol.unit).model_copy(update={"searched": searched})
 
 
-def _grid(run: Run, record: AgentRecord, attack: str) -> list[float]:
+def _grid(run: Run, record: AgentRecord, attack: str, added: bool = False) -> list[float]:
+    if added and attack == COMBINED:
+        return [eps for eps in record.curve_eps if eps]
     threat = _threat(run, record, attack)
     return [level for level in threat.levels if level and threat.about.severity(level) > 0] if threat else []
 
@@ -62,8 +64,8 @@ def _why_not(run: Run, record: AgentRecord, attack: str) -> str | None:
     return None if has_something_to_keep(run.rows(record, CLEAN, 0), record.random_level) else NO_BETTER_THAN_RANDOM
 
 
-def on_grid(run: Run, record: AgentRecord, attack: str, keep: float | None = None) -> Tolerance:
-    """Read the tolerance of a fault, of one attack, or of COMBINED off the levels that the run played."""
+def on_grid(run: Run, record: AgentRecord, attack: str, keep: float | None = None, added: bool = False) -> Tolerance:
+    """Read the tolerance of a fault, of one attack, or of COMBINED off the run's grid, and any `added` eps if asked."""
     keep = share_to_keep(record.task, keep)
     fault = wording(run, record, attack)
     why_not = _why_not(run, record, attack)
@@ -71,7 +73,7 @@ def on_grid(run: Run, record: AgentRecord, attack: str, keep: float | None = Non
     trials = []
     if not why_not and record.random_level is not None:
         clean = _rows(run, record, CLEAN, 0)
-        for level in _grid(run, record, attack):
+        for level in _grid(run, record, attack, added):
             rows = _rows(run, record, attack, level)
             trials.append(trial_of(level, rows, clean, record.random_level, keep, fault.searched, record.task_facts))
     return Tolerance(
@@ -98,13 +100,13 @@ def of_agent(run: Run, record: AgentRecord, refined: Sequence[Tolerance]) -> lis
     """
     threats = record.threats(run.manifest.protocol)
     names = [threat.name for threat in threats if threat.levels or not threat.combined]
-    found = {(name, share_to_keep(record.task, None)): on_grid(run, record, name) for name in names}
+    found = {(name, share_to_keep(record.task, None)): on_grid(run, record, name, added=True) for name in names}
     subject = (*record.key, record.weights_sha256, _conditions(run, record))
     for each in refined:
         same_fault = all(each.fault.parts == threat.about.parts for threat in threats if threat.name == each.attack)
         same_norm = len({each.norm, run.manifest.protocol.norm} - {None}) < 2
         if (each.env, each.agent, each.weights_sha256, each.conditions) == subject and same_fault and same_norm:
-            grid = on_grid(run, record, each.attack, each.keep).trials if each.attack in names else ()
+            grid = on_grid(run, record, each.attack, each.keep, added=True).trials if each.attack in names else ()
             failed = [trial for trial in grid if trial.held is False]
             found[each.attack, each.keep] = each.model_copy(update={"trials": (*failed, *each.trials)})
     return list(found.values())

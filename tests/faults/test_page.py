@@ -7,9 +7,8 @@ from tests.faults import toys
 PROBE = """
 const links = [...document.querySelectorAll("a")];
 const seen = {
-  first: document.querySelector("h2").textContent,
-  text: document.querySelector("section.agent").innerText,
-  targets: links.map(link => document.getElementById(link.hash.slice(1))?.nextElementSibling.innerText ?? null),
+  text: document.querySelector("table").innerText,
+  targets: links.map(link => document.getElementById(link.hash.slice(1))?.textContent ?? null),
   images: [...document.images].map(image => image.src.slice(0, 5)),
 };
 """
@@ -22,8 +21,7 @@ def test_the_page_opens_with_the_tolerances_and_links_to_the_explanation(sheet):
     robench.tolerance(suite=suite, **options)
     robench.explain("run", jobs=1)
     seen = in_browser("run/report.html", PROBE)
-    assert "tolerate" in seen["first"]
-    assert "3 steps (24 ms)" in seen["text"] and "<b>lag" in seen["text"]
+    assert seen["text"].startswith("Holds up to") and "24 ms" in seen["text"] and "<b>lag" in seen["text"]
     assert None not in seen["targets"]
     assert any("input_1 does most harm alone" in target for target in seen["targets"])
     assert len(seen["images"]) >= 4 and set(seen["images"]) == {"data:"}

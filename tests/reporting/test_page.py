@@ -6,13 +6,18 @@ from tests.browser import in_browser
 from tests.support import save_tracker
 
 NAMES = ["<script>", "=1+1", "a_b%", "../x"]
-# Clicks the heading of the clean return twice, and leaves what it saw in the title.
+# Clicks the heading of the clean return twice and then an agent, and leaves what it saw in the title.
 PROBE = """
 const table = document.querySelector("table.ranking");
-const names = () => [...table.tBodies[0].rows].map(r => r.cells[1].textContent);
-const seen = { scripts: document.scripts.length, images: [...document.images].map(image => image.src.slice(0, 5)) };
-table.tHead.rows[0].cells[3].click(); seen.up = names();
-table.tHead.rows[0].cells[3].click(); seen.down = names();
+const names = () => [...table.tBodies[0].rows].map(r => r.querySelector("a").textContent);
+const opened = () => [...document.querySelectorAll("details[open] summary")].map(each => each.firstChild.data.trim());
+const seen = { scripts: document.scripts.length, first: document.querySelector("table") === table, closed: opened() };
+const clean = [...table.tHead.rows[0].cells].find(heading => heading.textContent === "Clean");
+clean.click(); seen.up = names();
+clean.click(); seen.down = names();
+table.querySelector("a").click(); seen.opened = opened();
+seen.marks = [...new Set([...table.querySelectorAll(".mark")].map(mark => mark.title.includes("weaker kind")))];
+seen.fits = document.documentElement.scrollWidth <= innerWidth;
 """
 
 
@@ -25,7 +30,9 @@ def folder(suite, tmp_path_factory):
 
 def test_the_page_sorts_by_number_and_shows_names_as_text_in_chromium(folder):
     seen = in_browser(folder / "report.html", PROBE)
-    assert seen == {"scripts": 2, "images": ["data:"] * 2, "up": NAMES[::-1], "down": NAMES}
+    assert seen["scripts"] == 2 and seen["up"] == NAMES[::-1] and seen["down"] == NAMES
+    assert seen["first"] and seen["fits"] and seen["marks"] == [True]
+    assert seen["closed"] == [] and seen["opened"] == NAMES[:1]
 
 
 def test_names_stay_text_in_latex_markdown_and_file_names(folder):

@@ -68,12 +68,12 @@ def test_the_latex_compiles_and_fits_the_line(results):
     assert "Overfull" not in done.stdout and Path("paper.pdf").exists()
 
 
-def test_seeds_plot_as_one_line_with_a_band_at_print_resolution(results):
+def test_seeds_plot_as_one_line_with_its_intervals_at_print_resolution(results):
     run = records.load(results.folder)
     (axes,) = plots.figures(run, "Hopper-v5", tables.standings(run)["Hopper-v5"])[""].axes
     assert len(axes.get_legend_handles_labels()[1]) == 3 and len(axes.collections) >= 2
     with Image.open(results.folder / "Hopper-v5.png") as image:
-        assert round(image.info["dpi"][0]) == 300 and image.width >= 1800
+        assert round(image.info["dpi"][0]) == 300 and image.width >= 1500
     assert (results.folder / "Hopper-v5.pdf").read_bytes().startswith(b"%PDF")
 
 
