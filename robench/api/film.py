@@ -223,7 +223,7 @@ def _half(
 def _captioned(picture: Image.Image, words: str) -> Image.Image:
     """Put two lines above a picture. The width and height become even, as an MP4 needs."""
     side = 2 * math.ceil(max(picture.size) / 2)
-    letter = side / 27
+    letter = round(side / 25)
     top = round(2.8 * letter)
     image = Image.new("RGB", (side, 2 * math.ceil((top + picture.height) / 2)), "white")
     image.paste(picture, (0, top))
