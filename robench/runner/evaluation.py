@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from statistics import fmean
 from typing import NamedTuple
 
 from robench.attacks import Attack, Target
@@ -140,9 +141,12 @@ def _search(plan: Plan, cell: Cell, given: _Given) -> Chain[Played]:
         return played
 
     ways = yield from together([searched_or_played(way) for way in cell.threat.ways(cell.level)])
-    own = given.known.where(lambda played: played.cell.adversary.row == cell.adversary.row)
-    lower = [played for played in own if 0 < played.cell.level < cell.level]
-    return _worst_of(cell, ways, lower[::-1])
+    return _worst_of(cell, ways, _searched_below(cell, given.known)[::-1])
+
+
+def _searched_below(cell: Cell, known: Episodes) -> list[Played]:
+    own = known.where(lambda played: played.cell.adversary.row == cell.adversary.row)
+    return [played for played in own if 0 < played.cell.level < cell.level]
 
 
 def _search_way(plan: Plan, way: Way, cell: Cell, given: _Given) -> Chain[Played]:
@@ -167,11 +171,12 @@ def _search_way(plan: Plan, way: Way, cell: Cell, given: _Given) -> Chain[Played
         seeds = list(cell.seeds[part])
         stored = starts[part], clean[part][:CLEAN_EPISODES], rivals[part], above.episodes[part] if above else ()
         problem = Problem(way.model, cell.level, seeds, (), (), guides, deterministic, enough=enough)
-        problem = replace(problem, above=above and Above(above.cell.level, ()))
+        below = min((fmean(played.returns[part]) for played in _searched_below(cell, known)), default=None)
+        problem = replace(problem, below=below, above=above and Above(above.cell.level, ()))
         given_keys = [[episode.key for episode in episodes] for episodes in stored]
         files = {seed: mapped[cell.level, seed] for seed in seeds if (cell.level, seed) in mapped}
         hinted = [floor and floor.plain(), [file.name for file in files.values()]]
-        key = [way.key, cell.level, seeds, given_keys, deterministic, adversary.key(), hinted, enough]
+        key = [way.key, cell.level, seeds, given_keys, deterministic, adversary.key(), hinted, enough, below]
         job = plan.job(_title([cell]), Batch, _search_batch, [], key, adversary.budget)
         job = reading(job, chain(*stored), partial(_read_for_search, problem, stored, floor, files))
         job = _with_tracks(plan, job, expected_seconds(plan, adversary, len(seeds)))

@@ -35,7 +35,8 @@ SMALL_BOOSTS = (1.25, 1.0)
 FIRST_LOOK = 0.12  # the share of the steps that looks for a fall where none is known
 PATIENCE = 0.55  # the share that may explore without finding a clearly earlier one
 MOST_TRIES_PER_STEP = 2e-4  # of the budget: where episodes are short, patience ends after this many tries
-LATER = 1.0  # a fall that is followed down from a higher level may end this share above it
+# A fall that is followed down from a higher level may end this share of its return above it, or of the clean one.
+LATER, LEAST_LATER = 1.0, 0.35
 IDLE_ROUNDS, NEARER = 2, 0.15  # a rehearsal ends after this many rounds that close less than this share of the gap
 ALIKE = 0.1  # two falls whose returns differ by less than this share count as one
 MOST_MISSES = 12  # seeds in a row that fail to follow a fall, after which it is given up
@@ -169,9 +170,11 @@ class Falls:
     ) -> bool:
         """Follow a fall down the boosts, and tell whether there was any. A guided sweep may take twice the `steps`."""
         for boost in boosts:
-            found = self._explore(
-                ceiling, 1.0, 2 * steps if guide else steps, guide, boost, EXPLORE if guide else style
-            )
+            if guide is None:
+                found = self._explore(ceiling, 1.0, steps, None, boost, style)
+            else:
+                lost = guide.total + max(LATER * guide.size, LEAST_LATER * self._clean_return)
+                found = self._explore(min(ceiling, lost), 1.0, 2 * steps, guide, boost)
             if found is None or not self.is_fall(found):
                 if guide is not None and boost == 1:
                     self._rehearse(guide)
@@ -186,8 +189,7 @@ class Falls:
         (guide,) = aim.paths_of([Episode(self._context.seeds[seed], above.level)], [above.tracks[seed]])
         if self.is_fall(guide):
             boosts = math.sqrt(above.level / aim.problem.level), 1.0
-            ceiling = guide.total + LATER * guide.size
-            self._explore_with_boosts(ceiling, FIRST_LOOK * self._ledger.steps, boosts, guide=guide)
+            self._explore_with_boosts(math.inf, FIRST_LOOK * self._ledger.steps, boosts, guide=guide)
             self.carry_over()
 
     def _rehearse(self, guide: Path) -> bool:

@@ -29,6 +29,7 @@ class Problem:
     prepared: Mapping[str, Tensors]  # by the name of the attack that they were prepared for
     deterministic: bool  # whether all episodes so far followed from their starts and moves alone
     rivals: Sequence[Track] = ()  # another agent's worst episode for each seed, to follow in place of exploring
+    below: float | None = None  # the lowest mean return that the search has left at a lower level
     above: Above | None = None
     enough: float | None = None  # a mean return below which the search may stop
 

@@ -40,6 +40,8 @@ LEAST_SURVEYING_STEPS = 30_000  # a smaller search spares the steps that find th
 DESCENDING = 0.7  # the share that goes down the value function, whatever came before
 OPENING = 1.2  # the share that may search the first steps for an early end, which takes all that is left of a return
 LITTLE_LEFT, LEAST_EFFORT = 0.15, 0.3  # an agent that keeps less of its return gets fewer steps, down to this share
+BROKEN, BROKEN_EFFORT = 0.5, 0.5  # one that keeps less than this at a lower level gets at most this share
+FIRST_SEEDS = 3  # which show whether going down a value function pays
 LEAST_EPISODES = 4  # a smaller batch still gets the steps of this many episodes, since exploring needs them
 OFFSETS_SHARE = 0.4  # of the steps, where other moves want the rest
 STEADY_SHARE = 0.25  # of the steps, which whole episodes under one steady push take on top
@@ -76,16 +78,27 @@ def lower(context: Context, copying: Copying | None, lucky: bool = False) -> Pro
 
 
 def _effort(context: Context) -> float:
-    """Give the share of the budget that is worth spending, which is less where little return is left to take."""
-    if context.aim.guidance.models:  # there the return can sink far below zero
-        return 1.0
-    return min(1.0, max(LEAST_EFFORT, _kept(context) / LITTLE_LEFT))
+    """Give the share of the budget that is worth spending, which is less where little return is left to take.
+
+    A level needs less too if a lower one has broken the agent already, since it starts from what was found there.
+    """
+    problem = context.aim.problem
+    efforts = [1.0]
+    if problem.below is not None and (kept := _kept(context, problem.below)) < BROKEN:
+        efforts.append(min(BROKEN_EFFORT, kept / LITTLE_LEFT))
+    if not context.aim.guidance.models and _clean_mean(context) > 0:  # else the return can sink far below zero
+        efforts.append(_kept(context, fmean(path.total for path in context.worst)) / LITTLE_LEFT)
+    return max(LEAST_EFFORT, min(efforts))
 
 
-def _kept(context: Context) -> float:
-    """Give the share of a positive clean return that the worst episodes keep."""
-    whole = fmean(track.total for track in context.aim.problem.clean)
-    return fmean(path.total for path in context.worst) / whole if whole > 0 else 1.0
+def _clean_mean(context: Context) -> float:
+    return fmean(track.total for track in context.aim.problem.clean)
+
+
+def _kept(context: Context, mean: float) -> float:
+    """Give the share of the clean return that `mean` keeps. Of a cost, none is kept at twice the clean one."""
+    clean = _clean_mean(context)
+    return 1 - (clean - mean) / abs(clean) if clean else 1.0
 
 
 def _spend(ledger: Ledger) -> Progress:
@@ -136,7 +149,8 @@ def _slow_down(ledger: Ledger) -> bool:
     aim = context.aim
     seeds = list(range(len(context.seeds)))
     slowing.follow_director(ledger, seeds, model=0)
-    if may_turn_negative := _kept(context) < LITTLE_LEFT:  # then an early end need not be the worst
+    may_turn_negative = _clean_mean(context) > 0 and _kept(context, ledger.mean) < LITTLE_LEFT
+    if may_turn_negative:  # then an early end need not be the worst
         slowing.descend(ledger, seeds, DESCENDING * ledger.steps)
     edges = context.edges = find_edges(aim.target, aim.rng)
     ends_at_once = edges and Openings(ledger, edges).search(min(OPENING * ledger.steps, ledger.left_with_overtime))
@@ -212,4 +226,8 @@ def _descend(ledger: Ledger, seeds: Sequence[int]) -> None:
     width = min(MAX_WIDTH, max(LEAST_WIDTH, int(steps / cost)))
     ledger.make_room(width * cost)  # however long the episodes, a search that searched nothing would flatter
     style = REFINE if width >= REFINING_WIDTH and aim.guidance.value is None else DESCEND
-    ledger.sweep(seeds, style, width, max(len(context.worst[seed].rewards) for seed in seeds))
+    length = max(len(context.worst[seed].rewards) for seed in seeds)
+    before = ledger.mean
+    ledger.sweep(seeds[:FIRST_SEEDS], style, width, length)
+    if seeds[FIRST_SEEDS:] and ledger.mean < before:
+        ledger.sweep(seeds[FIRST_SEEDS:], style, width, length)

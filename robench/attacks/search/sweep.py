@@ -22,7 +22,7 @@ from robench.envs.stepper import Array, Transition
 from robench.rollout.world import View
 
 SLACK_STEPS = 5  # a branch goes on until it is this many typical rewards past any hope of ending lower
-NARROWEST = 4  # a tapering sweep's last width
+NARROWEST = 2  # a tapering sweep's last width
 RESTING = 0.5  # where moves are rationed, the odds that a new branch makes none
 
 
