@@ -6,6 +6,7 @@ actions, or on its sensors where the actions are discrete.
 
 Half of the seeds are held out, and only say which pairs are equally good: in every cell, the two means lie within 5%
 of each other, and the two failure rates within 2.5 points. Both are half of what the gate tolerates.
+Acrobot's returns have a long tail, so some such pairs are further apart on the other half, and rightly fail there.
 A nudged copy is equally good by construction. Its pool differs by chance alone, so a coin says on each seed which of
 the two stands as the baseline.
 

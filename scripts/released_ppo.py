@@ -3,7 +3,8 @@
     python scripts/released_ppo.py CLONES [--part quick]
 
 CLONES holds a clone of each repository that released_ppo.toml names for that part. Only their checkpoints are read, at
-the stated commits, and none of their code is run. A file that the board already holds is not measured again.
+the stated commits, and none of their code is run. A file that the board already holds is not measured again,
+so delete the board to measure all of them.
 """
 
 import argparse

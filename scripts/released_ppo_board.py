@@ -32,7 +32,7 @@ INTRODUCTION = """# released-ppo
 
 The agents that seven PPO defences have released, under the same attacks, on the v4 tasks. Each figure is a mean of 20
 episodes at the `standard` budget, except in [the last part](#s-ppo-and-humanoid-at-the-quick-budget).
-[The method](../../docs/released-ppo.md) says how to read them, and how to add your own defence.
+[The manual](../../docs/results.md#released-ppo) says how to read them.
 
 - **Common scale** is one threat for all agents, and ranks them. It has [tables](tables.md) with intervals, and
   [LaTeX](tables.tex).

@@ -1,4 +1,4 @@
-"""Measure how strong the worst case is, for the figures of docs/search.md. Run it again to resume.
+"""Measure how strong the worst case is, for the figures of docs/results.md. Run it again to resume.
 
     python scripts/search_strength.py slowed CLONES [--budget full] [--attack-seed 1] [--only 'Ant-v4/*']
     python scripts/search_strength.py felled [--first-seed 100]

@@ -1,8 +1,7 @@
-"""The manual's robench commands and the tutorial's Python run, cut down to the least work. The reference is whole."""
+"""The manual's commands run, cut down to the least work. Its links lead somewhere, and its reference is whole."""
 
 import re
 import shlex
-import shutil
 from pathlib import Path
 
 import gymnasium as gym
@@ -13,29 +12,41 @@ import typer
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
-from torch.nn.utils import prune
 
 import robench
 from robench.reporting.text import number
 from scripts import api_reference
 from tests.importers.policies import to_onnx
-from tests.support import ROOT, SHARED
+from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README = ROOT / "README.md"
 TUTORIAL = ROOT / "docs" / "tutorial.md"
+PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
+# The files besides Markdown whose messages and comments may name a page of the manual.
+SOURCES = """Makefile pyproject.toml .ci/run robench/**/*.py robench/**/*.jinja scripts/*.* examples/*.*
+    recipes/*/*.toml threat_models/*.toml robots/*/*.toml agents/**/recipe.toml tests/*/*.py"""
 POISON = """
 kind = "poison"
 agents = { trpo = {} }
 tasks = [{ env = "Hopper-v5" }]
-budgets.standard = { train_seeds = 1, batches = 1, batch_size = 200 }
+budgets.standard = { train_seeds = 1, batches = 1, batch_size = 100 }
 """
-CARTPOLE = """
+TINY = """
 attacks = ["random"]
-budgets.quick = { certified_states = 8, search_nodes = 20, search = { steps = 200 } }
+bounds = ["ibp"]
 tasks = [{ env = "CartPole-v1", eps = 0.125, scale.state = [0.080, 0.512, 0.092, 0.773], floor.step = 0 }]
+[budgets.quick]
+episodes = 1
+certified_states = 8
+search_nodes = 20
+search = { steps = 20 }
 """
+# What is added to a command to make it quick. The first of these words that it holds decides.
 SMALL = {
-    "run": "--episodes 2 --jobs 1 --attack random --eps 0.1",
+    "mujoco-poison": "--suite poison.toml --episodes 1 --jobs 1",
+    "mujoco-faults": "--attack mass --eps 0.5 --episodes 2 --jobs 1",  # explaining a fault of the body needs no search
+    "smoothing": "--episodes 4 --attacked-episodes 0 --jobs 1",
+    "run": "--attack random --eps 0.1 --bounds ibp --episodes 2 --jobs 1",
     "check": "--jobs 1",
     "tolerance": "--episodes 2 --max-episodes 2 --jobs 1",
     "explain": "--jobs 1",
@@ -44,64 +55,71 @@ SMALL = {
 }
 
 
+def read(path):
+    return path.read_text(encoding="utf-8")
+
+
 def commands(page):
-    blocks = re.findall(r"```sh\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    blocks = re.findall(r"```sh\n(.*?)```", read(page), re.DOTALL)
     lines = "".join(blocks).replace("\\\n", "").splitlines()
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("robench ")]
 
 
+@pytest.fixture
+def little_work(monkeypatch):
+    """Shorten the episodes, and the probes and scans that no option limits."""
+    for env, steps in {"Hopper-v5": 20, "Reacher-v5": 5, "CartPole-v1": 20, "InvertedPendulum-v5": 10}.items():
+        monkeypatch.setattr(gym.spec(env), "max_episode_steps", steps)
+    for name in ("CONFIRMING_STEPS", "MOST_CONVINCING", "MOST_SCANNED", "REACH"):
+        monkeypatch.setattr(f"robench.studies.tolerance.{name}", 2)
+    monkeypatch.setattr("robench.envs.branching.PROBED_STEPS", 8)
+    monkeypatch.setattr("robench.training.loop.write_metrics", lambda *_, **__: None)
+
+
+@pytest.mark.usefixtures("no_plots", "little_work")
 @pytest.mark.parametrize("page", [p for p in PAGES if commands(p) and p != TUTORIAL], ids=lambda page: page.name)
 def test_its_commands_run(page, command, monkeypatch):
-    for name in ("CONFIRMING_STEPS", "MOST_CONVINCING", "MOST_SCANNED"):
-        monkeypatch.setattr(f"robench.studies.tolerance.{name}", 2)
-    if "model.zip" in page.read_text(encoding="utf-8"):
-        model = PPO("MlpPolicy", env := VecNormalize(make_vec_env("Hopper-v5")), device="cpu", seed=0)
-        model.save("model.zip"), model.save("new_model.zip"), env.save("vecnormalize.pkl")
-    if "policy.onnx" in page.read_text(encoding="utf-8"):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    named = {word for words in commands(page) for word in words}
+    if "model.zip" in named:
+        env = VecNormalize(make_vec_env("Hopper-v5"))
+        env.save("vecnormalize.pkl")
+        model = PPO("MlpPolicy", env, device="cpu", seed=0)
+        model.save("model.zip")
+        model.save("new_model.zip")
+    if "policy.onnx" in named:
         to_onnx(torch.nn.Linear(11, 3), torch.zeros(1, 11))
     Path("poison.toml").write_text(POISON)
     for words in commands(page):
-        if "model_best.model" in " ".join(words):
-            if not SHARED.is_dir():
-                continue
-            shutil.copytree(SHARED / "agents/sa-ddpg/config", "config")
-            shutil.copytree(SHARED / "agents/sa-ddpg/models/sa-ddpg-convex/ddpg_Ant-v2", "ddpg_Ant-v2")
-        if page.name == "robot-tutorial.md" or "g1.yaml" in " ".join(words):
-            words.append("--help")  # they need a clone, and take minutes. tests/faults/test_margins.py plays short ones
-        if "cleanrl_agent:policy" in words:
-            continue  # it needs a trained model, which the test of that example makes
-        small = "--suite poison.toml --episodes 1 --jobs 1" if "mujoco-poison" in words else SMALL.get(words[0], "")
-        small = "--episodes 4 --attacked-episodes 0 --jobs 1" if "smoothing" in words else small
-        small = "--attack delay --eps 1 --episodes 2 --jobs 1" if "mujoco-faults" in words else small
-        if "hopper" in words and words[0] == "run":  # explaining a fault of the body needs no search
-            small = "--suite mujoco-faults --attack mass --eps 0.5 --episodes 2 --jobs 1"
+        if page == README and words in commands(ROOT / "docs" / "gate.md"):
+            continue  # that page's test runs it
+        small = next((options for word, options in SMALL.items() if word in words), "")
+        if page.name == "robots.md" and "g1" not in words:
+            small = "--help"  # they need a clone, and take minutes. tests/faults/test_margins.py plays short ones
         result = command(*words, *small.split())
         assert result.code == 0, (words, result.err)
 
 
-@pytest.mark.usefixtures("no_plots")
+@pytest.mark.usefixtures("no_plots", "little_work")
 def test_the_tutorial_runs_from_top_to_bottom(command, monkeypatch):
-    """Training and episodes are cut short. Pruning takes every weight, so the verdicts hold on any CPU."""
-    learn, l1_unstructured = PPO.learn, prune.l1_unstructured
-    monkeypatch.setattr(PPO, "learn", lambda model, steps: learn(model, 4000))
-    monkeypatch.setattr(prune, "l1_unstructured", lambda layer, name, amount: l1_unstructured(layer, name, 1.0))
-    monkeypatch.setattr(gym.spec("CartPole-v1"), "max_episode_steps", 40)
-    Path("cartpole.toml").write_text(CARTPOLE)
-    monkeypatch.setattr("robench.training.loop.write_metrics", lambda *_, **__: None)
-    short = {"env_args": {"max_episode_steps": 5}, "episodes": 1, "eps": 0.1, "jobs": 1}
-    robench.run("cartpole.toml", agent="Hopper-v5/ppo-1", attack="random", budget="quick", **short, out="board")
-    small = {"run": "--suite cartpole.toml --jobs 1", "check": "--jobs 1", "rank": "--board board --jobs 1"}
-    small["experiment"] = "--suite cartpole.toml --seeds 1 --set steps=64 --set batch_size=64 --episodes 1 --jobs 1"
-    variables, exit_codes = {}, []
-    for language, block in re.findall(r"```(python|sh)\n(.*?)```", TUTORIAL.read_text(encoding="utf-8"), re.DOTALL):
+    monkeypatch.setattr(PPO, "learn", lambda model, steps: model)
+    Path("tiny.toml").write_text(TINY)
+    robench.run("tiny.toml", agent="Hopper-v5/ppo-1", attack="random", eps=0.1, budget="quick", jobs=1, out="board")
+    small = {
+        "run": "--suite tiny.toml --jobs 1",
+        "experiment": "--suite tiny.toml --seeds 1 --set steps=32 --set batch_size=32 --set epochs=1 --jobs 1",
+        "rank": "--board board --jobs 1",
+    }
+    variables = {}
+    for language, block in re.findall(r"```(python|sh)\n(.*?)```", read(TUTORIAL), re.DOTALL):
         if language == "python":
             exec(block, variables)
             continue
-        _, *words = shlex.split(block, comments=True)
+        _, *words = shlex.split(block)
         result = command(*words, *small.get(words[0], "").split())
-        assert result.code == (1 if "# exits with 1" in block else 0), (words, result.out, result.err)
-        exit_codes.append(result.code)
-    assert exit_codes == [0, 0, 0, 1, 0, 0] and variables["total"] > 0
+        assert result.code == 0, (words, result.out, result.err)
+    assert "combined" in set(variables["leaderboard"].attack)
+    assert len(variables["comparisons"]) == 2
 
 
 def test_the_reference_is_current_and_explains_every_argument_and_flag():
@@ -109,7 +127,7 @@ def test_the_reference_is_current_and_explains_every_argument_and_flag():
     page = reference.page()
     assert not reference.gaps
     assert all(f"### `robench.{name}`" in page for name in robench.__all__)
-    assert api_reference.PAGE.read_text(encoding="utf-8") == page, "run python scripts/api_reference.py"
+    assert read(api_reference.PAGE) == page, "run python scripts/api_reference.py"
 
 
 def test_the_reference_notices_what_is_not_explained():
@@ -141,20 +159,66 @@ def test_the_reference_notices_what_is_not_explained():
     ]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_its_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
-        path = page.parent / (target or page.name)
-        assert path.exists(), target
-        headings = re.findall(r"(?m)^#+ (.*)", path.read_text(encoding="utf-8")) if anchor else []
-        assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], anchor
+def test_the_reference_explains_a_recurring_argument_once():
+    def play(seed, steps):
+        """Play.
+
+        Args:
+            seed: The first seed.
+            steps: How long to play.
+        """
+
+    def train(seed, steps):
+        """Train.
+
+        Args:
+            seed: The first seed.
+            steps: How long to train.
+        """
+
+    reference = api_reference.Reference()
+    assert list(reference.entry("play", play))[-1] == "- `seed`: The first seed.\n- `steps`: How long to play."
+    assert list(reference.entry("train", train))[-1] == "- `steps`: How long to train.\n- `seed`: As in `play`."
 
 
-@pytest.mark.parametrize(("name", "version"), [("mujoco-linf", "v5"), ("released-ppo", "v4")])
-def test_the_readmes_tables_are_the_leaderboards(name, version):
+def leads_somewhere(path, anchor):
+    if not (anchor and path.exists()):
+        return path.exists()
+    headings = re.findall(r"(?m)^#+ (.*)", read(path))
+    return anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_every_link_leads_somewhere():
+    pages = [*PAGES, ROOT / "CHANGELOG.md", *ROOT.glob("leaderboards/**/*.md")]
+    links = [(page, *link) for page in pages for link in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", read(page))]
+    assert links
+    assert not [
+        f"{page}: {target}#{anchor}"
+        for page, target, anchor in links
+        if not leads_somewhere(page.parent / (target or page.name), anchor)
+    ]
+
+
+def test_every_page_that_a_message_or_comment_names_exists():
+    files = [file for pattern in SOURCES.split() for file in ROOT.glob(pattern)]
+    mentions = [(file, *found) for file in files for found in re.findall(r"(docs/[\w-]+\.md)#?([\w-]*)", read(file))]
+    assert mentions
+    assert not [
+        f"{file}: {page}#{anchor}" for file, page, anchor in mentions if not leads_somewhere(ROOT / page, anchor)
+    ]
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in read(README)] == []
+
+
+@pytest.mark.parametrize(
+    ("page", "name", "version"), [("README.md", "mujoco-linf", "v5"), ("docs/results.md", "released-ppo", "v4")]
+)
+def test_the_headline_tables_are_the_leaderboards(page, name, version):
     board = pd.read_csv(ROOT / "leaderboards" / name / "leaderboard.csv").set_index(["env", "agent", "attack", "eps"])
     row = rf"(?m)^\| (\S+-{version}) \| (\S+) \| `([\w-]+)` \| (.*) \|$"
-    rows = re.findall(row, PAGES[0].read_text(encoding="utf-8"))
+    rows = re.findall(row, read(ROOT / page))
     assert rows
     for env, eps, agent, figures in rows:
         cells = [("none", 0), ("published", float(eps)), ("combined", float(eps))]

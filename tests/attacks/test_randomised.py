@@ -282,7 +282,8 @@ def test_the_manuals_example_runs(monkeypatch):
     monkeypatch.setattr(gym.spec("Hopper-v5"), "max_episode_steps", 10)
     monkeypatch.setattr(robench, "run", partial(robench.run, attack="critic", episodes=2, jobs=1))
     variables = {}
-    for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs/defences.md").read_text(encoding="utf-8"), re.DOTALL):
+    section = (ROOT / "docs/own-agent.md").read_text(encoding="utf-8").partition("## Test-time defences")[2]
+    for block in re.findall(r"```python\n(.*?)```", section, re.DOTALL):
         exec(block, variables)
     attacked = variables["results"].leaderboard.query("attack == 'critic'")
     assert set(attacked.dropna(subset="mean").agent) == {"bare", "rounded", "noisy"}

@@ -2,7 +2,7 @@
 
 At each eps the learners share one budget of simulator steps, which suites call `battery`. After each round they play
 trial episodes, and those that did more harm get more of the next round's steps. Where an agent can be slowed down,
-model-based directors race in their place.
+model-based directors race in their place. A trial plays whole episodes, so very long ones overrun the budget.
 
 The prepared tensors are named `<eps>/<learner>/<name>`. A learner's `return` is the mean return in its best trial.
 """

@@ -39,7 +39,8 @@ LEAST_WIDTH, MAX_WIDTH = 4, 48
 class Lookahead(Director):
     """Searches branches of the simulator around the directors' pushes, and plays the one that ends worst.
 
-    An episode that leaves its plan, or outlasts it, is left to the best director.
+    An episode that leaves its plan, or outlasts it, is left to the best director. Planning needs about five times an
+    episode's length in steps, and with fewer the attack equals `director`.
     """
 
     batch_episodes = 10
