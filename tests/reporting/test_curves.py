@@ -61,3 +61,11 @@ def test_the_pages_tolerance_counts_the_added_eps_and_the_gates_does_not(run):
 def test_a_doubt_is_marked_beside_its_own_figure(run):
     content = page.without_plots(run)
     assert '<b>100</b><span class="mark"' in content and '<b>200</b><span class="mark"' not in content
+
+
+def test_work_that_failed_shows_in_place_of_the_worst_case(run):
+    entry = run.manifest.agents[0].model_copy(update={"failed": {"search": "no memory"}, "added_eps": None})
+    failed = replace(run, manifest=run.manifest.model_copy(update={"agents": (entry,)}))
+    content = page.without_plots(failed)
+    assert "Failed: no memory" in content and content.count('<span class="failed">failed') == len(GRID)
+    assert "Breaking eps" not in content
