@@ -45,7 +45,8 @@ def gapped(values: Sequence[float | None]) -> NDArray[np.float64]:
 
 def axes_in(panel: SubFigure, left: float, top: float, sharey: Axes | None = None) -> Axes:
     """Add axes with these margins, in inches."""
-    width, height = panel.bbox.size / panel.dpi
+    width = panel.bbox.width / panel.dpi
+    height = panel.bbox.height / panel.dpi
     box = (left / width, BOTTOM / height, 1 - (left + 0.15) / width, 1 - (top + BOTTOM) / height)
     axes = panel.add_axes(box, sharey=sharey, axisbelow=True)
     axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10], min_n_ticks=3))

@@ -48,7 +48,7 @@ def test_a_run_gives_the_closed_form_figures_in_every_file(suite, command):
     assert (bounds := tables["certificates.csv"].query("agent == 'noisy'")).l2.tolist() == pytest.approx(
         (2 * bounds.eps).tolist(), rel=1e-4
     )
-    assert json.loads(Path("results/tiny/run.json").read_text())["format_version"] == 3
+    assert json.loads(Path("results/tiny/run.json").read_text())["format_version"] == 4
     assert len(list(Path("results/tiny").glob("*.png"))) == 2
 
 
