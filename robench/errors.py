@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
+
+EXTRAS = {"cluster": ["distributed"], "onnx": ["onnx", "onnxruntime"]}  # the modules that each brings
 
 
 class RobenchError(Exception):
@@ -41,6 +44,12 @@ def describe(error: BaseException) -> str:
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     """The error for a name that is not among `known`."""
     return InputError(f"unknown {kind} {name!r}; choose from: {', '.join(sorted(known))}")
+
+
+def require_extra(extra: str, needed_by: str) -> None:
+    """Refuse to go on unless an extra is installed. `needed_by` begins the message."""
+    if not all(map(find_spec, EXTRAS[extra])):
+        raise InputError(f"{needed_by} needs the extra `{extra}`; in robench's checkout, run: pip install '.[{extra}]'")
 
 
 @contextmanager

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from robench.errors import require_extra
+
 NAME = "onnxruntime.default"
 
 
@@ -20,7 +22,8 @@ class Session:
     """A serialised model, run on one thread with onnxruntime's default optimisations."""
 
     def __init__(self, content: bytes) -> None:
-        import onnxruntime  # which is slow to import
+        require_extra("onnx", "a policy that runs in onnxruntime")
+        import onnxruntime
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1

@@ -1,6 +1,7 @@
 """The software that a result depends on."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -13,8 +14,10 @@ from robench.storage import files
 @cache
 def versions() -> dict[str, str]:
     """Of the packages that decide a result, by name."""
-    names = ("torch", "numpy", "gymnasium", "mujoco", "ale-py", "onnxruntime", "stable-baselines3")
+    names = ("torch", "numpy", "gymnasium", "mujoco", "ale-py", "stable-baselines3")
     optional = {"auto_LiRPA": found} if (found := lirpa.version()) else {}
+    with suppress(metadata.PackageNotFoundError):
+        optional["onnxruntime"] = metadata.version("onnxruntime")
     return {"robench": __version__} | {name: metadata.version(name) for name in names} | optional
 
 

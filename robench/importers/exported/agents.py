@@ -21,7 +21,7 @@ from torch.jit._fuser import optimized_execution
 
 from robench import envs, zoo
 from robench.envs import randomness
-from robench.errors import InputError, RobenchError, describe
+from robench.errors import InputError, RobenchError, describe, require_extra
 from robench.importers import modules, pairing, pickles
 from robench.importers.context import Context
 from robench.importers.exported import actions, chains, comparison, roles, segments, torch_modules
@@ -196,7 +196,8 @@ def _reading() -> Iterator[None]:
 def _program(source: Any, seen: Observations | None, space: Actions, declared: Declaration, origin: str) -> Program:
     if isinstance(source, Path):
         if (kind := format_of(source)) is Format.ONNX:
-            from robench.importers.exported import onnx_models  # onnx is slow to import
+            require_extra("onnx", f"{source}: an ONNX file")
+            from robench.importers.exported import onnx_models
 
             return onnx_models.read(source, seen, space, declared)
         assert kind is not None

@@ -9,7 +9,7 @@ from typing import Any
 import mujoco
 
 from robench.envs.robots import model as models
-from robench.errors import InputError, describe
+from robench.errors import InputError, describe, require_extra
 from robench.importers.robots import mjcf
 from robench.importers.robots.source import Source, reading_of, robot_name
 from robench.nn import weights
@@ -80,6 +80,7 @@ def _target_limits(model: Any, joints: Sequence[str]) -> list[list[float]] | Non
 
 
 def _metadata(path: Path) -> dict[str, str]:
+    require_extra("onnx", f"{path}: an ONNX file")
     import onnx
 
     content = files.read_bytes(path, weights.MAX_BYTES)

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
-from robench.errors import InputError, RobenchError, RunError, describe
+from robench.errors import InputError, RobenchError, RunError, describe, require_extra
 from robench.progress import say
 from robench.runner.provenance import differences, software
 
@@ -35,10 +35,9 @@ class Cluster:
     """One job for each worker process, and at most `limit` at a time. Dask repeats a job whose worker died."""
 
     def __init__(self, address: str, receive: Callable[[bytes], Any], limit: int | None, patience: float) -> None:
-        try:
-            from distributed import Client
-        except ImportError:
-            raise InputError("--cluster needs Dask; install it with `pip install distributed`") from None
+        require_extra("cluster", "--cluster")
+        from distributed import Client
+
         if not re.search(r":\d+/?$", address):
             raise InputError(f"--cluster {address!r} has no port; give the scheduler's address, as in tcp://HOST:8786")
         self._dask_log_level = _DASK_LOG.level
