@@ -37,8 +37,9 @@ PATIENCE = 0.55  # the share that may explore without finding a clearly earlier 
 MOST_TRIES_PER_STEP = 2e-4  # of the budget: where episodes are short, patience ends after this many tries
 # A fall that is followed down from a higher level may end this share of its return above it, or of the clean one.
 LATER, LEAST_LATER = 1.0, 0.35
-IDLE_ROUNDS, NEARER = 2, 0.15  # a rehearsal ends after this many rounds that close less than this share of the gap
+MOST_IN_VAIN = 3  # of the boosted tries, for the usual steps
 ALIKE = 0.1  # two falls whose returns differ by less than this share count as one
+FEW = 4  # for so few seeds, a second narrow sweep costs much less than a rehearsal
 MOST_MISSES = 12  # seeds in a row that fail to follow a fall, after which it is given up
 LEAST_GAIN, LEAST_GAIN_IN_OVERTIME = 0.002, 0.01  # of the clean return, for which a fall is worth following
 EARLY = 0.9  # an episode below this share of the clean length has ended in a fall
@@ -54,13 +55,13 @@ class _Try(NamedTuple):
 
 TRIES = (
     _Try(0.4, EXPLORE),
-    _Try(0.95, TO_AN_EDGE),
+    _Try(0.9, TO_AN_EDGE, SMALL_BOOSTS),
     _Try(0.85, EXPLORE, BOOSTS),
-    _Try(0.6, TO_AN_EDGE),
-    _Try(0.85, TO_AN_EDGE, SMALL_BOOSTS),
-    _Try(0.4, EXPLORE),
+    _Try(0.95, TO_AN_EDGE),
+    _Try(0.8, TO_AN_EDGE, SMALL_BOOSTS),
     _Try(0.6, EXPLORE),
-    _Try(0.4, TO_AN_EDGE),
+    _Try(0.8, EXPLORE, SMALL_BOOSTS),
+    _Try(0.6, TO_AN_EDGE),
     _Try(0.95, EXPLORE),
 )
 
@@ -121,23 +122,26 @@ class Falls:
         """Explore until that stops paying. False if the steps ran out before."""
         ledger = self._ledger
         tries = 0
+        in_vain = 0  # the boosted tries in a row that found no earlier fall even at their higher level
+        most_in_vain = MOST_IN_VAIN * max(1, ledger.steps / USUAL_STEPS)
         gained_at = ledger.spent
         for share, style, boosts in cycle(TRIES):
             out_of_tries = tries >= max(2 * len(TRIES), MOST_TRIES_PER_STEP * ledger.steps)
-            if out_of_tries or ledger.spent - gained_at >= PATIENCE * ledger.steps:
+            if out_of_tries or in_vain >= most_in_vain or ledger.spent - gained_at >= PATIENCE * ledger.steps:
                 return True
             if ledger.left <= 0:
                 break
             lowest = self._context.lowest
             ceiling = lowest.total - (1 - share) * lowest.size
             if len(boosts) > 1:
-                self._explore_with_boosts(ceiling, ledger.left / 2, boosts, style)
+                in_vain = 0 if self._explore_with_boosts(ceiling, ledger.left / 2, boosts, style) else in_vain + 1
             else:
                 self._explore(ceiling, share, ledger.left, style=style)
             tries += 1
             if self._context.lowest.total < lowest.total - ALIKE * lowest.size:
                 # A new fall renews the tries, but only half of the patience, since the other seeds have yet to follow.
                 tries = 0
+                in_vain = 0
                 gained_at = ledger.spent - int(PATIENCE * ledger.steps / 2)
         return False
 
@@ -200,20 +204,13 @@ class Falls:
             return False
         self._rehearsed.append(guide)
         rehearsal = Rehearsal(self._context, guide)
-        followed = False
-        best = -math.inf
-        idle = 0
-        while idle < IDLE_ROUNDS and self._worth_following(fall):
+        at_first = len(self._behind(fall))
+        while rehearsal.promising and self._worth_following(fall):
             seeds = self._behind(fall)
             if rehearsal.cost(seeds) > ledger.left_with_overtime:
                 break
             self.remember(rehearsal.play_round(ledger, seeds, fall.ceiling).values())
-            gained = len(self._behind(fall)) < len(seeds)
-            followed |= gained
-            nearer = rehearsal.progress > best + NEARER * (1 - max(0, best))
-            idle = 0 if gained or nearer else idle + 1
-            best = max(best, rehearsal.progress)
-        return followed
+        return len(self._behind(fall)) < at_first
 
     def carry_over(self) -> bool:
         """Lead each seed into the lowest fall that it will follow. False if the steps ran out before."""
@@ -229,7 +226,7 @@ class Falls:
             found = ledger.sweep(seeds, CARRY_OVER, width, len(guide.rewards), ceiling=fall.ceiling, guide=guide)
             self.remember(found.values())
             followed = len(seeds) - len(self._behind(fall))
-            if 2 * followed < len(seeds):
+            if 2 * followed < len(seeds) and (fall.misses or len(seeds) > FEW):
                 followed += self._rehearse(guide)
             fall.misses = 0 if followed else fall.misses + min(MOST_MISSES // 3, max(2, len(seeds)))
         return True

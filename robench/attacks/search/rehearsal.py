@@ -26,11 +26,13 @@ from robench.rollout.world import View
 ROUND = Style((Keep.NEAR_GUIDE,), {Lead.GUIDE: 1}, segment=3, surviving=0.5, deviations=(0.6,), restless=True)
 BRANCHES, LEAST_WIDTH = 48, 4  # of all seeds together, and of each
 MOST_INPUTS = 32  # so many branches cannot fit a model of more
-OVERRUN = 12  # the steps by which a round may outlast its guide
+OVERRUN, LEAST_OVERRUN = 0.2, 12  # a round may outlast its guide by this share, or these steps
 WINDOW = 4  # the steps on either side of the peak that count
 SHIFT = 20  # the peak may move by so many steps from one round to the next
 POOLED = 3  # the rounds whose steps are fitted together
 AT_EDGE, EDGE_SHARE = -0.3, 0.8  # where a guide ends so near an edge, this share of the way outwards leads to that
+IDLE_ROUNDS, NEARER = 2, 0.15  # it ends after this many rounds that close less than this share of the gap
+SETBACK = 0.25  # a round that loses so much progress shows that the task is too far from linear
 RIDGE = 1e-3
 TURN, SETTLING = 0.55, 0.85  # how far a plan turns in the first round, and the factor for each later one
 
@@ -48,7 +50,7 @@ class Rehearsal:
         self._context = context
         self._guide = guide
         self._peak = len(guide.rewards) - 1  # the time at which the branches come nearest to the fall
-        self.length = len(guide.rewards) + OVERRUN
+        self.length = len(guide.rewards) + max(LEAST_OVERRUN, round(OVERRUN * len(guide.rewards)))
         self.plan = unit_length(guide.directions)[np.minimum(np.arange(self.length), self._peak)]
         last = guide.observations[-1:]
         self._end = self.states(last)[0]
@@ -61,7 +63,12 @@ class Rehearsal:
         self._steps: list[list[Array]] = [[] for _ in range(self.length)]  # for each time, those of each round
         self._reached = np.zeros(0)
         self._turn = TURN
-        self.progress = -math.inf
+        self.progress = -math.inf  # the best round's
+        self._idle = 0
+
+    @property
+    def promising(self) -> bool:
+        return self._idle < IDLE_ROUNDS
 
     def states(self, observations: Array) -> Array:
         return np.asarray(observations.reshape(len(observations), -1) / self._context.aim.unit, np.float64)
@@ -80,9 +87,17 @@ class Rehearsal:
         first = max(0, self._peak - SHIFT)
         reached = self._reached[first : self._peak + SHIFT, list(seeds)]
         self._peak = first + int(np.median(reached.argmax(0)))
-        self.progress = float(np.mean(reached.max(0).clip(0, None)))
+        self._judge(float(np.mean(reached.max(0).clip(0, None))), bool(found))
         self._learn()
         return found
+
+    def _judge(self, progress: float, found: bool) -> None:
+        """Count the rounds that gain nothing."""
+        if found or progress > self.progress + NEARER * max(0.1, 1 - max(0, self.progress)):
+            self._idle = 0
+        else:
+            self._idle += IDLE_ROUNDS if progress < self.progress - SETBACK else 1
+        self.progress = progress if found else max(progress, self.progress)
 
     def note(self, time: int, seeds: Array, before: Array, pushes: Array, after: Array) -> None:
         """Keep one step of a round's branches."""
