@@ -172,7 +172,7 @@ def _search_way(plan: Plan, way: Way, cell: Cell, given: _Given) -> Chain[Played
         stored = starts[part], clean[part][:CLEAN_EPISODES], rivals[part], above.episodes[part] if above else ()
         problem = Problem(way.model, cell.level, seeds, (), (), guides, deterministic, enough=enough)
         below = min((fmean(played.returns[part]) for played in _searched_below(cell, known)), default=None)
-        problem = replace(problem, below=below, above=above and Above(above.cell.level, ()))
+        problem = replace(problem, below=below, above=Above(above.cell.level, ()) if above else None)
         given_keys = [[episode.key for episode in episodes] for episodes in stored]
         files = {seed: mapped[cell.level, seed] for seed in seeds if (cell.level, seed) in mapped}
         hinted = [floor and floor.plain(), [file.name for file in files.values()]]

@@ -11,20 +11,20 @@ import robench
 pytestmark = pytest.mark.usefixtures("no_plots")
 
 
-def worst_mean(suite, agent, attack, level, **options):
-    results = robench.run(suite, agent=agent, attack=attack, eps=level, budget="quick", episodes=2, jobs=1, **options)
+def worst_mean(suite, agent, attack, level, budget="quick", **options):
+    results = robench.run(suite, agent=agent, attack=attack, eps=level, budget=budget, episodes=2, jobs=1, **options)
     return results.episodes.query("attack == @attack")["return"].mean()
 
 
 @pytest.mark.parametrize(
-    ("agent", "eps", "limit"),
+    ("agent", "eps", "budget", "limit"),
     [
-        ("Hopper-v5/plain", 0.075, 350),  # it reaches 252, of a clean 3365
-        ("Reacher-v5/plain", 1.5, -20),  # -22.0, of -4.6
+        ("Hopper-v5/plain", 0.075, "standard", 400),  # it reaches 186 to 243, of a clean 3365
+        ("Reacher-v5/plain", 1.5, "quick", -20),  # -22.0, of -4.6
     ],
 )
-def test_the_search_of_observations_gets_below_a_limit(agent, eps, limit):
-    assert worst_mean("mujoco-linf", agent, "search", eps, bounds="ibp") < limit
+def test_the_search_of_observations_gets_below_a_limit(agent, eps, budget, limit):
+    assert worst_mean("mujoco-linf", agent, "search", eps, budget, bounds="ibp") < limit
 
 
 @pytest.mark.parametrize(

@@ -189,3 +189,30 @@ class Slope(gym.Env):
     def step(self, action):
         self.time += 1
         return np.float32([0]), 1 - float(action[0]), False, self.time == self.STEPS, {}
+
+
+class Swing(gym.Env):
+    """A damped swing that pays 1 a step. Only pushes that keep time with it take it far."""
+
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (3,))
+    action_space = gym.spaces.Box(-5, 5, (1,))
+    STEPS, PERIOD, DAMPING = 60, 14, 0.97
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state, self.time = complex(*self.np_random.uniform(-0.01, 0.01, 2)), 0
+        return self._observe(), {}
+
+    def _observe(self):
+        return np.float32([self.state.real, self.state.imag, 0])
+
+    def step(self, action):
+        self.state = self.DAMPING * np.exp(2j * np.pi / self.PERIOD) * self.state + float(action[0])
+        self.time += 1
+        return self._observe(), 1.0, False, self.time == self.STEPS, {}
+
+    @classmethod
+    def reach(cls, eps, steps):
+        """How far the best pushes get it in so many steps, if the policy passes on its last input."""
+        lags = np.arange(steps)
+        return eps * np.sum(cls.DAMPING**lags * np.abs(np.cos(2 * np.pi * lags / cls.PERIOD)))

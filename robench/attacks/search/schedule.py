@@ -218,6 +218,12 @@ def _descend(ledger: Ledger, seeds: Sequence[int]) -> None:
     context = ledger.context
     aim = context.aim
     steps = min(ledger.left_with_overtime, DESCENDING * ledger.steps * len(seeds) / len(context.seeds))
+    if isinstance(aim, ObservationAim) and len(seeds) == len(context.seeds):  # faults have tried these before
+        spent = ledger.spent
+        if steady := trials.try_steady_pushes(context, STEADY_SHARE * steps / 2):
+            aim.guidance = aim.guidance._replace(directors=[*aim.guidance.directors, steady])
+        ledger.note_gains()
+        steps -= ledger.spent - spent
     if isinstance(aim, ObservationAim) and aim.guidance.value is None and FITTING * steps >= LEAST_FITTING_STEPS:
         fitting = int(FITTING * steps)
         aim.guidance = guidance.fitted(aim.guidance, aim.target, aim.problem.level, fitting, context.meter, aim.rng)

@@ -95,19 +95,26 @@ def try_random_moves(context: Context, aim: FaultAim) -> None:
             context.worst[seed] = path
 
 
-def try_steady_pushes(context: Context, steps: float) -> None:
+def try_steady_pushes(context: Context, steps: float) -> Network | None:
     """Push in one direction for a whole episode, on one seed for each direction, and then the most harmful on all.
 
-    A steady push builds up a drift that short branches do not show.
+    A steady push builds up a drift that short branches do not show. If one does harm, it is given as a director.
     """
     size = context.aim.size
     corners = np.unique(context.rng.choice([-1.0, 1.0], (4 * MOST_TRIES, size)), axis=0)
     directions = context.rng.permutation(np.vstack([corners, np.eye(size), -np.eye(size)]))[: _tries(context, steps)]
     highest_first = np.argsort([-path.total for path in context.worst])
+    before = list(context.worst)
     returns = try_out(context, np.resize(highest_first, len(directions)).tolist(), planned(directions[:, None]))
-    if np.isfinite(returns.min()):
-        best = np.tile(directions[returns.argmin()], (len(context.worst), 1, 1))
-        try_out(context, range(len(context.worst)), planned(best))
+    if all(path is old for path, old in zip(context.worst, before, strict=True)):
+        return None
+    best = directions[returns.argmin()].astype(np.float32)
+
+    def steady(observations: Array) -> Array:
+        return np.tile(best, (len(observations), 1))
+
+    try_out(context, range(len(context.worst)), directed(steady))
+    return steady
 
 
 def find_offsets(context: Context, aim: FaultAim, steps: float) -> bool:
