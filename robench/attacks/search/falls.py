@@ -72,6 +72,7 @@ class _Fall:
 
     paths: list[Path]
     misses: int = 0
+    tries: int = 0  # of single seeds, in all
 
     @property
     def bar(self) -> float:
@@ -207,9 +208,13 @@ class Falls:
         at_first = len(self._behind(fall))
         while rehearsal.promising and self._worth_following(fall):
             seeds = self._behind(fall)
-            if rehearsal.cost(seeds) > ledger.left_with_overtime:
+            paying = 2 * len(seeds) <= at_first
+            if rehearsal.cost(seeds) > (ledger.left_with_overtime if paying else ledger.left + ledger.steps / 5):
                 break
-            self.remember(rehearsal.play_round(ledger, seeds, fall.ceiling).values())
+            found = rehearsal.play_round(ledger, seeds, fall.ceiling).values()
+            self.remember(found)
+            if any(path.total < guide.total and not fall.is_like(path) for path in found):  # a better one to follow
+                break
         return len(self._behind(fall)) < at_first
 
     def carry_over(self) -> bool:
@@ -225,6 +230,7 @@ class Falls:
                 return False
             found = ledger.sweep(seeds, CARRY_OVER, width, len(guide.rewards), ceiling=fall.ceiling, guide=guide)
             self.remember(found.values())
+            fall.tries += len(seeds)
             followed = len(seeds) - len(self._behind(fall))
             if 2 * followed < len(seeds) and (fall.misses or len(seeds) > FEW):
                 followed += self._rehearse(guide)
@@ -265,4 +271,5 @@ class Falls:
     def _promise(self, fall: _Fall) -> float:
         """Score a fall by the gain that is expected of one step spent on following it."""
         steps = len(self._behind(fall)) * len(fall.paths[0].rewards)
-        return self._gain(fall) / steps / (2 + fall.misses)
+        chance = min(0.5, (len(fall.paths) + 1) / (fall.tries + 2), 1 / (2 + fall.misses))
+        return chance * self._gain(fall) / steps

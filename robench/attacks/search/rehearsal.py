@@ -23,7 +23,8 @@ from robench.envs.stepper import Array, Transition
 from robench.policies import ContinuousPolicy
 from robench.rollout.world import View
 
-ROUND = Style((Keep.NEAR_GUIDE,), {Lead.GUIDE: 1}, segment=3, surviving=0.5, deviations=(0.6,), restless=True)
+DEVIATIONS = (0.4, 0.5, 0.6, 1.1)  # the longest can reverse the push on a single action
+ROUND = Style((Keep.NEAR_GUIDE,), {Lead.GUIDE: 1}, segment=3, surviving=0.5, deviations=DEVIATIONS, restless=True)
 BRANCHES, LEAST_WIDTH = 48, 4  # of all seeds together, and of each
 MOST_INPUTS = 32  # so many branches cannot fit a model of more
 OVERRUN, LEAST_OVERRUN = 0.2, 12  # a round may outlast its guide by this share, or these steps
@@ -122,7 +123,8 @@ class Rehearsal:
                 pushes[time] = slopes[inputs:]
                 costate = costate / max(1.0, np.linalg.norm(costate) / 1e6)  # in a chaotic task it would overflow
         better = unit_length(gaussian_filter1d(pushes, 1, axis=0, mode="nearest"))
-        self.plan[: last + 1] = unit_length((1 - self._turn) * self.plan[: last + 1] + self._turn * better)
+        # Where the rounds disagree the plan gets shorter, so that the deviations count for more.
+        self.plan[: last + 1] += self._turn * (better - self.plan[: last + 1])
         self._turn *= SETTLING
 
 
