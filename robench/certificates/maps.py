@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from robench.specs.choices import Action
 
+MapFiles = dict[tuple[float, int], Path]  # by eps and seed
 OFF_THE_MAP = -1  # in place of a state that was not explored, or of the episode's end
 EXCLUDED = -2  # in place of the state after an action that no attack can bring about
 

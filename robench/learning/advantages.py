@@ -4,7 +4,6 @@ import math
 from statistics import NormalDist
 
 import numpy as np
-from scipy.signal import lfilter
 
 from robench.envs.stepper import Array
 
@@ -28,6 +27,8 @@ def gae(rewards: Array, values: Array, next_values: Array, stops: Array, gamma: 
 
 def _discounted_sums(values: Array, discount: float) -> Array:
     """For each row, the discounted sum of it and all later ones."""
+    from scipy.signal import lfilter  # which takes a second to import
+
     sums: Array = lfilter([1], [1, -discount], values[::-1])[::-1]
     return sums
 

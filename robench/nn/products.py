@@ -40,6 +40,12 @@ def is_large(rows: int, weight_size: int) -> bool:
     return _ONEDNN is not None and rows * weight_size >= _ONEDNN_FROM
 
 
+def packed(weight: Tensor) -> Tensor:
+    """Lay out a fixed weight as `linear` would on each call. It then serves only for products that are large."""
+    result: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous())
+    return result
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -> Tensor:
     """`F.linear` of a matrix, for use without autograd."""
     if _ONEDNN is not None and x.shape[0] * weight.numel() >= _ONEDNN_FROM and x.is_cpu and x.dtype == torch.float32:

@@ -5,6 +5,7 @@ outputs, and gives the gradient at the inputs. All arrays have the shape (batch,
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,24 +17,52 @@ from robench.nn import products
 Pullback = Callable[[Array], Array]
 Differentiable = Callable[[Array], tuple[Array, Pullback]]
 
+# NumPy converts a Python number anew on each call, which takes as long as the arithmetic on a small batch.
+ZERO = np.zeros((), np.float32)
+ONE = np.ones((), np.float32)
+SMALL_PRODUCT = 1200  # outputs. Up to this, OpenBLAS multiplies by a transposed matrix as fast as by any other
 
-def _product(x: Array, weight: Array) -> Array:
-    if products.is_large(len(x), weight.size) and x.dtype == weight.dtype == np.float32:
-        return products.linear(torch.from_numpy(x), torch.from_numpy(weight.T), None).numpy()
-    result: Array = x.dot(weight)
-    return result
+
+def _product_with(weight: Array) -> Callable[[Array], Array]:
+    """The function `x @ weight`. It keeps the weight in whichever layouts its batches are fastest with."""
+    layouts: dict[str, Any] = {}
+    few_rows = SMALL_PRODUCT // weight.shape[1]
+
+    def product(x: Array) -> Array:
+        result: Array
+        if len(x) <= few_rows:
+            result = x.dot(weight)
+        elif products.is_large(len(x), weight.size) and x.dtype == weight.dtype == np.float32:
+            if "packed" not in layouts:
+                layouts["packed"] = products.packed(torch.from_numpy(weight.T))
+            result = products.linear(torch.from_numpy(x), layouts["packed"], None).numpy()
+        else:
+            if "rows" not in layouts:
+                layouts["rows"] = np.ascontiguousarray(weight)
+            result = x.dot(layouts["rows"])
+        return result
+
+    return product
+
+
+def linear(weight: Array) -> tuple[Callable[[Array], Array], Pullback]:
+    """`x @ weight`, and its pullback. A weight of shape (batch, inputs, outputs) gives each row its own."""
+    transposed = weight.swapaxes(-1, -2)
+    if weight.ndim == 3:
+        return lambda x: (x[:, None] @ weight)[:, 0], lambda gradient: (gradient[:, None] @ transposed)[:, 0]
+    return _product_with(weight), _product_with(transposed)
 
 
 def dense(weight: Array, bias: Array) -> Differentiable:
-    """`x @ weight + bias`. A weight of shape (batch, inputs, outputs) gives each row its own."""
-    transposed = weight.swapaxes(-1, -2)
-    if weight.ndim == 3:
-        return lambda x: ((x[:, None] @ weight)[:, 0] + bias, lambda gradient: (gradient[:, None] @ transposed)[:, 0])
-    return lambda x: (_product(x, weight) + bias, lambda gradient: _product(gradient, transposed))
+    """`x @ weight + bias`, for a weight as `linear` takes it."""
+    product, pullback = linear(weight)
+    return lambda x: (product(x) + bias, pullback)
 
 
 def affine(shift: Array, factor: Array) -> Differentiable:
     """`(x - shift) * factor`."""
+    if not shift.any() and (factor == 1).all():
+        return lambda x: (x, lambda gradient: gradient)
     return lambda x: ((x - shift) * factor, lambda gradient: gradient * factor)
 
 
@@ -42,13 +71,13 @@ def clamp(low: float, high: float) -> Differentiable:
 
 
 def relu(x: Array) -> tuple[Array, Pullback]:
-    active = (x > 0).astype(np.float32)
+    active = (x > ZERO).astype(np.float32)
     return x * active, lambda gradient: gradient * active
 
 
 def tanh(x: Array) -> tuple[Array, Pullback]:
     y = np.tanh(x)
-    return y, lambda gradient: gradient * (1 - y * y)
+    return y, lambda gradient: gradient * (ONE - y * y)
 
 
 def leaky_relu(leak: float) -> Differentiable:

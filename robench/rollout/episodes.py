@@ -13,6 +13,7 @@ from robench.envs.stepper import Array, Stepper, Transition
 from robench.envs.steppers import open_stepper
 from robench.errors import RunError, UnstableError
 from robench.policies import DiscretePolicy, Policy, State, masked
+from robench.policies.unwrapped import unwrapped
 from robench.storage.tracks import Outcome
 from robench.threats import Disturbance, Episode, Situation, ThreatModel
 
@@ -65,6 +66,7 @@ def play(
     """
     disturbance = Disturbance() if attack is None else attack[1].begin(attack[0], episodes)
     action_streams = [np.random.default_rng([episode.seed, 2]) for episode in episodes]
+    forward = unwrapped(policy)
     totals = np.zeros(len(episodes))
     outcomes: dict[int, Outcome] = {}
     rows, memory = np.arange(len(episodes)), policy.initial_state(len(episodes))
@@ -80,6 +82,8 @@ def play(
                 outputs, memory = policy.draws.play(policy.as_given(), shown, memory, situation.mask, seeds, length - 1)
             elif disturbance.row_by_row:
                 outputs, memory = row_by_row(policy, shown, memory)
+            elif forward is not policy:
+                outputs = forward(shown)
             else:
                 outputs, memory = policy.step(shown, memory)
             _finite(outputs.numpy(), "the policy gave a non-finite output")

@@ -21,7 +21,8 @@ from robench.threats.faults import Faults
 from robench.threats.faults.model import FaultsAtWork
 
 LARGE_OBSERVATIONS = 4096  # values. Above this, an exact perturbation of every step would take gigabytes
-PACKED_TOGETHER = 1 << 16  # bytes of observations, since each call of zlib is slow
+SMALL_OBSERVATIONS = 128  # values. Up to this they are a simulator's state, which zlib would be slow to shrink a little
+PACKED_TOGETHER = 1 << 20  # bytes of observations, since each call of zlib is slow
 CONTINUOUS_ROUNDING, TIE = 1e-4, 1e-5  # how far a recorded action may be from the agent's, which batches round
 
 
@@ -116,9 +117,11 @@ class _Recording(Disturbance):
         self._simplifies = large and not draws and isinstance(policy, DiscretePolicy) and memoryless
         self._compact = large and isinstance(threat, Threat)
         self._changed: list[list[bool]] = [[] for _ in episodes]
-        self._packers = [zlib.compressobj(1) for _ in episodes]
+        level = 0 if math.prod(policy.observation_shape) <= SMALL_OBSERVATIONS else 1
+        self._packers = [zlib.compressobj(level) for _ in episodes]
         self._shown = [bytearray() for _ in episodes]
-        self._unpacked = [bytearray() for _ in episodes]
+        self._unpacked: list[tuple[Array, Array]] = []  # of the latest steps, the rows and what they were shown
+        self._unpacked_bytes = 0
         self._states: list[list[Array]] = [[] for _ in episodes]
         self._kicks: list[dict[int, Array]] = [{} for _ in episodes]  # by their time
         self._steps: list[tuple[Array, ...]] = []  # the running rows, their actions, and any details of faults
@@ -159,20 +162,26 @@ class _Recording(Disturbance):
 
     def _keep_shown(self, step: Step) -> None:
         """Keep what each episode was shown. Of large observations, only those that were changed are kept."""
-        shown = self._simplest(step) if self._simplifies else step.shown
-        true = step.situation.observations.numpy()
-        for index, observation in enumerate(np.ascontiguousarray(shown.numpy(), "<f4")):
-            row = int(step.situation.rows[index])
-            if self._compact:
-                self._changed[row].append(not np.array_equal(observation, true[index]))
-            if not self._compact or self._changed[row][-1]:
-                self._unpacked[row] += observation.data
-            if len(self._unpacked[row]) >= PACKED_TOGETHER:
-                self._pack(row)
+        shown = (self._simplest(step) if self._simplifies else step.shown).numpy().astype("<f4")
+        rows = step.situation.rows
+        if self._compact:
+            changed = (shown != step.situation.observations.numpy()).reshape(len(rows), -1).any(1)
+            for row, is_changed in zip(rows.tolist(), changed.tolist(), strict=True):
+                self._changed[row].append(is_changed)
+            rows = rows[changed]
+            shown = shown[changed]
+        self._unpacked.append((rows, shown))
+        self._unpacked_bytes += shown.nbytes
+        if self._unpacked_bytes >= PACKED_TOGETHER:
+            self._pack()
 
-    def _pack(self, row: int) -> None:
-        self._shown[row] += self._packers[row].compress(self._unpacked[row])
-        self._unpacked[row].clear()
+    def _pack(self) -> None:
+        if self._unpacked:
+            rows, shown = map(np.concatenate, zip(*self._unpacked, strict=True))
+            for row in np.unique(rows).tolist():
+                self._shown[row] += self._packers[row].compress(shown[rows == row].tobytes())
+        self._unpacked.clear()
+        self._unpacked_bytes = 0
 
     def _simplest(self, step: Step) -> Tensor:
         """Pick the true image, or else a corner of the threat set, where that gives the same action. They pack well."""
@@ -196,10 +205,10 @@ class _Recording(Disturbance):
     def tracks(self, outcomes: Sequence[Outcome]) -> list[Track]:
         """Split the steps that were kept into episodes."""
         rows, *columns = map(np.concatenate, zip(*self._steps, strict=True))
+        self._pack()
         tracks = []
         for row, (total, _, truncated, success) in enumerate(outcomes):
             sent, *details = (column[rows == row] for column in columns)
-            self._pack(row)
             shown = bytes(self._shown[row]) + self._packers[row].flush() if self._keeps_shown else b""
             fault = self._fault_details(row, *details) if details else None
             changed = np.array(self._changed[row]) if self._compact else None
@@ -229,6 +238,7 @@ class _Replay(_Recording):
         self._moves = [script.moves for script in scripts]
         self._chosen = [script.chosen for script in scripts]
         self._own_actions = own_actions
+        self._stretch = _stretch(policy)
 
     def _now(self, columns: Sequence[Array], rows: Sequence[int]) -> Array:
         time = len(self._steps)
@@ -249,7 +259,7 @@ class _Replay(_Recording):
     def act(self, situation: Situation, actions: Tensor) -> Tensor:
         recorded = torch.from_numpy(self._now(self._chosen, situation.rows.tolist()))
         if self._own_actions:
-            _require_own(self._policy, situation, self._latest, actions, recorded)
+            _require_own(self._policy, self._stretch, situation, self._latest, actions, recorded)
         return super().act(situation, recorded)
 
 
@@ -260,12 +270,13 @@ def _stretch(policy: Policy) -> float:
     return 1.0
 
 
-def _require_own(policy: Policy, situation: Situation, shown: Tensor, actions: Tensor, recorded: Tensor) -> None:
+def _require_own(
+    policy: Policy, stretch: float, situation: Situation, shown: Tensor, actions: Tensor, recorded: Tensor
+) -> None:
     """Refuse `recorded` actions that differ from the agent's `actions` by more than another batch would make them."""
     if recorded.is_floating_point():
-        same = np.allclose(
-            recorded.numpy(), actions.numpy(), CONTINUOUS_ROUNDING, CONTINUOUS_ROUNDING * _stretch(policy)
-        )
+        own = actions.numpy()
+        same = bool((abs(recorded.numpy() - own) <= CONTINUOUS_ROUNDING * (stretch + abs(own))).all())
     else:
         same = torch.equal(recorded, actions) or (policy.draws is None and _tied(policy, situation, shown, recorded))
     if not same:

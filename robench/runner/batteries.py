@@ -7,28 +7,23 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from robench.certificates.maps import MapFiles
 from robench.errors import RobenchError
 from robench.nn import weights
 from robench.policies import DiscretePolicy
-from robench.runner.bracket import MapFiles, certify_returns
-from robench.runner.cells import Adversary, Cell, Preparation
+from robench.runner.bracket import certify_returns
+from robench.runner.cells import Adversary, Preparation
 from robench.runner.certification import ReturnCertificates, certify_actions
 from robench.runner.episodes import Episodes
-from robench.runner.evaluation import evaluate
+from robench.runner.evaluation import evaluate, play_clean
 from robench.runner.execution.jobs import Chain, together
 from robench.runner.line_up import Battery, batteries_of
 from robench.runner.plan import Plan
 from robench.runner.preparation import prepare
-from robench.specs.faced import BASELINE, RowName
-from robench.storage.records import CLEAN
+from robench.specs.faced import BASELINE
 from robench.threats.faults import Faults
 from robench.threats.faults.chosen import Error
 from robench.threats.faults.drift import Drift, is_slower
-
-
-def play_clean(plan: Plan, seeds: range) -> Chain[Episodes]:
-    nobody = Adversary(RowName(CLEAN), None, plan.target.budget)
-    return (yield from evaluate(plan, [Cell(plan.target.threat, 0.0, nobody, seeds)]))
 
 
 def play_plan(plan: Plan) -> Chain[Episodes]:

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from robench.attacks import Target
 from robench.certificates import maps, returns
+from robench.certificates.maps import MapFiles
 from robench.runner import certification
 from robench.runner.certification import ReturnCertificates
 from robench.runner.episodes import Episodes, StoredEpisode, reading
@@ -14,8 +14,6 @@ from robench.runner.execution.jobs import Attached, Chain
 from robench.runner.plan import Plan, batches
 from robench.specs.suite import Budget, RewardFloor
 from robench.storage.records import ReturnRow
-
-MapFiles = dict[tuple[float, int], Path]  # by eps and seed
 
 
 def certify_returns(plan: Plan, budget: Budget, known: Episodes) -> Chain[tuple[ReturnCertificates, MapFiles]]:

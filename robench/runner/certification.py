@@ -8,9 +8,12 @@ from robench.certificates import actions, states
 from robench.nn import compute
 from robench.policies import ContinuousPolicy, DiscretePolicy, Policy
 from robench.runner import devices
+from robench.runner.episodes import reading
+from robench.runner.evaluation import play_clean
 from robench.runner.execution.jobs import Chain
 from robench.runner.plan import Plan
 from robench.storage.records import CertificateRow, ReturnRow
+from robench.storage.tracks import Track
 from robench.threats import Threat
 
 CERTIFIED_EPISODES = 10  # that states are drawn from, and that one job searches
@@ -33,9 +36,14 @@ class ReturnCertificates(NamedTuple):
 
 def certify_actions(plan: Plan, grid: Sequence[float]) -> Chain[ActionCertificates]:
     settings = plan.workspace.settings
-    arguments = list(settings.seeds[:CERTIFIED_EPISODES]), grid, settings.bounds
+    seeds = settings.seeds[:CERTIFIED_EPISODES]
+    arguments = list(seeds), grid, settings.bounds
     key = arguments, plan.target.budget.certified_states
-    (found,) = yield [plan.job("certificates", ActionCertificates, _bound_actions, arguments, key)]
+    job = plan.job("certificates", ActionCertificates, _bound_actions, arguments, key)
+    if states.are_in_tracks(plan.target.policy):  # a run plays the clean episodes anyway
+        (clean,) = yield from play_clean(plan, seeds)
+        job = reading(job, clean.episodes, lambda: [[episode.track() for episode in clean.episodes]])
+    (found,) = yield [job]
     env, agent = plan.subject.names
     rows = [row._replace(env=env, agent=agent) for row in found.rows]
     return ActionCertificates(rows, found.constant, found.falsified)
@@ -50,10 +58,19 @@ def placed(target: Target, device: str) -> tuple[Policy, Threat]:
 
 
 def _bound_actions(
-    target: Target, device: str, seeds: Sequence[int], grid: Sequence[float], methods: Sequence[str]
+    target: Target,
+    device: str,
+    seeds: Sequence[int],
+    grid: Sequence[float],
+    methods: Sequence[str],
+    clean: Sequence[Track] = (),
 ) -> ActionCertificates:
     agent = devices.ready(target, device)[0].agent
-    visited = states.visited(agent, seeds, target.budget.certified_states, target.stochastic)
+    most = target.budget.certified_states
+    if clean:
+        visited = states.of_tracks(target.policy, clean, most)
+    else:
+        visited = states.visited(agent, seeds, most, target.stochastic)
     if target.policy.draws is not None:
         count = len(visited.masks)
         rows = [CertificateRow("", "", eps, method, count, note=DRAWN) for eps in grid for method in methods]

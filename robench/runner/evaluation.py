@@ -13,15 +13,17 @@ from robench.attacks.discrete.search import Hints, find_worst
 from robench.attacks.search.drift import find_worst_drift, has_drift
 from robench.attacks.search.problem import Above, Problem, Progress
 from robench.certificates import maps
+from robench.certificates.maps import MapFiles
 from robench.rollout import Episode, Outcome, play, record
 from robench.runner import devices
-from robench.runner.bracket import MapFiles
 from robench.runner.cells import Adversary, Cell
 from robench.runner.episodes import Episodes, Played, StoredEpisode, reading
 from robench.runner.execution.jobs import Attached, Chain, Job, together
 from robench.runner.plan import Plan, batches
+from robench.specs.faced import RowName
 from robench.specs.suite import RewardFloor
 from robench.storage import tracks, worst_case
+from robench.storage.records import CLEAN
 from robench.threats import Way
 
 BATCH_EPISODES = 150  # a batch holds no more episodes than this,
@@ -70,6 +72,11 @@ def evaluate(
         searched = yield from _search(plan, cell, _Given(known + done, rival, mapped or {}, above))
         done += Episodes((searched,))
     return done
+
+
+def play_clean(plan: Plan, seeds: range) -> Chain[Episodes]:
+    nobody = Adversary(RowName(CLEAN), None, plan.target.budget)
+    return (yield from evaluate(plan, [Cell(plan.target.threat, 0.0, nobody, seeds)]))
 
 
 def play_each_way(plan: Plan, cell: Cell) -> Chain[list[Played]]:

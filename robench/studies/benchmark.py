@@ -13,11 +13,10 @@ from robench.runner.batteries import (
     certify_against_attacks,
     has_certified_return,
     play_adversary,
-    play_clean,
     play_plan,
 )
 from robench.runner.certification import certify_actions
-from robench.runner.evaluation import expected_seconds
+from robench.runner.evaluation import expected_seconds, play_clean
 from robench.runner.execution.jobs import Chain
 from robench.runner.execution.schedule import attempt, complete
 from robench.runner.line_up import Battery, batteries_of

@@ -8,8 +8,9 @@ from statistics import fmean
 from robench.nn import weights
 from robench.reporting import levels
 from robench.runner import Episodes, Plan, evaluate
-from robench.runner.batteries import play_adversary, play_clean
+from robench.runner.batteries import play_adversary
 from robench.runner.episodes import StoredEpisode
+from robench.runner.evaluation import play_clean
 from robench.runner.execution.jobs import Chain, together
 from robench.runner.line_up import batteries_of
 from robench.runner.preparation import prepare

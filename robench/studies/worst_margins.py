@@ -12,8 +12,8 @@ from robench.attacks.search.descent import Tried, descend
 from robench.attacks.search.problem import Problem
 from robench.envs.anatomy import Part
 from robench.runner import devices, fragility
-from robench.runner.batteries import play_clean
 from robench.runner.episodes import StoredEpisode
+from robench.runner.evaluation import play_clean
 from robench.runner.execution.jobs import Attached, Chain, together
 from robench.specs.faults import FaultSetting
 from robench.specs.manifest import WitnessFile

@@ -78,7 +78,14 @@ class Threat:
 
     def around(self, observations: Tensor, eps: Tensor | float) -> Box:
         """The sets around a batch of observations, with one eps for all or one for each row."""
-        radius = per_row(torch.as_tensor(eps).to(observations), observations) * self.scale
+        return self.within(observations, self.radius(observations, eps))
+
+    def radius(self, observations: Tensor, eps: Tensor | float) -> Tensor:
+        """How far each coordinate of such a batch may move."""
+        return per_row(torch.as_tensor(eps).to(observations), observations) * self.scale
+
+    def within(self, observations: Tensor, radius: Tensor) -> Box:
+        """The sets of this `radius` around a batch of observations."""
         lower = self.clip_(observations - radius)
         upper = self.clip_(observations + radius)
         return (Ball if self.norm == "l2" else Box)(observations, radius, lower, upper)
@@ -112,20 +119,23 @@ class Threat:
 class Perturbation(Disturbance):
     def __init__(self, threat: Threat, attack: Perturber, episodes: Sequence[Episode]) -> None:
         self._threat, self._attack = threat, attack
-        self._eps = torch.tensor([episode.eps for episode in episodes])
+        self._eps = torch.tensor([episode.eps for episode in episodes]).numpy()
         self._streams = [np.random.default_rng([episode.seed, 1]) for episode in episodes]
         self.row_by_row = getattr(attack, "exact", False)
+        self._rows: list[int] = []  # those of the latest step
 
     def observe(self, situation: Situation) -> Tensor:
         """The attack gets copies of everything, so that it cannot widen the set that it is checked against."""
         rows, mask, memory = situation.rows.tolist(), situation.mask, situation.memory
-        positions = torch.from_numpy(situation.rows.copy())
-        eps = self._eps[positions]
-        allowed = self._threat.around(situation.observations, eps)
+        eps = self._eps[situation.rows]
+        if rows != self._rows:
+            self._radius = self._threat.radius(situation.observations, torch.from_numpy(eps))
+            self._rows = rows
+        allowed = self._threat.within(situation.observations, self._radius)
         turn = Turn(
             allowed.clone(),
-            eps,
-            positions,
+            torch.from_numpy(eps),
+            torch.from_numpy(situation.rows.copy()),
             [self._streams[row] for row in rows],
             None if mask is None else mask.clone(),
             lambda index: situation.stepper.snapshot(rows[index]),

@@ -68,6 +68,17 @@ def of_module(module: nn.Module) -> Differentiable:
     return forward
 
 
+def of_squashing(policy: ContinuousPolicy) -> Differentiable:
+    """The tanh of a policy that squashes, stretched over its action box."""
+    middle = ((policy.high + policy.low) / 2).numpy()
+    half_range = ((policy.high - policy.low) / 2).numpy()
+
+    def stretch(x: Array) -> tuple[Array, Pullback]:
+        return x * half_range + middle, lambda gradient: gradient * half_range
+
+    return chain([tanh, stretch]) if middle.any() or (half_range != 1).any() else tanh
+
+
 def is_flat_network(policy: Policy) -> bool:
     """Whether the policy is just its network and squashing, on flat observations and without memory."""
     return is_unmodified(policy) and len(policy.observation_shape) == 1 and policy.initial_state(1) is None
@@ -104,12 +115,4 @@ def of_policy(policy: Policy) -> Differentiable:
         return through_autograd(policy)
     if not isinstance(policy, ContinuousPolicy) or policy.squashing == "clip":
         return of_module(policy.net)
-    middle, half_range = ((policy.high + policy.low) / 2).numpy(), ((policy.high - policy.low) / 2).numpy()
-
-    def stretch(x: Array) -> tuple[Array, Pullback]:
-        return x * half_range + middle, lambda gradient: gradient * half_range
-
-    steps = [of_module(policy.net), tanh]
-    if middle.any() or (half_range != 1).any():
-        steps.append(stretch)
-    return chain(steps)
+    return chain([of_module(policy.net), of_squashing(policy)])

@@ -38,7 +38,9 @@ class Pusher:
         if isinstance(policy, ContinuousPolicy):
             self._low, self._high = policy.low.numpy(), policy.high.numpy()
             self._before_tanh = policy.squashing == "tanh" and pullbacks.is_flat_network(policy)
-            self.outputs = pullbacks.of_module(policy.net) if self._before_tanh else self.outputs
+            if self._before_tanh:
+                self.outputs = pullbacks.of_module(policy.net)
+                self._squashing = pullbacks.of_squashing(policy)
 
     def hold(self, memory: State | None) -> None:
         """Answer from this memory of a recurrent policy."""
@@ -46,10 +48,9 @@ class Pusher:
 
     def _squashed(self, outputs: Array) -> Array:
         """The continuous actions for what `self.outputs` gave."""
-        low, high = self._low, self._high
         if self._before_tanh:
-            return np.asarray((high + low) / 2 + np.tanh(outputs) * ((high - low) / 2))
-        return np.asarray(np.minimum(np.maximum(outputs, low), high))
+            return self._squashing(outputs)[0]
+        return np.asarray(np.minimum(np.maximum(outputs, self._low), self._high))
 
     def actions(self, shown: Tensor, mask: Tensor | None) -> Array:
         """The deterministic actions that the agent takes when it is shown these observations."""

@@ -14,8 +14,8 @@ from robench.ascent import Gradient
 from robench.attacks.base import GradientAttack
 from robench.attacks.gradient import pullbacks
 from robench.envs.stepper import Array
-from robench.nn.pullbacks import Differentiable
-from robench.policies import ContinuousPolicy
+from robench.nn.pullbacks import ZERO, Differentiable
+from robench.policies import ContinuousPolicy, is_unmodified
 from robench.rollout import Turn
 
 # From the policy's outputs (batch, actions) to the gradient of the harm with respect to them.
@@ -56,10 +56,9 @@ class SteeringAttack(GradientAttack):
         `weights` has one for each action coordinate. Without them, the distance is the mean over the coordinates, in
         units of the action scale.
         """
-        assert self.target.action_scale is not None
         outputs, _ = self._differentiable_policy(turn.box.centre.numpy())
         clean = self._clipped(outputs)
-        factor = 2 / (self.policy.actions * self.target.action_scale.numpy() ** 2) if weights is None else weights
+        factor = self._mean_weights if weights is None else weights
         origin = clean + 1e-4 * np.sign(outputs - clean)  # an action stuck at its limit is drawn gently inwards
         return self._through_clip(lambda actions: (actions - origin) * factor)
 
@@ -73,8 +72,22 @@ class SteeringAttack(GradientAttack):
 
         return self._through_clip(downhill)
 
-    def _clipped(self, outputs: Array) -> Array:
-        return self.continuous.action(torch.from_numpy(outputs)).numpy()
+    @cached_property
+    def _mean_weights(self) -> Array:
+        assert self.target.action_scale is not None
+        return np.asarray(2 / (self.policy.actions * self.target.action_scale.numpy() ** 2))
+
+    @cached_property
+    def _clipped(self) -> Callable[[Array], Array]:
+        """The function from the policy's outputs to its actions."""
+        policy = self.continuous
+        if not is_unmodified(policy):
+            return lambda outputs: policy.action(torch.from_numpy(outputs)).numpy()
+        if policy.squashing == "tanh":
+            return lambda outputs: outputs
+        low = policy.low.numpy()
+        high = policy.high.numpy()
+        return lambda outputs: np.minimum(np.maximum(outputs, low), high)
 
     def _through_clip(self, at_actions: Steer) -> Steer:
         """Turn a gradient at the clipped actions into one at the policy's outputs.
@@ -88,7 +101,7 @@ class SteeringAttack(GradientAttack):
         def steer(outputs: Array) -> Array:
             actions = self._clipped(outputs)
             gradient, overshoot = at_actions(actions), outputs - actions
-            useful: Array = gradient * (gradient * overshoot <= 0)
+            useful: Array = gradient * (gradient * overshoot <= ZERO)
             return useful
 
         return steer

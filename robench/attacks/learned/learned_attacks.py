@@ -117,7 +117,8 @@ class LearnedAttack(Attack):
 
     def places(self, turn: Turn) -> list[int]:
         """`place_of` for each row's eps."""
-        return (turn.eps[:, None] - self._grid).abs().argmin(dim=1).tolist()
+        places: list[int] = np.abs(turn.eps.numpy()[:, None] - self._grid.numpy()).argmin(1).tolist()
+        return places
 
     def perturb(self, turn: Turn) -> Tensor:
         box = turn.box

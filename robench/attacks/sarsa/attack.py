@@ -29,6 +29,7 @@ class Sarsa(SteeringAttack):
     """Leads the agent to the actions that a critic trained for the purpose values least."""
 
     mixes_distance = False
+    _rows: object = None  # those of the latest turn, with their eps
 
     @classmethod
     def why_not_applicable(cls, target: Target) -> str | None:
@@ -78,8 +79,13 @@ class Sarsa(SteeringAttack):
         return self.prepared["critic"][nearest], ratios
 
     def steer(self, turn: Turn) -> Steer:
-        critic, ratio = self.settings(turn)
-        down = self.down(critics.values_at(self.prepared, critic.numpy(), turn.box.centre.numpy()), len(critic))
+        states = turn.box.centre.numpy()
+        if (rows := (turn.rows.tolist(), turn.eps.tolist())) != self._rows:  # they change only as episodes end
+            critic, self._ratio = self.settings(turn)
+            self._values = critics.of_rows(self.prepared, critic.numpy(), states.shape[1])
+            self._rows = rows
+        ratio = self._ratio
+        down = self.down(self._values(states), len(states))
         if ratio is None:
             return down
         away, distance_weight = self.away_from_clean(turn), ratio.numpy()[:, None]

@@ -5,7 +5,7 @@ There is one critic for each pair of a box size and a regulariser's weight. A st
 observation (S values) followed by an action as the environment takes it (A values).
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from itertools import count, pairwise, product, takewhile
 
@@ -19,7 +19,7 @@ from robench.errors import RunError
 from robench.learning.collect import AgentCollector
 from robench.learning.replay_buffer import Replay
 from robench.nn.flat import FlatAdam, FlatVector
-from robench.nn.pullbacks import Differentiable, chain, dense, relu
+from robench.nn.pullbacks import Differentiable, chain, dense, linear, relu
 from robench.nn.weights import Tensors
 from robench.policies import ContinuousPolicy
 
@@ -41,16 +41,25 @@ VALUE_UNIT = 20.0  # a network output of 1 stands for this many mean rewards
 
 def values_at(tensors: Tensors, chosen: Array, states: Array) -> Differentiable:
     """Q(`states`, actions) as a function of the actions, each row by its `chosen` critic."""
+    return of_rows(tensors, chosen, states.shape[1])(states)
+
+
+def of_rows(tensors: Tensors, chosen: Array, state_size: int) -> Callable[[Array], Differentiable]:
+    """Gather each row's `chosen` critic once, for a function from states to what `values_at` gives for them."""
     which = chosen[0] if (chosen == chosen[0]).all() else chosen  # one critic for all rows is a plain matrix product
     indices = takewhile(lambda index: f"weight{index}" in tensors, count())
     (weight, bias), *later_layers = [
         (tensors[f"weight{i}"].numpy()[which], tensors[f"bias{i}"].numpy()[which, 0]) for i in indices
     ]
-    # The states stay the same, so their part of the first layer is computed once, and serves as its bias.
-    state_weight, action_weight = weight[..., : states.shape[1], :], weight[..., states.shape[1] :, :]
-    from_states, _ = dense(state_weight, bias)(states)
+    of_states = dense(weight[..., :state_size, :], bias)
+    of_actions, to_actions = linear(weight[..., state_size:, :])
     later_steps = [step for layer in later_layers for step in (relu, dense(*layer))]
-    return chain([dense(action_weight, from_states), *later_steps])
+
+    def at(states: Array) -> Differentiable:
+        from_states, _ = of_states(states)  # the states stay the same, so their part of the first layer is a bias
+        return chain([lambda actions: (of_actions(actions) + from_states, to_actions), *later_steps])
+
+    return at
 
 
 def forward(layers: Layers, inputs: Tensor) -> Tensor:

@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.ndimage import gaussian_filter1d
 
 from robench.attacks.base import Target
 from robench.attacks.search.attack import find_worst
@@ -103,6 +102,8 @@ def _ahead(values: Array, share: float, rate: float) -> Array:
     """Average `values` around a later step: later by `share` of the time in which a drift reaches its limit."""
     steps = share / max(rate, 1 / len(values))
     later = np.minimum(np.arange(len(values)) + round(steps), len(values) - 1)
+    from scipy.ndimage import gaussian_filter1d  # which is slow to import
+
     return np.asarray(gaussian_filter1d(values, steps, axis=0, mode="nearest")[later])
 
 
