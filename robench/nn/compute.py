@@ -1,16 +1,24 @@
 """Thread counts and devices."""
 
 import copy
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import torch
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from robench.errors import InputError, describe
 
 M = TypeVar("M", bound=torch.nn.Module)
+
+
+@lru_cache(maxsize=1)
+def _thread_pools(modules: int) -> ThreadpoolController:
+    """Scan the loaded libraries, which is slow. Only an import loads more, so the number of `modules` is the key."""
+    return ThreadpoolController()
 
 
 @contextmanager
@@ -19,7 +27,7 @@ def one_thread() -> Iterator[None]:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        with threadpool_limits(1, user_api="blas"):
+        with _thread_pools(len(sys.modules)).limit(limits=1, user_api="blas"):
             yield
     finally:
         torch.set_num_threads(threads)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from robench.attacks.base import Target
+from robench.attacks.gradient import pullbacks
 from robench.attacks.gradient.pushing import Pusher
 from robench.attacks.search import guidance
 from robench.attacks.search.branches import Branches, Lead
@@ -17,6 +18,7 @@ from robench.envs.stepper import Array
 from robench.policies import ContinuousPolicy, DiscretePolicy, State
 from robench.rollout.episodes import Step
 from robench.rollout.recording import Script, play_again
+from robench.rollout.retracing import retrace
 from robench.rollout.world import ShownObservations, Steerable, View
 from robench.storage.tracks import Track
 from robench.threats import Episode
@@ -117,6 +119,17 @@ class ObservationAim(Aim):
         return moves
 
     def paths_of(self, episodes: Sequence[Episode], tracks: Sequence[Track]) -> list[Path]:
+        policy = self.target.policy
+        if not (isinstance(policy, ContinuousPolicy) and pullbacks.is_flat_network(policy)):
+            return self._paths_step_by_step(episodes, tracks)
+        paths = []
+        retraced = retrace(self.make_env, [episode.seed for episode in episodes], tracks)
+        for track, (true, rewards) in zip(tracks, retraced, strict=True):
+            pushes = track.actions - policy.act(true)
+            paths.append(Path(true, track.shown(policy.observation_shape), track.actions.copy(), pushes, rewards))
+        return paths
+
+    def _paths_step_by_step(self, episodes: Sequence[Episode], tracks: Sequence[Track]) -> list[Path]:
         policy = self.target.policy
         steps = []
 
