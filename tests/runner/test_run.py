@@ -75,7 +75,8 @@ def test_finished_work_is_reused_and_changed_work_is_not(suite, monkeypatch):
         return len(played)
 
     save_tracker(Path("agent"))
-    assert [batches(), batches(), batches(eps=0.3), batches(seed=1)] == [3, 0, 2, 3]  # clean, attacked, audit
+    assert [batches(), batches(), batches(seed=1)] == [3, 0, 3]  # clean, attacked, audit
+    assert batches(eps=0.3) == 3  # its certificates need the clean tracks, which were dropped
     for file in Path("results/tiny/.jobs").glob("*.json"):
         file.write_text("{")
     assert batches() == 3
