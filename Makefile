@@ -11,7 +11,9 @@ CPU_TORCH := $(shell grep '^torch==' constraints.txt)+cpu
 leaderboard: .venv/.installed
 	$(BIN)/robench run --suite mujoco-linf
 
+# Tests start many interpreters. Under PYTHONDONTWRITEBYTECODE, each would compile the source again.
 test: .venv/.installed-tests
+	$(BIN)/python -m compileall -q robench
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/.installed-tests

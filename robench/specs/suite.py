@@ -255,16 +255,22 @@ def read_suite(name: files.StrPath) -> tuple[dict[str, Any], Path]:
     return {"name": path.stem} | content, path
 
 
+@cache
+def _table_names(builtin: str, kind: str) -> tuple[str, ...]:
+    content, _ = read_suite(builtin)
+    return tuple(content.get(kind, ()))
+
+
 def _refuse_mistyped_tables(content: dict[str, Any], path: Path) -> None:
     """Refuse a table that was meant to change a built-in one, and under its name would be left unused."""
-    builtin, _ = read_suite(POISON_SUITE if "agents" in content else DEFAULT_SUITE)
+    builtin = POISON_SUITE if "agents" in content else DEFAULT_SUITE
     played = content.get("attacks")
     for kind in ("budgets", "poisons"):
         tables = content.get(kind)
         for name in tables if isinstance(tables, dict) else ():
             if kind == "poisons" and isinstance(played, list) and name in played:
                 continue
-            if known := names.meant(name, builtin.get(kind, ())):
+            if known := names.meant(name, _table_names(builtin, kind)):
                 raise InputError(
                     f"{path}: [{kind}.{name}] would leave {known!r} as it is; write [{kind}.{known}], or give your "
                     "own a name that differs more"
