@@ -1,7 +1,9 @@
+import pkgutil
 import sys
 from types import SimpleNamespace
 
 import pytest
+import threadpoolctl
 import torch
 
 from robench import cli
@@ -9,6 +11,31 @@ from tests import support
 
 pytest_plugins = ["pytester"]
 torch.set_num_threads(1)
+threadpoolctl.threadpool_limits(1)  # idle threads of NumPy's BLAS spin, on the cores of the other test processes
+
+# Work that every run does beside its episodes. In full, it takes longer than the rest of a toy run.
+LITTLE_SIDE_WORK = {
+    "robench.envs.branching.PROBED_STEPS": 16,
+    "robench.runner.random_policy.MOST_EPISODES": 10,
+    "robench.runner.random_policy.MOST_STEPS": 1000,
+    "robench.certificates.action_metrics.RESTARTS": 1,
+}
+FULL_SIDE_WORK = {name: pkgutil.resolve_name(name) for name in LITTLE_SIDE_WORK}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _little_side_work():
+    with pytest.MonkeyPatch.context() as patch:
+        for name, amount in LITTLE_SIDE_WORK.items():
+            patch.setattr(name, amount)
+        yield
+
+
+@pytest.fixture
+def full_side_work(monkeypatch):
+    """For tests of that work, and for comparisons with figures that another process made."""
+    for name, amount in FULL_SIDE_WORK.items():
+        monkeypatch.setattr(name, amount)
 
 
 @pytest.fixture(autouse=True)
@@ -29,6 +56,14 @@ def coarse_plots(monkeypatch):
 def suite(tmp_path_factory):
     path = tmp_path_factory.mktemp("suite") / "tiny.toml"
     path.write_text(support.SUITE)
+    return path
+
+
+@pytest.fixture(scope="session")
+def least_suite(tmp_path_factory):
+    """The same, but its learned attacks hardly train. For tests that do not judge how strong they are."""
+    path = tmp_path_factory.mktemp("suite") / "tiny.toml"
+    path.write_text(support.SUITE.replace("steps = 8000", "steps = 1000"))
     return path
 
 

@@ -14,6 +14,8 @@ from robench.rollout import HIDDEN_SEEDS, play
 from robench.specs.suite import BatteryBudget
 from tests.support import TRACK, Track, linear, target_of
 
+pytestmark = pytest.mark.usefixtures("no_plots")
+
 
 def biased():
     """Acts 0.3 too high, so that the worst is to push it up by all of eps: 10 × (1 - 0.3 - eps)."""
@@ -22,17 +24,18 @@ def biased():
     return net
 
 
-@pytest.mark.parametrize("hidden", [False, True])
-def test_each_attack_finds_the_optimum_of_a_toy_task(suite, hidden):
+@pytest.mark.parametrize(("hidden", "eps"), [(False, [0.1, 0.2]), (True, [0.2])])
+def test_each_attack_finds_the_optimum_of_a_toy_task(suite, hidden, eps):
     module = biased()
     if hidden:
         module.register_forward_pre_hook(lambda _, inputs: inputs[0].detach())
-    results = robench.run(suite, agent=module, env=TRACK, attack=["director", "learned", "lookahead"], jobs=1)
+    attacks = ["director", "learned", "lookahead"]
+    results = robench.run(suite, agent=module, env=TRACK, attack=attacks, eps=eps, episodes=2, jobs=1)
     attacked = results.leaderboard.query("eps > 0")
     assert attacked["mean"].tolist() == pytest.approx((7 - 10 * attacked.eps).tolist(), abs=0.25)
     costs = results.run.manifest.agents[0].costs
-    assert 0 < costs["lookahead"]["lookahead episodes"] <= 400 * 6 * 2
-    assert 2 * 8000 <= sum(costs["director"].values()) < 2 * 16_000
+    assert 0 < costs["lookahead"]["lookahead episodes"] <= 400 * 2 * len(eps)
+    assert 8000 <= sum(costs["director"].values()) / len(eps) < 16_000
 
 
 def test_the_budget_moves_to_the_winner_on_hidden_seeds_and_global_generators_are_left_alone(monkeypatch):
@@ -61,10 +64,11 @@ def test_a_push_reaches_the_right_corner_even_from_saturation(squash):
     torch.testing.assert_close(shown - box.centre, torch.tensor([[0.1, -0.1], [-0.1, 0.1]]))
 
 
-def test_a_frame_stack_is_attacked_too(suite):
+def test_a_frame_stack_is_attacked_too(least_suite):
     module = torch.nn.Sequential(torch.nn.Flatten(), linear(0, 0, 1, 0))
     stacked = lambda: gym.wrappers.FrameStackObservation(Track(), 2)  # noqa: E731
-    board = robench.run(suite, agent=module, env=stacked, attack=["lookahead"], eps=1, episodes=2, jobs=1).leaderboard
+    options = {"agent": module, "env": stacked, "attack": "lookahead", "eps": 1, "episodes": 2, "jobs": 1}
+    board = robench.run(least_suite, **options).leaderboard
     assert board["mean"].tolist() == pytest.approx([10, 7.1, 7.1, 7.1], abs=0.5)  # the measured scale is 0.29
 
 

@@ -88,6 +88,8 @@ def policy_of(net):
 def brief(monkeypatch):
     monkeypatch.setattr(race, "LONG", LENGTH - 1)
     monkeypatch.setattr(race, "RECIPES", race.RECIPES[:3])
+    monkeypatch.setattr(training, "BATCH", 64)
+    monkeypatch.setattr(training, "STARTS", 16)
     monkeypatch.setattr(training, "FITS", 30)
     monkeypatch.setattr(training, "UPDATES", 8)
     monkeypatch.setattr(training, "STAND_IN_FITS", 20)

@@ -30,11 +30,13 @@ def network(kind):
 
 
 def assert_sound(net, lower, upper, method):
+    """Check the bounds against samples and corners of the box, and return them."""
     low, high = robench.output_bounds(net, lower, upper, method)
     draws = torch.rand(200, *lower.shape, dtype=torch.float64)
     points = torch.lerp(lower.double(), upper.double(), torch.cat([draws, draws.round()]))
     outputs = copy.deepcopy(net).double()(points.flatten(0, 1)).unflatten(0, points.shape[:2])
     assert (low - 1e-9 <= outputs).all() and (outputs <= high + 1e-9).all()
+    return low, high
 
 
 @settings(max_examples=120, deadline=None, derandomize=True, database=None)

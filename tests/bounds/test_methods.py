@@ -61,9 +61,7 @@ def test_the_auto_lirpa_back_end_is_sound(kind):
     lirpa.require()
     net, centre = network(kind)
     box = centre[:2] - 0.3, centre[:2] + 0.3
-    for method in ("auto_lirpa", "alpha-crown"):
-        assert_sound(net, *box, method)
-    plain, tuned = (width(robench.output_bounds(net, *box, method)) for method in ("auto_lirpa", "alpha-crown"))
+    plain, tuned = (width(assert_sound(net, *box, method)) for method in ("auto_lirpa", "alpha-crown"))
     assert tuned < plain or (kind == "tanh" and tuned == plain)
 
 

@@ -155,7 +155,7 @@ class LuckyAtTheLeft(Walk):
         return super().step(action)
 
 
-def test_outside_state_that_one_job_meets_costs_every_seed_and_eps_its_certificate(suite, monkeypatch):
+def test_outside_state_that_one_job_meets_costs_every_seed_and_eps_its_certificate(suite, monkeypatch, no_plots):
     monkeypatch.setattr("robench.runner.certification.CERTIFIED_EPISODES", 2)
     agent = replace(walker(0), env_factory=lambda **_: LuckyAtTheLeft())
     alone = returns.certify(agent, THREAT, 0.01, range(12), ["ibp"], None, 1000)

@@ -21,21 +21,23 @@ THREAT, FLOOR, SEEDS = Threat(torch.ones(2)), RewardFloor(step=-1), range(3)
 
 def brute_force(agent, eps, seed):
     """A linear policy's action is open where it beats the chosen one at some corner of the box."""
-    corners, least = eps * torch.tensor(list(product([-1, 1], repeat=2))), np.inf
-    for actions in product(range(3), repeat=Walk.STEPS):
+    corners = eps * torch.tensor(list(product([-1, 1], repeat=2)))
+
+    def least(actions):
         env = Walk(agent.card.task.args["masks"])
         observation, total = env.reset(seed=seed)[0], 0
         for action in actions:
-            state = torch.from_numpy(observation)
-            chosen = agent.policy(state).masked_fill(~torch.tensor(env.allowed), -torch.inf).argmax()
-            scores = agent.policy(state + corners)
-            if not (env.allowed[action] and (scores[:, action] >= scores[:, chosen]).any()):
-                break
             observation, reward, *_ = env.step(action)
             total += reward
-        else:
-            least = min(least, total)
-    return least
+        if len(actions) == Walk.STEPS:
+            return total
+        state = torch.from_numpy(observation)
+        chosen = agent.policy(state).masked_fill(~torch.tensor(env.allowed), -torch.inf).argmax()
+        scores = agent.policy(state + corners)
+        is_open = (scores >= scores[:, chosen, None]).any(0)
+        return min(least([*actions, action]) for action in range(3) if env.allowed[action] and is_open[action])
+
+    return least([])
 
 
 @pytest.mark.parametrize(("weights", "masks", "eps"), [(0, False, 0.3), (1, True, 0.6), (2, False, 1), (3, True, 0.01)])
@@ -133,9 +135,9 @@ def test_a_floor_that_the_task_breaks_is_an_error():
 
 
 @pytest.mark.parametrize("masks", [False, True])
-def test_no_attack_gets_below_it_and_the_lookahead_gets_close(suite, masks):
+def test_no_attack_gets_below_it_and_the_lookahead_gets_close(least_suite, masks):
     attacks = ["random", "critic", "action", "pgd", "margin", "director", "learned", "lookahead"]
-    results = robench.run(suite, agent=walker(2, masks), attack=attacks, eps=1, jobs=1)
+    results = robench.run(least_suite, agent=walker(2, masks), attack=attacks, eps=1, jobs=1)
     certified = results.certified_returns.set_index("seed").certified_return
     attacked = results.episodes.pivot(index="seed", columns="attack", values="return")
     assert certified.notna().all() and attacked.ge(certified - 1e-9, axis=0).all().all()

@@ -65,6 +65,9 @@ def little_work(monkeypatch):
     monkeypatch.setattr(margins, "CONFIRMING", 3)
     monkeypatch.setattr(first_fall, "BEAM_WIDTH", 6)
     monkeypatch.setattr(first_fall, "GUIDED_WIDTH", 4)
+    monkeypatch.setattr(first_fall, "TRIES", 8)
+    monkeypatch.setattr("robench.planning.walking.EPISODES", 1)
+    monkeypatch.setattr("robench.attacks.gradient.masking.VISITED_STEPS", 32)
 
 
 def test_a_margin_ends_at_the_first_fall_in_any_way_and_at_any_lower_level():
@@ -131,7 +134,7 @@ def test_margins_have_a_page_and_falls_that_verify_and_serve_as_a_baseline(no_pl
 
 
 @pytest.mark.parametrize("on_returns", [{}, {"min_clean": 1}])
-def test_a_robots_floor_is_in_the_unit_of_its_margins(on_returns):
+def test_a_robots_floor_is_in_the_unit_of_its_margins(on_returns, no_plots):
     short = {"agent": "g1", "env_args": {"episode_seconds": 1}, "budget": "quick", "max_episodes": 2, "jobs": 1}
     verdict = robench.check(min_tolerance={"delay": 40}, **short, **on_returns)
     assert "stays up at 40 ms of delay" in [finding.check for finding in verdict.findings]

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from distributed import LocalCluster
 
 import robench
 from robench.attacks.search.guidance import Guidance
@@ -15,6 +14,7 @@ from robench.attacks.search.problem import Progress
 from robench.runner.episodes import StoredEpisode
 from robench.storage import records, witnesses
 from tests import support
+from tests.cluster import local_cluster
 from tests.faults import toys
 from tests.faults.toys import earliest_fall
 
@@ -192,8 +192,8 @@ def test_a_users_own_faults_are_short_classes(played):
 def test_a_run_resumes_and_gives_the_same_episodes_on_dask(played, monkeypatch):
     tables = "[faults]\nnoise.levels = [0.5]\nerror.levels = [0.9, 1.2]"
     played(tables)
-    with LocalCluster(n_workers=1, threads_per_worker=1, dashboard_address=None, host="127.0.0.1") as cluster:
-        played(tables, jobs=None, cluster=cluster.scheduler_address, out="two")
+    with local_cluster(workers=1) as address:
+        played(tables, jobs=None, cluster=address, out="two")
     assert Path("two/episodes.csv").read_bytes() == Path("run/episodes.csv").read_bytes()
     shutil.rmtree("run/witnesses")
     monkeypatch.setattr("robench.runner.evaluation.record", None)

@@ -24,6 +24,7 @@ def stored(suite, tmp_path_factory):
     folder = tmp_path_factory.mktemp("stored")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ROBENCH_CACHE", str(folder / "cache"))
+        patch.setattr("robench.reporting.plots.figures", lambda *_: {})
         robench.run(
             suite, agent=save_tracker(folder / "agent", (1, 0.1)), eps=[1 / 30, 0.1], jobs=1, out=folder / "run"
         )
@@ -245,22 +246,34 @@ def test_a_baseline_saved_by_a_spreadsheet_reads_the_same(check, options):
     )
 
 
-def test_the_pytest_fixture(check, pytester, tmp_path):
+@pytest.fixture
+def run_pytest(pytester, capsys):
+    """Runs pytest in this process. Pytester's own way unloads modules afterwards, which torch does not survive."""
+
+    def run(*words):
+        capsys.readouterr()
+        code = pytest.main(["--import-mode=importlib", "--capture=sys", f"--basetemp={pytester.path}-tmp", *words])
+        return pytest.RunResult(code, capsys.readouterr().out.splitlines(), [], 0)
+
+    return run
+
+
+def test_the_pytest_fixture(check, pytester, run_pytest, tmp_path):
     good, bad = save_tracker(tmp_path / "good", (1, 0.1)), save_tracker(tmp_path / "bad", (1, 1))
     test = "def test_{}(robench_check): robench_check({!r}, agent={!r}, jobs=1)\n"
     pytester.makepyfile("".join(test.format(agent.name, str(tmp_path / "old"), str(agent)) for agent in (good, bad)))
-    result = pytester.runpytest_subprocess()
+    result = run_pytest()
     result.assert_outcomes(passed=1, failed=1)
     result.stdout.fnmatch_lines(["FAIL*worst-case return*"])
 
 
-def test_the_fixture_makes_a_missing_baseline_only_if_it_meets_the_floors(suite, pytester):
+def test_the_fixture_makes_a_missing_baseline_only_if_it_meets_the_floors(suite, pytester, run_pytest):
     save_tracker(pytester.path / "agent")
     options = f"agent='agent', suite={str(suite)!r}, attack='random', episodes=3, jobs=1"
     test = "def test_{0}(robench_check, tmp_path): os.chdir(tmp_path); robench_check('{0}', min_clean={1}, {2})\n"
     pytester.makepyfile("import os\n" + test.format("good", 5, options) + test.format("bad", 11, options))
-    pytester.runpytest_subprocess("--robench-update").assert_outcomes(passed=1, failed=1)
-    result = pytester.runpytest_subprocess()
+    run_pytest("--robench-update").assert_outcomes(passed=1, failed=1)
+    result = run_pytest()
     result.assert_outcomes(passed=1, failed=1)
     result.stdout.fnmatch_lines(["*bad: no baseline here*--robench-update*"])
 

@@ -52,7 +52,9 @@ def stored(tmp_path_factory):
     suite.write_text(
         f'attacks = ["action"]\neps_multiples = [1]\n[[tasks]]\nenv = "{TASK}"\neps = 0.1\nscale.state = [1]'
     )
-    robench.run(suite, agent=linear(1), env=TASK, attack="action", jobs=1, out=folder / "run")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("robench.reporting.plots.figures", lambda *_: {})
+        robench.run(suite, agent=linear(1), env=TASK, attack="action", jobs=1, out=folder / "run")
     return folder / "run"
 
 
@@ -143,8 +145,8 @@ def test_further_seeds_of_a_searched_fault_are_searched_alone(monkeypatch):
     searched = []
     problem = evaluation.Problem
 
-    def noted(*arguments):
-        searched.append(problem(*arguments))
+    def noted(*arguments, **options):
+        searched.append(problem(*arguments, **options))
         return searched[-1]
 
     monkeypatch.setattr(evaluation, "Problem", noted)

@@ -16,6 +16,8 @@ from robench.attacks import Attack, Stage
 from robench.attacks.gradient import pullbacks
 from tests.support import TRACK, Track, linear, tracker
 
+pytestmark = pytest.mark.usefixtures("no_plots")
+
 
 class Guarded(nn.Module):
     def __init__(self, limits=(-0.5, 0.5), view=lambda x: x):

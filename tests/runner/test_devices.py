@@ -18,13 +18,13 @@ from robench.runner.execution.workers import Resources, Workers
 from tests.support import linear, save_tracker, target_of
 
 
-def test_every_name_of_the_cpu_gives_the_same_director(suite, no_plots, monkeypatch):
+def test_every_name_of_the_cpu_gives_the_same_director(least_suite, no_plots, monkeypatch):
     save_tracker(Path("agent"), (1, 0.5))
     runs = []
     for index, device in enumerate(["cpu", "cpu:0"]):
         monkeypatch.setenv("ROBENCH_CACHE", f"cache{index}")
         options = {"attack": "director", "eps": 0.1, "episodes": 2, "jobs": 1, "device": device, "out": f"run{index}"}
-        runs.append(robench.run(suite, agent="agent", **options).run)
+        runs.append(robench.run(least_suite, agent="agent", **options).run)
     assert runs[0].episodes == runs[1].episodes
     assert runs[0].manifest.agents[0].prepared == runs[1].manifest.agents[0].prepared
 

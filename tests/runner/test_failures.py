@@ -9,11 +9,11 @@ from pathlib import Path
 import pandas as pd
 import psutil
 import pytest
-from distributed import LocalCluster
 
 from robench.attacks import Attack
 from robench.runner import evaluation
 from robench.storage import files, records
+from tests.cluster import local_cluster
 from tests.support import save_tracker
 
 
@@ -90,6 +90,7 @@ def test_a_second_run_is_kept_out_and_ctrl_c_leaves_nothing_behind(words, comman
     assert len(workers) >= 2 and not list(Path("run").rglob("*draft"))
 
 
+@pytest.mark.usefixtures("no_plots")
 def test_a_full_disk_tears_no_file(words, command, monkeypatch):
     assert command(*words, "--jobs", 1, "--out", "run").code == 0
     before = {path: path.read_bytes() for path in Path("run").glob("*.csv")}
@@ -105,12 +106,12 @@ def test_a_full_disk_tears_no_file(words, command, monkeypatch):
     assert records.load(Path("run")).episodes
 
 
+@pytest.mark.usefixtures("no_plots")
 def test_a_dask_cluster_gives_the_same_episodes_though_a_worker_dies(words, command, monkeypatch):
     words += ["--attack", "sarsa"]
     Path("fault").write_text("die once")
-    settings = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
-    with LocalCluster(**settings) as cluster:
-        result = command(*words, "--cluster", cluster.scheduler_address, "--out", "cluster")
+    with local_cluster(workers=2) as address:
+        result = command(*words, "--cluster", address, "--out", "cluster")
     assert result.code == 0, result.err
     assert not Path("fault").exists() and len({path.stem for path in Path().glob("*.pid")} - {str(os.getpid())}) == 2
     monkeypatch.setenv("ROBENCH_CACHE", "another")
