@@ -7,8 +7,8 @@ stated confidence. In the tails, on which smoothing depends most, this is far ti
 from functools import lru_cache
 
 import numpy as np
+import scipy  # which loads its submodules on first use
 from numpy.typing import NDArray
-from scipy import special, stats
 
 Floats = NDArray[np.float64]
 HALVINGS = 9  # of the range of the level's logarithm
@@ -21,7 +21,7 @@ def least_shares(samples: int, confidence: float) -> Floats:
     ranks = np.arange(1, samples + 1)
 
     def bounds(level: float) -> Floats:
-        return np.asarray(special.betaincinv(ranks, samples + 1 - ranks, level))
+        return np.asarray(scipy.special.betaincinv(ranks, samples + 1 - ranks, level))
 
     safe, risky = (1 - confidence) / samples, 1 - confidence  # the first holds by the union bound
     for _ in range(HALVINGS):
@@ -37,9 +37,9 @@ def coverage(bounds: Floats) -> float:
     bound. Leaving out very unlikely counts can only make the result too small.
     """
     samples = len(bounds)
-    arrivals = stats.poisson.pmf(np.arange(MOST_IN_A_GAP), samples * np.diff(bounds, prepend=0)[:, None])
+    arrivals = scipy.stats.poisson.pmf(np.arange(MOST_IN_A_GAP), samples * np.diff(bounds, prepend=0)[:, None])
     chances, kept = np.ones(1), 50 + int(12 * samples**0.5)  # chances[-1] is for the highest count that is allowed
     for index, gap in enumerate(arrivals):
         chances = np.convolve(chances, gap)[: len(chances) + (index > 0)][-kept:]
-    remaining = stats.poisson.pmf(np.arange(len(chances), 0, -1), samples * (1 - bounds[-1]))
-    return float(chances @ remaining / stats.poisson.pmf(samples, samples))
+    remaining = scipy.stats.poisson.pmf(np.arange(len(chances), 0, -1), samples * (1 - bounds[-1]))
+    return float(chances @ remaining / scipy.stats.poisson.pmf(samples, samples))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special, stats
+import scipy  # which loads its submodules on first use
 
 from robench.certificates.band import least_shares
 from robench.errors import RunError
@@ -35,7 +35,7 @@ def certify(returns: Sequence[float], ratio: float, confidence: float, least: fl
     """
     check_least(returns, least)
     falling = np.sort(np.asarray(returns, float))[::-1]
-    shares = special.ndtr(special.ndtri(least_shares(len(falling), confidence)) - ratio)
+    shares = scipy.special.ndtr(scipy.special.ndtri(least_shares(len(falling), confidence)) - ratio)
     median = float(falling[shares > 0.5][0]) if shares[-1] > 0.5 else least
     return SmoothedBounds(None if least is None else least - float(np.diff(falling, append=least) @ shares), median)
 
@@ -53,7 +53,7 @@ def contradicts(attacked: Sequence[float], bounds: SmoothedBounds) -> bool:
     if bounds.median is None:
         return False
     reached = sum(value >= bounds.median for value in attacked)
-    return bool(stats.binom.cdf(reached, len(attacked), 0.5) < IMPOSSIBLE)
+    return bool(scipy.stats.binom.cdf(reached, len(attacked), 0.5) < IMPOSSIBLE)
 
 
 def least_return(floor: RewardFloor | None, time_limit: float) -> float | None:

@@ -21,6 +21,7 @@ Differentiable = Callable[[Array], tuple[Array, Pullback]]
 ZERO = np.zeros((), np.float32)
 ONE = np.ones((), np.float32)
 SMALL_PRODUCT = 1200  # outputs. Up to this, OpenBLAS multiplies by a transposed matrix as fast as by any other
+LANES = 16  # where the outputs fill whole vectors, it rounds alike in both layouts
 
 
 def _product_with(weight: Array) -> Callable[[Array], Array]:
@@ -36,6 +37,8 @@ def _product_with(weight: Array) -> Callable[[Array], Array]:
             if "packed" not in layouts:
                 layouts["packed"] = products.packed(torch.from_numpy(weight.T))
             result = products.linear(torch.from_numpy(x), layouts["packed"], None).numpy()
+        elif weight.shape[1] % LANES:
+            result = x.dot(weight)
         else:
             if "rows" not in layouts:
                 layouts["rows"] = np.ascontiguousarray(weight)

@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-import scipy.stats
+import scipy  # which loads its submodules on first use
 import torch
 from torch import Tensor
 

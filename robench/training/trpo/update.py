@@ -4,7 +4,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-import scipy.optimize
+import scipy  # which loads its submodules on first use
 import torch
 from torch import Tensor
 
