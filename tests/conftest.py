@@ -1,3 +1,4 @@
+import gc
 import pkgutil
 import sys
 from types import SimpleNamespace
@@ -5,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import threadpoolctl
 import torch
+from PIL import Image
 
 from robench import cli
 from tests import support
@@ -12,6 +14,7 @@ from tests import support
 pytest_plugins = ["pytester"]
 torch.set_num_threads(1)
 threadpoolctl.threadpool_limits(1)  # idle threads of NumPy's BLAS spin, on the cores of the other test processes
+gc.set_threshold(20_000)  # a full collection walks every library that any test has imported
 
 # Work that every run does beside its episodes. In full, it takes longer than the rest of a toy run.
 LITTLE_SIDE_WORK = {
@@ -102,3 +105,6 @@ def refused(command, monkeypatch):
 def no_plots(monkeypatch):
     """For tests of figures alone: drawing takes longer than a toy run."""
     monkeypatch.setattr("robench.reporting.plots.figures", lambda *_: {})
+    blank = Image.new("RGB", (8, 8))
+    blank.info["dpi"] = (30, 30)
+    monkeypatch.setattr("robench.reporting.drawing.picture", lambda _: blank)  # for an explanation's plots

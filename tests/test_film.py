@@ -83,6 +83,7 @@ def test_mujoco_is_filmed_by_the_camera_that_follows_the_body():
         assert core.mujoco_renderer.width == 120
 
 
+@pytest.mark.usefixtures("no_plots")
 def test_a_task_that_cannot_be_rendered_loses_only_the_film(suite, command):
     robench.run(suite, agent=save_tracker(Path("agent")), attack="random", jobs=1, out="run")
     result = command("replay", "run")

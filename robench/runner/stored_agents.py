@@ -37,7 +37,8 @@ def _name_of(agent: zoo.Agent) -> str:
 
 def in_zoo(entry: AgentRecord) -> Path | None:
     """The folder of the zoo's agent with the weights and layers of a run's agent, whatever that is called."""
-    for folder in zoo_folders().values():
+    namesakes_first = sorted(zoo_folders().values(), key=lambda folder: folder.name != entry.agent)
+    for folder in namesakes_first:
         if folder.parent.name == entry.task.env and _name_of(zoo.load(folder)) == entry.stored:
             return folder
     return None

@@ -161,7 +161,10 @@ def test_lookahead_does_not_see_future_draws():
         attacks = ["lookahead"]
         bounds = ["ibp"]
         tasks = [{{ env = "{env}", eps = 1, scale = {{ state = [1], action = [1] }} }}]
-        budgets.standard = {{ certified_states = 4, battery = {{ steps = 1000, lookahead_steps = 400 }} }}
+        [budgets.standard]
+        certified_states = 4
+        battery = {{ steps = 1000, lookahead_steps = 400 }}
+        search.steps = 0
     """)
     episodes = robench.run("coin.toml", agent=toys.coin_policy(), env=env, eps=1, episodes=8, jobs=1).episodes
     assert episodes.query("attack == 'lookahead'")["return"].mean() > -5

@@ -126,7 +126,7 @@ class Coin(gym.Env):
         return np.zeros(1, np.float32), {}
 
     def toss(self):
-        return self.np_random.choice([-1, 1])
+        return 2 * int(self.np_random.integers(2)) - 1
 
     def step(self, action):
         self.time += 1

@@ -14,6 +14,8 @@ from robench.nn.networks import mlp
 from robench.policies import ContinuousPolicy
 from robench.threats import Box
 
+pytestmark = pytest.mark.usefixtures("full_side_work")
+
 LINE = torch.linspace(-1, 1, 151)
 GRID = torch.cartesian_prod(LINE, LINE)
 

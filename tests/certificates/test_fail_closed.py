@@ -17,6 +17,8 @@ from robench.threats import Threat
 from tests.discrete import walker
 from tests.support import random_policy, target_of
 
+pytestmark = pytest.mark.usefixtures("full_side_work")
+
 THREAT = Threat(torch.ones(2))
 
 

@@ -9,6 +9,8 @@ from robench.policies import ContinuousPolicy, DiscretePolicy
 from robench.threats import Threat
 from tests.support import random_policy, target_of
 
+pytestmark = pytest.mark.usefixtures("full_side_work")
+
 METHODS = methods.BUILT_IN
 THREAT = Threat(torch.tensor([1.0, 2.0]))
 

@@ -196,6 +196,7 @@ def test_a_run_resumes_and_gives_the_same_episodes_on_dask(played, monkeypatch):
         played(tables, jobs=None, cluster=address, out="two")
     assert Path("two/episodes.csv").read_bytes() == Path("run/episodes.csv").read_bytes()
     shutil.rmtree("run/witnesses")
+    played(tables)
     monkeypatch.setattr("robench.runner.evaluation.record", None)
     monkeypatch.setattr("robench.runner.evaluation.find_worst", None)
     played(tables)
@@ -285,7 +286,7 @@ def test_built_in_tasks_get_their_names_from_the_model():
 def laid_out(monkeypatch):
     """The faults of a suite on Hopper, without playing them."""
 
-    def stop(plans):
+    def stop(plans, **_):
         raise StopIteration(plans[0].threat.faults)
 
     def faults_of(suite):

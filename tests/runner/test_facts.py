@@ -22,7 +22,7 @@ from robench.storage import records
 from tests.importers.policies import to_onnx
 from tests.support import ROOT, linear
 
-pytestmark = pytest.mark.usefixtures("no_plots")
+pytestmark = pytest.mark.usefixtures("no_plots", "full_side_work")
 
 
 class Repeat(gym.Wrapper):

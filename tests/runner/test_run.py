@@ -52,6 +52,7 @@ def test_a_run_gives_the_closed_form_figures_in_every_file(suite, command):
     assert len(list(Path("results/tiny").glob("*.png"))) == 2
 
 
+@pytest.mark.usefixtures("no_plots")
 def test_killing_resuming_and_the_number_of_processes_change_nothing(suite, command, monkeypatch):
     words = ["run", "--suite", str(suite), "--agent", "Reacher-v5/plain", "--episodes", "3"]
     process = subprocess.Popen([sys.executable, "-m", "robench", *words, "--jobs", "2", "--out", "killed"])
@@ -65,6 +66,7 @@ def test_killing_resuming_and_the_number_of_processes_change_nothing(suite, comm
     assert Path("killed/episodes.csv").read_bytes() == Path("whole/episodes.csv").read_bytes()
 
 
+@pytest.mark.usefixtures("no_plots")
 def test_finished_work_is_reused_and_changed_work_is_not(suite, monkeypatch):
     played, record = [], evaluation.record
     monkeypatch.setattr(evaluation, "record", lambda *given: played.append(given) or record(*given))
@@ -85,6 +87,7 @@ def test_finished_work_is_reused_and_changed_work_is_not(suite, monkeypatch):
     assert len(list(Path("results/tiny/replay").iterdir())) == 1
 
 
+@pytest.mark.usefixtures("no_plots")
 def test_an_unlisted_task_gets_the_measured_scale_for_all_its_agents():
     agents = [save_tracker(Path(name, "agent"), offset=2.0) for name in ("one", "two")]
     one, two = robench.run(agent=agents, attack="random", eps="1/255", jobs=1).run.manifest.agents
@@ -99,6 +102,7 @@ def test_a_discrete_agent_meets_every_attack_that_applies(suite):
     assert results.certificates.certified_rate.isna().all() and results.certificates.note.str.contains("sampled").all()
 
 
+@pytest.mark.usefixtures("no_plots")
 def test_an_attack_that_cheats_fails_the_run(suite, command):
     words = "--agent", "tests.support:tracker", "--env", TRACK, "--attack", "tests.support:Cheat", "--jobs", 1
     result = command("run", "--suite", suite, *words)
@@ -137,6 +141,7 @@ def test_the_zoo_ships_all_that_a_standard_run_prepares(name, tmp_path):
     assert shipped == {path.name for path in (plan.agent.folder / "prepared").iterdir()}
 
 
+@pytest.mark.usefixtures("no_plots", "full_side_work")
 def test_under_l2_attacks_and_certificates_meet_the_same_closed_form(suite):
     Path("l2.toml").write_text('norm = "l2"\n' + suite.read_text())
     agent = save_tracker(Path("agent"), (1, 0.5))  # with the scales 1 and 2, the action moves by eps × √2
