@@ -1,7 +1,7 @@
 """Environments that run on from episode to episode, and the noise that explores them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +13,21 @@ from robench.envs.steppers import open_stepper
 from robench.policies import Policy
 from robench.rollout import HIDDEN_SEEDS
 from robench.specs.ddpg import Noise
+
+
+def hidden_seed(rng: np.random.Generator) -> int:
+    """Draw a seed for an episode that is learned from. No evaluation plays it."""
+    return int(rng.integers(HIDDEN_SEEDS + 10**6, 2**32))
+
+
+class Midway(NamedTuple):
+    """An episode under way: how it came there, and a snapshot, which spares playing that again."""
+
+    seed: int
+    actions: Array
+    snapshot: bytes
+    observation: Array
+    info: dict[str, Any]
 
 
 class Collector:
@@ -28,7 +43,7 @@ class Collector:
         self.observations = np.array([self._reset(index) for index in range(count)], dtype)
 
     def _reset(self, index: int, seed: int | None = None) -> Any:
-        self._seeds[index] = int(self._rng.integers(HIDDEN_SEEDS + 10**6, 2**32)) if seed is None else seed
+        self._seeds[index] = hidden_seed(self._rng) if seed is None else seed
         self._actions[index] = []
         start = self._stepper.reset([index], [self._seeds[index]])
         self.infos[index] = start.infos[0]
@@ -37,6 +52,31 @@ class Collector:
     def restart(self, index: int) -> None:
         """Break off one environment's episode."""
         self.observations[index] = self._reset(index)
+
+    def retrace(self, index: int, seed: int, actions: Array, every: int) -> list[Midway]:
+        """Play an episode in one environment, and give its state before the first action and `every` later one."""
+        self.observations[index] = self._reset(index, seed)
+        states = []
+        for time, action in enumerate(actions):
+            if time % every == 0:
+                seen = self.observations[index].copy()
+                states.append(Midway(seed, actions[:time], self._stepper.snapshot(index), seen, self.infos[index]))
+            self._repeat(index, action)
+        return states
+
+    def resume(self, index: int, midway: Midway) -> None:
+        """Break off one environment's episode, and go on with another."""
+        self._stepper.restore(index, midway.snapshot)
+        self._seeds[index] = midway.seed
+        self._actions[index] = list(midway.actions)
+        self.observations[index] = midway.observation
+        self.infos[index] = midway.info
+
+    def _repeat(self, index: int, action: Array) -> None:
+        step = self._stepper.step([index], np.array([action]))
+        self.observations[index] = step.observations[0]
+        self.infos[index] = step.infos[0]
+        self._actions[index].append(action)
 
     def step(self, actions: Array) -> dict[str, Array]:
         """One step of each environment, as columns for a `Replay` (all but the actions)."""
@@ -65,9 +105,7 @@ class Collector:
         for index in range(len(self._rows)):
             self.observations[index] = self._reset(index, int(state["envs.seeds"][index]))
             for action in state[f"envs.actions{index}"]:
-                step = self._stepper.step([index], np.array([action]))
-                self.observations[index], self.infos[index] = step.observations[0], step.infos[0]
-                self._actions[index].append(action)
+                self._repeat(index, action)
 
     def close(self) -> None:
         self._stepper.close()

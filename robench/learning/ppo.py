@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from robench.envs.stepper import Array
 from robench.learning.advantages import gae, standardised
 from robench.learning.moments import RunningMoments
-from robench.learning.ppo_networks import FeedForward, WithLstm, sequence_grid
+from robench.learning.ppo_networks import lstm_layers, sequence_grid, tanh_layers, trainable
 from robench.nn.flat import FlatAdam
 from robench.specs.ppo import PPORecipe
 
@@ -60,15 +60,18 @@ def objective_gradients(sample: Sample, means: Array, log_std: Array, clip: floa
 class Learner:
     """An actor and a critic on normalised inputs. Each batch must go on from the last, in the same environments."""
 
-    def __init__(self, recipe: PPORecipe, inputs: int, outputs: int, rng: np.random.Generator) -> None:
+    def __init__(
+        self, recipe: PPORecipe, inputs: int, outputs: int, rng: np.random.Generator, actor: nn.Sequential | None = None
+    ) -> None:
+        """`actor` takes the place of a fresh one, and is trained in place."""
         self.recipe = recipe
         self.rng = rng
         self.log_std = torch.full([outputs], recipe.log_std)
-        network = WithLstm if recipe.lstm else FeedForward
+        fresh = lstm_layers if recipe.lstm else tanh_layers
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(int(rng.integers(2**31)))
-            self.actor = network([inputs, *recipe.hidden, outputs], last_gain=0.01, extra=[self.log_std])
-            self.critic = network([inputs, *recipe.hidden, 1], last_gain=1.0)
+            self.actor = trainable(actor or fresh([inputs, *recipe.hidden, outputs], last_gain=0.01), [self.log_std])
+            self.critic = trainable(fresh([inputs, *recipe.hidden, 1], last_gain=1.0))
         self._log_std = self.log_std.detach().numpy()
         self._log_std_gradient = self.actor.flat.gradient[-outputs:].numpy()
         self._actor_adam = FlatAdam(self.actor.flat, recipe.adam_eps)
@@ -82,7 +85,9 @@ class Learner:
         means, memory = self.actor.step(shown, memory)
         return means + np.exp(self._log_std) * self.rng.standard_normal(means.shape, dtype=np.float32), memory
 
-    def learn(self, batch: Batch, rate: float, regularise: Callable[[Sample], None] | None = None) -> dict[str, float]:
+    def learn(
+        self, batch: Batch, rate: float, regularise: Callable[[Sample], None] | None = None, critic_only: bool = False
+    ) -> dict[str, float]:
         """Several epochs on `batch`, at `rate` times the learning rates. Returns a few metrics.
 
         `regularise` may add to the gradients of the actor and of `log_std`, before each step.
@@ -103,14 +108,12 @@ class Learner:
             shuffled = whole[:, self.rng.permutation(whole.shape[1])]
             for grid in np.array_split(shuffled, min(recipe.minibatches, whole.shape[1]), axis=1):
                 rows = grid[grid >= 0]
-                sample = Sample(rows, batch.actions[rows], advantages[rows], old[rows], raw_advantages[rows])
-                means, backward = self.actor.forward(batch.shown, batch.memories, grid)
-                at_means, at_log_std = objective_gradients(sample, means, self._log_std, recipe.clip)
-                backward(-at_means)
-                self._log_std_gradient[:] = -at_log_std - recipe.entropy  # the entropy is log_std's sum, and a constant
-                if regularise:
-                    regularise(sample)
-                self._actor_adam.step(rate * recipe.lr)
+                if not critic_only:
+                    sample = Sample(rows, batch.actions[rows], advantages[rows], old[rows], raw_advantages[rows])
+                    self._set_actors_gradients(batch, grid, sample)
+                    if regularise:
+                        regularise(sample)
+                    self._actor_adam.step(rate * recipe.lr)
 
                 estimates, backward = self.critic.forward(batch.states, critic_memories, grid)
                 backward(2 * (estimates - goals[rows]) / len(rows))
@@ -122,6 +125,12 @@ class Learner:
             "std": float(np.exp(self._log_std).mean()),
             "value_error": float(np.abs(goals[:, 0] - values).mean()),
         }
+
+    def _set_actors_gradients(self, batch: Batch, grid: Array, sample: Sample) -> None:
+        means, backward = self.actor.forward(batch.shown, batch.memories, grid)
+        at_means, at_log_std = objective_gradients(sample, means, self._log_std, self.recipe.clip)
+        backward(-at_means)
+        self._log_std_gradient[:] = -at_log_std - self.recipe.entropy  # the entropy is log_std's sum, and a constant
 
     def _log_probabilities(self, batch: Batch, whole: Array) -> Array:
         rows = whole[whole >= 0]

@@ -6,7 +6,17 @@ from pydantic import AfterValidator, Field, model_validator
 
 from robench.plugins import is_reference
 from robench.specs.base import Fraction, Positive, Spec, Weight
-from robench.specs.recipe import MAX_INPUTS, EnvCount, Iterations, Recipe, RolloutSize, Schedule, Widths
+from robench.specs.recipe import (
+    MAX_INPUTS,
+    EnvCount,
+    Iterations,
+    Period,
+    Recipe,
+    RolloutSize,
+    Schedule,
+    StepNumber,
+    Widths,
+)
 
 Clip = Annotated[float, Field(gt=0, lt=1)]
 
@@ -57,6 +67,16 @@ class Drift(Spec):
     hold: Iterations = 12
 
 
+class Rehearsal(Drift):
+    """`drift`, with episodes that begin where the search has led the agent, and with its pushes replayed."""
+
+    every: Period = 32_768  # the steps of training between two sweeps of the search
+    width: Annotated[int, Field(ge=3, le=256)] = 24  # a sweep's branches
+    depth: Annotated[int, Field(ge=1, le=10_000)] = 500  # the most steps of each
+    share: Fraction = 0.85  # of the episodes; the others begin at a reset
+    length: Period = 160  # the steps for which an episode goes on after the replayed pushes, or after its reset
+
+
 class Robust(Spec):
     """Regularisers follow the schedule `eps`. An adversary has its final value from the start.
 
@@ -76,6 +96,7 @@ class Robust(Spec):
     regulariser: OwnPart | None = None
     atla: Atla | None = None
     drift: Drift | None = None
+    rehearsal: Rehearsal | None = None
     adversary: OwnPart | None = None
     reward_cap: float | None = None
     excess_cost: Weight = 0.0
@@ -84,8 +105,11 @@ class Robust(Spec):
     @model_validator(mode="after")
     def _consistent(self) -> "Robust":
         if not self.part_names:
-            raise ValueError("nothing robust is chosen; add one of sa, radial, regulariser, atla, drift and adversary")
-        if len(perturbing := [name for name in ("atla", "drift", "adversary") if getattr(self, name)]) > 1:
+            raise ValueError(
+                "nothing robust is chosen; add sa, radial, regulariser, atla, drift, rehearsal or adversary"
+            )
+        perturbing = [name for name in ("atla", "drift", "rehearsal", "adversary") if getattr(self, name)]
+        if len(perturbing) > 1:
             raise ValueError(f"{' and '.join(perturbing[:2])} would both perturb the observations; remove one")
         if self.scale and self.units == "agent":
             raise ValueError("scale belongs to units = 'task'; remove one of them")
@@ -96,7 +120,13 @@ class Robust(Spec):
     @property
     def part_names(self) -> list[str]:
         own = [part.name.partition(":")[2] for part in (self.adversary, self.regulariser) if part]
-        named = {"atla": self.atla, "drift": self.drift, "sa": self.sa, "radial": self.radial}
+        named = {
+            "atla": self.atla,
+            "drift": self.drift,
+            "rehearsal": self.rehearsal,
+            "sa": self.sa,
+            "radial": self.radial,
+        }
         named_aims = {"capped": self.reward_cap, "pessimistic": self.pessimism}
         return [name for name, part in (named | named_aims).items() if part is not None] + own
 
@@ -121,12 +151,15 @@ class PPORecipe(Recipe):
     value_lr: Positive = 2.5e-4
     final_lr_fraction: Fraction = 0.0
     adam_eps: Positive = 1e-5
+    critic_warmup: StepNumber | None = None  # the first steps, which only the critic learns from
     robust: Robust | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> "PPORecipe":
         if self.minibatches > self.batch_size:
             raise ValueError("there are more minibatches than steps in a batch; lower minibatches")
+        if (self.critic_warmup or 0) >= self.steps:
+            raise ValueError("the run ends within critic_warmup, so the actor would learn nothing; raise steps")
         if self.lstm and len(self.hidden) != 2:
             raise ValueError("with lstm, hidden needs two sizes: the embedding's and the LSTM's")
         robust = self.robust

@@ -85,7 +85,10 @@ def train(name: files.StrPath, out: Path, changes: Mapping[str, Any], device: st
     if recipe.pretrained:
         folder = zoo.locate(recipe.pretrained, Path() if "pretrained" in changes else path.parent)
         if folder is None:
-            raise InputError(f"{path}: pretrained = {recipe.pretrained!r} is no agent; give its folder or zoo name")
+            raise InputError(
+                f"{path}: pretrained = {recipe.pretrained!r} is no agent; give its folder or zoo name, "
+                "and put a checkpoint into a folder with `robench import`"
+            )
         if folder.resolve() == out.resolve():
             raise InputError(f"{out}: holds the pretrained agent, which training would replace; choose another --out")
         pretrained = zoo.load(folder)

@@ -12,7 +12,7 @@ import torch
 
 from robench import attacks, zoo
 from robench.attacks.gradient import pullbacks
-from robench.learning.ppo_networks import FeedForward
+from robench.learning.ppo_networks import FeedForward, TanhLayers
 from robench.nn import convolution
 from robench.nn.flat import FlatNetwork
 from robench.nn.pullbacks import through_autograd
@@ -61,16 +61,7 @@ def without_flat(patch):
 
 
 def without_natural(patch):
-    def forward(network, inputs, memories, grid):
-        outputs = network.module(torch.from_numpy(inputs[grid[0]]))
-
-        def backward(gradient):
-            network.flat.gradient.zero_()
-            outputs.backward(torch.from_numpy(gradient))
-
-        return outputs.detach().numpy(), backward
-
-    patch.setattr(FeedForward, "forward", forward)
+    patch.setattr(TanhLayers, "forward", FeedForward.forward)
 
 
 def without_convolution(patch):

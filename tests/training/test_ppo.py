@@ -10,7 +10,8 @@ from torch import nn
 import robench
 from robench import envs, rollout, zoo
 from robench.learning.ppo import Sample, log_probabilities, objective_gradients
-from robench.learning.ppo_networks import FeedForward, WithLstm, sequence_grid
+from robench.learning.ppo_networks import lstm_layers, sequence_grid, tanh_layers, trainable
+from robench.nn.networks import mlp
 from robench.specs.ppo import PPORecipe
 from robench.threats import Box
 from robench.training.ppo import PPO, Adversary, Minibatch, Regulariser, drift
@@ -66,10 +67,14 @@ def test_sequences_end_with_their_episodes():
     assert sequence_grid(stops, 3).T.tolist() == [[0, 1, 2], [3, 4, -1], [5, -1, -1], [6, 7, -1]]
 
 
-@pytest.mark.parametrize(("kind", "length"), [(FeedForward, 1), (WithLstm, 4), (WithLstm, 100)])
+def relu_layers(sizes, last_gain):
+    return mlp(sizes)
+
+
+@pytest.mark.parametrize(("kind", "length"), [(tanh_layers, 1), (relu_layers, 1), (lstm_layers, 4), (lstm_layers, 100)])
 def test_a_minibatch_gives_the_outputs_of_collection_and_autograds_gradients(kind, length):
     torch.manual_seed(0)
-    network, inputs = kind([2, 5, 4, 3], last_gain=1), torch.randn(12, 2).numpy()
+    network, inputs = trainable(kind([2, 5, 4, 3], last_gain=1)), torch.randn(12, 2).numpy()
     stops, memories, played = np.isin(np.arange(12), [6, 11]), np.zeros((13, network.memory_size), np.float32), []
     for row in range(12):
         outputs, memory = network.step(inputs[[row]], memories[[row]])
@@ -83,7 +88,7 @@ def test_a_minibatch_gives_the_outputs_of_collection_and_autograds_gradients(kin
     loss = 0
     for rows in grid.T:
         x = torch.from_numpy(inputs[rows[rows >= 0]])
-        if kind is WithLstm:
+        if kind is lstm_layers:
             embedding, lstm, last = network.module
             state = torch.from_numpy(memories[rows[:1]]).chunk(2, 1)
             for embedded in embedding(x):
@@ -106,7 +111,7 @@ def minibatch(actor):
 @pytest.mark.parametrize("linear", [True, False])
 def test_the_regularisers_bracket_brute_force_and_meet_it_for_a_linear_actor(linear):
     torch.manual_seed(0)
-    actor = nn.Sequential(nn.Linear(2, 1)) if linear else FeedForward([2, 8, 8, 1], last_gain=1).module
+    actor = nn.Sequential(nn.Linear(2, 1)) if linear else tanh_layers([2, 8, 8, 1], last_gain=1)
     batch = minibatch(actor)
     shifts = torch.tensor(list(itertools.product(np.linspace(-1, 1, 21), repeat=2))).float() * batch.box.radius
     with torch.no_grad():
@@ -288,7 +293,10 @@ def test_a_trainer_of_ones_own_runs_and_a_broken_part_is_named():
         ({"env": "CartPole-v1"}, "continuous actions"),
         ({"trainer": f"{HERE}:Drift"}, "recipe_type"),
         ({"trainer": "ppo2"}, "package.module:Class"),
-        ({"pretrained": "Hopper-v5/plain"}, "set env, hidden and lstm"),
+        ({"pretrained": "Hopper-v5/plain"}, "no clipped continuous actions"),
+        ({"pretrained": "Hopper-v5/ppo-0"}, "set env to Hopper-v5"),
+        ({"pretrained": "Hopper-v5/ppo-0", "env": "Hopper-v5", "lstm": True}, "set lstm to false"),
+        ({"critic_warmup": 256}, "within critic_warmup"),
         ({"hidden": [8192] * 4}, "weights"),
         ({"robust": THREAT | {"atla": {}, "drift": {}}}, "would both perturb"),
         ({"robust": THREAT}, "nothing robust"),

@@ -1,4 +1,4 @@
-"""PPO, with SA-PPO, ATLA and RADIAL as parts, and the base classes for parts of your own."""
+"""PPO, with SA-PPO, ATLA, RADIAL and robench's own defences as parts, and the base classes for parts of your own."""
 
 from robench.training.ppo.parts import Adversary, Minibatch, Regulariser, View
 from robench.training.ppo.trainer import PPO

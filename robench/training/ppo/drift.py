@@ -7,6 +7,12 @@ from torch import Tensor
 from robench.training.ppo.parts import Adversary, View
 
 
+def corners(view: View, directions: Tensor) -> Tensor:
+    """Give the signs of each box's corner that moves the action farthest in its direction, to first order."""
+    states = view.box.centre.requires_grad_()
+    return torch.autograd.grad((view.actor(states) * directions).sum(), states)[0].sign()
+
+
 class Drift(Adversary):
     """Pushes each environment's action in one random direction, which changes after `hold` steps on average.
 
@@ -18,12 +24,15 @@ class Drift(Adversary):
         self.hold, self.directions = hold, torch.zeros(envs, actions)
 
     def push(self, view: View) -> Tensor:
-        changing = torch.from_numpy(view.rng.random(len(self.directions)) < 1 / self.hold)
-        fresh = torch.from_numpy(view.rng.standard_normal(self.directions.shape, dtype=np.float32))
+        directions = self._steer(view.rng)
+        return corners(view, directions) * directions.square().mean(1, keepdim=True).sqrt().clamp(max=1)
+
+    def _steer(self, rng: np.random.Generator) -> Tensor:
+        """Give this step's directions."""
+        changing = torch.from_numpy(rng.random(len(self.directions)) < 1 / self.hold)
+        fresh = torch.from_numpy(rng.standard_normal(self.directions.shape, dtype=np.float32))
         self.directions[changing] = fresh[changing]
-        states = view.box.centre.requires_grad_()
-        signs = torch.autograd.grad((view.actor(states) * self.directions).sum(), states)[0].sign()
-        return signs * self.directions.square().mean(1, keepdim=True).sqrt().clamp(max=1)
+        return self.directions
 
     def tensors(self) -> dict[str, Tensor]:
         return {"directions": self.directions}

@@ -17,7 +17,7 @@ from robench.errors import InputError, RunError
 from robench.learning.collect import Collector, as_batch
 from robench.learning.moments import RunningMoments
 from robench.learning.ppo import Batch, Learner, Sample
-from robench.nn.networks import Normalise, describe_layers
+from robench.nn.networks import Normalise
 from robench.nn.recurrent import sequential
 from robench.policies import ContinuousPolicy
 from robench.progress import warn
@@ -27,8 +27,11 @@ from robench.specs.task import Scale
 from robench.threats import Box
 from robench.training import memory
 from robench.training.ppo import parts
-from robench.training.ppo.drift import Drift
+from robench.training.ppo.drift import Drift, corners
+from robench.training.ppo.pretrained import Pretrained
 from robench.training.ppo.regularisers import Convex, Radial, Sgld
+from robench.training.ppo.rehearsal import Rehearsal
+from robench.training.ppo.sweep import PushedAgent
 from robench.training.trainer import as_arrays, copy_into, open_collector
 from robench.zoo import Agent
 
@@ -51,7 +54,7 @@ class PPO:
     """See `robench.training.trainer.Trainer` for what each public method promises."""
 
     recipe_type = PPORecipe
-    metric_names = ("eps", "collected_return", "kl", "std", "value_error", "penalty")
+    metric_names = ("eps", "collected_return", "kl", "std", "value_error", "search_eps", "penalty")
 
     def __init__(self, recipe: PPORecipe, device: torch.device, pretrained: Agent | None) -> None:
         self.recipe = recipe
@@ -75,12 +78,19 @@ class PPO:
         self.scale = _threat_scale(recipe, inputs)
         self.eps = robust.eps.end if robust and self.scale else None
 
+        start = Pretrained.of(pretrained, recipe, inputs, space) if pretrained else None
+        self.agent = Learner(recipe, inputs, outputs, self.rng, start.actor if start else None)
         self.inputs = RunningMoments(shape)
-        self.agent = Learner(recipe, inputs, outputs, self.rng)
-        if pretrained:
-            self._copy_weights(pretrained)
+        self.clip = start.clip if start else CLIP
+        self.keeps_normaliser = start is not None  # since a change of it would change what the agent has learned
+        if start:
+            self.inputs.mean[:] = start.mean
+            self.inputs.variance[:] = start.std**2
+            if start.log_std is not None:
+                self.agent.log_std.detach().copy_(start.log_std)
         self.regularisers = _regularisers(recipe)
         self.adversary = _adversary(recipe, outputs)
+        self.rehearsal = self.adversary if isinstance(self.adversary, Rehearsal) else None
         self.atla = None
         if robust and robust.atla:
             settings = recipe.model_copy(update=robust.atla.plain() | {"log_std": 0.0, "robust": None})
@@ -100,11 +110,15 @@ class PPO:
             ceiling = np.interp(self.step, [0, recipe.steps], [recipe.log_std, recipe.final_log_std])
             self.agent.log_std.detach().clamp_(max=float(ceiling))
 
+        if self.rehearsal and self.step % self.rehearsal.settings.every < self._batch_steps:
+            memory_size = self.agent.actor.memory_size
+            self.rehearsal.search(self._pushed_agent, memory_size, self.inputs.std, self.rng)
+
         played, returns = self._play(self.episodes["agent"])
         # An update must see the inputs as the policy saw them. A fresh policy hardly depends on its inputs, though,
         # so the first batch can set their units at once.
         first_batch = not self.inputs.seen
-        if first_batch:
+        if first_batch and not self.keeps_normaliser:
             self.inputs.add(played["observations"])
         batch = self._batch(played, played["memory"], played["actions"], self._counted(played["rewards"]))
         if "pushes" in played:
@@ -115,9 +129,28 @@ class PPO:
         if self.atla:  # it learns from a batch of its own, against the updated agent, and earns what the agent loses
             own, _ = self._play(self.episodes["atla"])
             self.atla.learn(self._batch(own, own["adversary_memory"], own["pushes"], -own["rewards"]), rate)
-        if not first_batch:
+        if not first_batch and not self.keeps_normaliser:
             self.inputs.add(played["observations"])
         self.step += len(batch.states)
+
+    @property
+    def _batch_steps(self) -> int:
+        return math.ceil(self.recipe.batch_size / self.recipe.envs) * self.recipe.envs
+
+    def _pushed_agent(self, boost: float) -> PushedAgent:
+        """The agent without its noise, under pushes of `boost` times eps."""
+
+        def act(observations: Array, memories: Array, directions: Array) -> tuple[Array, Array]:
+            states = self._normalised(observations.astype(np.float32))
+            signs = corners(self._view(states, memories), torch.from_numpy(directions)).numpy()
+            means, memories = self.agent.actor.step(states + boost * self._radius() * signs, memories)
+            return means.clip(self.low, self.high), memories
+
+        return act
+
+    def _normalised(self, observations: Array) -> Array:
+        states = (observations - self.inputs.mean.astype(np.float32)) / self.inputs.std
+        return np.asarray(np.minimum(np.maximum(states, -self.clip), self.clip))
 
     def _counted(self, rewards: Array) -> Array:
         """The rewards that the agent learns from."""
@@ -130,12 +163,10 @@ class PPO:
     def _play(self, episodes: Episodes) -> tuple[dict[str, Array], list[float]]:
         """A batch's columns, and the returns of the episodes that ended in it."""
         recipe = self.recipe
-        mean = self.inputs.mean.astype(np.float32)
-        std = self.inputs.std
         rounds = []
         returns = []
-        for _ in range(math.ceil(recipe.batch_size / recipe.envs)):
-            states = np.minimum(np.maximum((episodes.collector.observations - mean) / std, -CLIP), CLIP)
+        for _ in range(self._batch_steps // recipe.envs):
+            states = self._normalised(episodes.collector.observations)
             columns: dict[str, Array] = {"memory": episodes.memory.copy()}
             columns["adversary_memory"] = episodes.adversary_memory.copy()
             if self.atla:
@@ -145,6 +176,8 @@ class PPO:
             shown = self._pushed(states, columns["pushes"]) if "pushes" in columns else states
             columns["actions"], episodes.memory[:] = self.agent.act(shown, episodes.memory)
             columns |= episodes.collector.step(np.minimum(np.maximum(columns["actions"], self.low), self.high))
+            if self.rehearsal:
+                columns["ended"] |= self.rehearsal.is_over()
             columns["over"] = over = columns["ended"]
             rounds.append(columns)
             episodes.totals += columns["rewards"]
@@ -152,6 +185,10 @@ class PPO:
                 returns += episodes.totals[over].tolist()
                 for array in episodes.arrays().values():
                     array[over] = 0
+                if self.rehearsal:
+                    for row in np.flatnonzero(over).tolist():
+                        fell = columns["terminated"][row]
+                        self.rehearsal.begin(row, fell, episodes.collector, episodes.memory[row], self.rng)
         played = as_batch(rounds)
         if not all(np.isfinite(played[name]).all() for name in ("rewards", "observations", "next_observations")):
             raise RunError(
@@ -161,15 +198,15 @@ class PPO:
 
     def _batch(self, played: Mapping[str, Array], memories: Array, actions: Array, rewards: Array) -> Batch:
         """One player's side of `played`, as if it was shown the true states."""
-        mean = self.inputs.mean.astype(np.float32)
-        std = self.inputs.std
-        states, next_states = (
-            ((played[name] - mean) / std).clip(-CLIP, CLIP) for name in ("observations", "next_observations")
-        )
+        states = self._normalised(played["observations"])
+        next_states = self._normalised(played["next_observations"])
         endings = played["terminated"], played["over"], played["ended"]
         return Batch(states, memories, actions, rewards, states, next_states, *endings)
 
     def _learn(self, batch: Batch, rate: float, eps: float) -> None:
+        if self.step < (self.recipe.critic_warmup or 0):
+            self.latest |= self.agent.learn(batch, rate, critic_only=True)
+            return
         if not (self.recipe.robust and self.regularisers and eps):
             self.latest |= self.agent.learn(batch, rate)
             return
@@ -214,7 +251,12 @@ class PPO:
         return all(bool(tensor.isfinite().all()) for tensor in self._tensors().values())
 
     def metrics(self) -> dict[str, float]:
-        return self.latest | ({"eps": self.recipe.robust.eps.at(self.step)} if self.recipe.robust else {})
+        metrics = dict(self.latest)
+        if robust := self.recipe.robust:
+            metrics["eps"] = robust.eps.at(self.step)
+            if self.rehearsal:
+                metrics["search_eps"] = float(self.rehearsal.boost) * robust.eps.end
+        return metrics
 
     def policy(self) -> ContinuousPolicy:
         net = self._on_raw_inputs(self.agent.actor.module)
@@ -227,26 +269,8 @@ class PPO:
 
     def _on_raw_inputs(self, layers: nn.Sequential) -> nn.Sequential:
         normalise = Normalise(torch.tensor(self.inputs.mean), torch.tensor(self.inputs.std))
-        return sequential(normalise, nn.Hardtanh(-CLIP, CLIP), *copy.deepcopy(layers))
-
-    def _copy_weights(self, agent: Agent) -> None:
-        """Take the agent's policy and normaliser. The critic and any adversary start afresh."""
-        policy = agent.policy
-        found = describe_layers(policy.net)
-        wanted = describe_layers(self.policy().net)
-        if found != wanted or not isinstance(policy, ContinuousPolicy) or policy.squashing != "clip":
-            raise InputError(
-                f"pretrained: {agent.origin} has the layers {list(found)}, and the recipe needs {list(wanted)} "
-                "with clipped actions; set env, hidden and lstm to match"
-            )
-        normalise, _, *layers = policy.net.children()
-        assert isinstance(normalise, Normalise)
-        self.agent.actor.module.load_state_dict(nn.Sequential(*layers).state_dict())
-        if policy.std is not None:
-            self.agent.log_std.detach().copy_(policy.std.log())
-        self.inputs.mean[:] = normalise.mean.numpy()
-        self.inputs.variance[:] = normalise.std.numpy() ** 2
-        self.inputs.seen[...] = agent.card.training.steps if agent.card.training else self.recipe.steps
+        clamp = [nn.Hardtanh(-self.clip, self.clip)] if math.isfinite(self.clip) else []
+        return sequential(normalise, *clamp, *copy.deepcopy(layers))
 
     def _tensors(self) -> dict[str, Tensor]:
         """Everything that training changes, sharing its memory."""
@@ -261,12 +285,16 @@ class PPO:
         state = {"step": np.array(self.step), "rng": np.array(json.dumps(self.rng.bit_generator.state))}
         for player, episodes in self.episodes.items():
             state |= {f"{player}:{name}": array for name, array in episodes.collector.state().items()}
+        if self.rehearsal:
+            state |= self.rehearsal.state()
         return state | as_arrays(self._tensors())
 
     def restore(self, state: Mapping[str, Array]) -> None:
         self.step = int(state["step"])
         self.rng.bit_generator.state = json.loads(str(state["rng"]))
         copy_into(self._tensors(), state)
+        if self.rehearsal:
+            self.rehearsal.restore(state)
         for player, episodes in self.episodes.items():
             names = episodes.collector.state().keys()
             episodes.collector.restore({name: state[f"{player}:{name}"] for name in names})
@@ -291,6 +319,8 @@ def _regularisers(recipe: PPORecipe) -> list[parts.Regulariser]:
 def _adversary(recipe: PPORecipe, actions: int) -> parts.Adversary | None:
     """Other than ATLA's, which learns."""
     robust = recipe.robust
+    if robust and robust.rehearsal:
+        return Rehearsal(robust.rehearsal, envs.TaskFactory(recipe.training_task), recipe.envs, actions)
     if robust and robust.drift:
         return Drift(robust.drift.hold, recipe.envs, actions)
     return parts.make_own(robust.adversary, parts.Adversary) if robust and robust.adversary else None
