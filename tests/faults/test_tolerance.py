@@ -15,14 +15,22 @@ from tests.faults import toys
 from tests.faults.toys import earliest_fall
 
 AGENT = ["--agent", "tests.faults.toys:controller", "--env", toys.INTEGRATOR, "--jobs", "1"]
-ATTACKS = toys.SUITE.replace('kind = "faults"', 'attacks = ["action"]\neps_multiples = [0.4, 0.8]')
+SUITE = toys.SUITE.replace("steps = 500", "steps = 200")
+ATTACKS = SUITE.replace('kind = "faults"', 'attacks = ["action"]\neps_multiples = [0.4, 0.8]')
 
 
 @pytest.fixture(autouse=True)
 def small_budgets(monkeypatch):
-    """Confirm and scan briefly. test_tolerance_evidence.py has the real budgets."""
+    """Search, confirm and scan briefly. test_tolerance_evidence.py has the real budgets."""
     monkeypatch.setattr(study, "CONFIRMING_STEPS", 0)
     monkeypatch.setattr(study, "MOST_SCANNED", 4)
+    monkeypatch.setattr(toys, "SUITE", SUITE)
+
+
+@pytest.fixture
+def short_episodes(monkeypatch):
+    """Only a delay needs long ones, in which its swings can grow."""
+    monkeypatch.setattr(toys.Integrator, "STEPS", 30)
 
 
 def delay_margin(gain):
@@ -71,7 +79,7 @@ def test_seeds_are_added_until_a_level_is_decided_and_doubt_does_not_hold(sheet)
     assert 0.5 < found.tolerated < 0.75
 
 
-def test_a_few_lucky_episodes_do_not_show_a_tolerance(sheet):
+def test_a_few_lucky_episodes_do_not_show_a_tolerance(sheet, short_episodes):
     """Three episodes in a row go well with a chance of 0.34, where 30% fail and the agent keeps about 70%."""
     options = {"env": toys.INTEGRATOR, "suite": sheet(), "jobs": 1, "attack": toys.Rare}
     for seed in (0, 100):
@@ -95,7 +103,7 @@ def test_the_page_shows_a_tolerance_only_beside_a_run_under_the_same_conditions(
         assert ("3 steps (24 ms)" in Path("run/report.html").read_text()) == shown
 
 
-def test_sparse_has_the_tasks_eps_whatever_eps_the_baseline_had(no_plots):
+def test_sparse_has_the_tasks_eps_whatever_eps_the_baseline_had(no_plots, short_episodes):
     Path("attacks.toml").write_text(ATTACKS)
     robench.run("attacks.toml", agent=toys.controller(), env=toys.INTEGRATOR, eps=0.01, jobs=1, out="run")
     (failure,) = robench.check("run", agent=toys.controller(), min_tolerance={"sparse": 0.5}, jobs=1).failures
@@ -122,7 +130,7 @@ def test_bisection_brackets_any_limit(limit, style):
 
 
 @pytest.mark.parametrize("suite", ["attacks", "faults"])
-def test_explain_finds_the_critical_sensor_and_the_last_step_of_recovery(sheet, command, suite):
+def test_explain_finds_the_critical_sensor_and_the_last_step_of_recovery(sheet, command, suite, short_episodes):
     Path("attacks.toml").write_text(ATTACKS)
     sheet("[faults.error]\nlevels = [0.6, 1.2]")
     assert command("run", "--suite", f"{suite}.toml", *AGENT, "--out", "run").code == 0
