@@ -15,7 +15,7 @@ from robench.attacks.search.attack import find_worst
 from robench.attacks.search.context import aim_at, metered, opened
 from robench.attacks.search.ledger import Ledger
 from robench.attacks.search.problem import Problem
-from robench.attacks.search.rehearsal import Rehearsal
+from robench.attacks.search.sharpening import Sharpening
 from robench.envs import snapshots
 from robench.envs.gym_stepper import Copying
 from robench.nn.recurrent import Lstm, sequential
@@ -206,7 +206,7 @@ def test_an_agent_is_led_into_the_worst_episodes_of_a_rival(gain):
     assert np.array_equal(found[0].actions, rivals[0].actions) == (gain < -0.099)
 
 
-def test_a_rehearsal_learns_the_best_pushes_from_a_poor_guide():
+def test_sharpening_learns_the_best_pushes_from_a_poor_guide():
     policy = ContinuousPolicy(linear(0, 0, 1), [3], torch.tensor([-5.0]), torch.tensor([5.0]), "clip")
     target = metered(target_of(policy.requires_grad_(False), "tests.attacks.toys:Swing"))
     episodes = [Episode(seed, 0.0) for seed in range(4)]
@@ -218,10 +218,10 @@ def test_a_rehearsal_learns_the_best_pushes_from_a_poor_guide():
     end = np.float32([toys.Swing.reach(0.1, steps), 0, 0])
     guide = paths.Path(np.outer(np.linspace(0, 1, steps), end), *[poor[:, None]] * 3, np.ones(steps))
     with torch.no_grad(), opened(aim, aim.paths_of(episodes, clean), Copying.SNAPSHOT) as context:
-        rehearsal = Rehearsal(context, guide)
+        sharpening = Sharpening(context, guide)
         ledger = Ledger(context, 10**6, Copying.SNAPSHOT)
         progress = []
         for _ in range(4):
-            rehearsal.play_round(ledger, range(4), np.inf)
-            progress.append(rehearsal.progress)
+            sharpening.play_round(ledger, range(4), np.inf)
+            progress.append(sharpening.progress)
     assert progress[0] < 0.6 and progress[-1] > 0.9

@@ -16,7 +16,7 @@ from robench.attacks.search.branches import Lead
 from robench.attacks.search.ledger import Ledger
 from robench.attacks.search.paths import Path
 from robench.attacks.search.problem import Above
-from robench.attacks.search.rehearsal import Rehearsal, can_rehearse
+from robench.attacks.search.sharpening import Sharpening, can_sharpen
 from robench.attacks.search.sweep import Keep, Style
 from robench.threats import Episode
 
@@ -39,7 +39,7 @@ MOST_TRIES_PER_STEP = 2e-4  # of the budget: where episodes are short, patience 
 LATER, LEAST_LATER = 1.0, 0.35
 MOST_IN_VAIN = 3  # of the boosted tries, for the usual steps
 ALIKE = 0.1  # two falls whose returns differ by less than this share count as one
-FEW = 4  # for so few seeds, a second narrow sweep costs much less than a rehearsal
+FEW = 4  # for so few seeds, a second narrow sweep costs much less than sharpening
 MOST_MISSES = 12  # seeds in a row that fail to follow a fall, after which it is given up
 LEAST_GAIN, LEAST_GAIN_IN_OVERTIME = 0.002, 0.01  # of the clean return, for which a fall is worth following
 EARLY = 0.9  # an episode below this share of the clean length has ended in a fall
@@ -97,7 +97,7 @@ class Falls:
         self._clean_return = max(abs(track.total) for track in clean)
         self._explorers = cycle(range(len(self._context.seeds)))
         self._falls: list[_Fall] = []
-        self._rehearsed: list[Path] = []
+        self._sharpened: list[Path] = []
         self.remember(self._context.worst)
 
     def is_fall(self, path: Path) -> bool:
@@ -182,7 +182,7 @@ class Falls:
                 found = self._explore(min(ceiling, lost), 1.0, 2 * steps, guide, boost)
             if found is None or not self.is_fall(found):
                 if guide is not None and boost == 1:
-                    self._rehearse(guide)
+                    self._sharpen(guide)
                 break
             guide = found
         return guide is not None
@@ -197,21 +197,21 @@ class Falls:
             self._explore_with_boosts(math.inf, FIRST_LOOK * self._ledger.steps, boosts, guide=guide)
             self.carry_over()
 
-    def _rehearse(self, guide: Path) -> bool:
-        """Rehearse a fall for as long as the seeds behind it come nearer, and tell whether any has followed."""
+    def _sharpen(self, guide: Path) -> bool:
+        """Sharpen a fall for as long as the seeds behind it come nearer, and tell whether any has followed."""
         ledger = self._ledger
         fall = _Fall([guide])
-        if not can_rehearse(ledger) or any(fall.is_like(path) for path in self._rehearsed):
+        if not can_sharpen(ledger) or any(fall.is_like(path) for path in self._sharpened):
             return False
-        self._rehearsed.append(guide)
-        rehearsal = Rehearsal(self._context, guide)
+        self._sharpened.append(guide)
+        sharpening = Sharpening(self._context, guide)
         at_first = len(self._behind(fall))
-        while rehearsal.promising and self._worth_following(fall):
+        while sharpening.promising and self._worth_following(fall):
             seeds = self._behind(fall)
             paying = 2 * len(seeds) <= at_first
-            if rehearsal.cost(seeds) > (ledger.left_with_overtime if paying else ledger.left + ledger.steps / 5):
+            if sharpening.cost(seeds) > (ledger.left_with_overtime if paying else ledger.left + ledger.steps / 5):
                 break
-            found = rehearsal.play_round(ledger, seeds, fall.ceiling).values()
+            found = sharpening.play_round(ledger, seeds, fall.ceiling).values()
             self.remember(found)
             if any(path.total < guide.total and not fall.is_like(path) for path in found):  # a better one to follow
                 break
@@ -233,7 +233,7 @@ class Falls:
             fall.tries += len(seeds)
             followed = len(seeds) - len(self._behind(fall))
             if 2 * followed < len(seeds) and (fall.misses or len(seeds) > FEW):
-                followed += self._rehearse(guide)
+                followed += self._sharpen(guide)
             fall.misses = 0 if followed else fall.misses + min(MOST_MISSES // 3, max(2, len(seeds)))
         return True
 

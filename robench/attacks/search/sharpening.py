@@ -1,6 +1,6 @@
-"""Rehearsing a fall that only just comes about, until all seeds can be led into it.
+"""Sharpening a fall that only just comes about, until all seeds can be led into it.
 
-Staying near such a fall is not enough, since an episode that lags a little recovers. So a rehearsal learns how to go
+Staying near such a fall is not enough, since an episode that lags a little recovers. So this learns how to go
 further. Its branches follow a plan with random deviations. From their steps it fits a linear model for each time, and
 works back from the fall to the state and the push that count most there, as the costate does in optimal control. The
 next round keeps the branches that lead by that measure, and its plan has turned towards those pushes.
@@ -38,13 +38,13 @@ RIDGE = 1e-3
 TURN, SETTLING = 0.55, 0.85  # how far a plan turns in the first round, and the factor for each later one
 
 
-def can_rehearse(ledger: Ledger) -> bool:
+def can_sharpen(ledger: Ledger) -> bool:
     aim = ledger.context.aim
     continuous = isinstance(aim, ObservationAim) and isinstance(aim.target.policy, ContinuousPolicy)
     return continuous and len(aim.unit) <= MOST_INPUTS and not ledger.replays
 
 
-class Rehearsal:
+class Sharpening:
     """States are flat observations in the aim's units. `progress` is 0 in a usual state, and 1 at the guide's end."""
 
     def __init__(self, context: Context, guide: Path) -> None:
@@ -82,7 +82,7 @@ class Rehearsal:
         context = self._context
         self._reached = np.full((self.length, len(context.seeds)), -np.inf)
         sweep = _Round(context, seeds, ROUND, _width(seeds), ROUND.segment, ceiling=ceiling, guide=self._guide)
-        sweep.rehearsal = self
+        sweep.sharpening = self
         found = sweep.run()
         ledger.enter(found)
         first = max(0, self._peak - SHIFT)
@@ -141,31 +141,31 @@ def _slopes(causes: Array, effects: Array) -> Array:
 
 
 class _Round(Sweep):
-    """A sweep along a rehearsal's plan. The first has no costates yet, and keeps the branches near the guide."""
+    """A sweep along the plan. The first has no costates yet, and keeps the branches near the guide."""
 
-    rehearsal: Rehearsal
+    sharpening: Sharpening
 
     def _next_generation(self, branches: Branches, time: int) -> Branches:
-        if time + self.segment > self.rehearsal.length:
+        if time + self.segment > self.sharpening.length:
             return branches[np.zeros(0, int)]
         return super()._next_generation(branches, time)
 
     def _scores(self, reason: Keep, branches: Branches, time: int) -> Array:
-        if self.rehearsal.costates is None:
+        if self.sharpening.costates is None:
             return super()._scores(reason, branches, time)
-        states = self.rehearsal.states(self.context.world.observations[branches.rows])
-        return np.asarray(-states @ self.rehearsal.costates[time])
+        states = self.sharpening.states(self.context.world.observations[branches.rows])
+        return np.asarray(-states @ self.sharpening.costates[time])
 
     def _directions(self, branches: Branches, view: View, time: int) -> Array:
         self._unpushed, _ = self.context.aim.act(view, view.observations)
-        return unit_length(self.rehearsal.plan[time] + branches.deviations)
+        return unit_length(self.sharpening.plan[time] + branches.deviations)
 
     def _step(self, branches: Branches, tree: Tree, time: int) -> Transition:
         step = super()._step(branches, tree, time)
         level = tree.levels[-1]
         sound = ~step.unstable
         pushes = level.actions - self._unpushed
-        self.rehearsal.note(
+        self.sharpening.note(
             time, branches.seeds[sound], level.observations[sound], pushes[sound], step.observations[sound]
         )
         return step
