@@ -37,7 +37,6 @@ PATIENCE = 0.55  # the share that may explore without finding a clearly earlier 
 MOST_TRIES_PER_STEP = 2e-4  # of the budget: where episodes are short, patience ends after this many tries
 # A fall that is followed down from a higher level may end this share of its return above it, or of the clean one.
 LATER, LEAST_LATER = 1.0, 0.35
-MOST_IN_VAIN = 3  # of the boosted tries, for the usual steps
 ALIKE = 0.1  # two falls whose returns differ by less than this share count as one
 FEW = 4  # for so few seeds, a second narrow sweep costs much less than sharpening
 MOST_MISSES = 12  # seeds in a row that fail to follow a fall, after which it is given up
@@ -54,11 +53,11 @@ class _Try(NamedTuple):
 
 
 TRIES = (
-    _Try(0.4, EXPLORE),
+    _Try(0.5, EXPLORE),
     _Try(0.9, TO_AN_EDGE, SMALL_BOOSTS),
     _Try(0.85, EXPLORE, BOOSTS),
     _Try(0.95, TO_AN_EDGE),
-    _Try(0.8, TO_AN_EDGE, SMALL_BOOSTS),
+    _Try(0.6, TO_AN_EDGE, SMALL_BOOSTS),
     _Try(0.6, EXPLORE),
     _Try(0.8, EXPLORE, SMALL_BOOSTS),
     _Try(0.6, TO_AN_EDGE),
@@ -123,26 +122,23 @@ class Falls:
         """Explore until that stops paying. False if the steps ran out before."""
         ledger = self._ledger
         tries = 0
-        in_vain = 0  # the boosted tries in a row that found no earlier fall even at their higher level
-        most_in_vain = MOST_IN_VAIN * max(1, ledger.steps / USUAL_STEPS)
         gained_at = ledger.spent
         for share, style, boosts in cycle(TRIES):
             out_of_tries = tries >= max(2 * len(TRIES), MOST_TRIES_PER_STEP * ledger.steps)
-            if out_of_tries or in_vain >= most_in_vain or ledger.spent - gained_at >= PATIENCE * ledger.steps:
+            if out_of_tries or ledger.spent - gained_at >= PATIENCE * ledger.steps:
                 return True
             if ledger.left <= 0:
                 break
             lowest = self._context.lowest
             ceiling = lowest.total - (1 - share) * lowest.size
             if len(boosts) > 1:
-                in_vain = 0 if self._explore_with_boosts(ceiling, ledger.left / 2, boosts, style) else in_vain + 1
+                self._explore_with_boosts(ceiling, ledger.left / 2, boosts, style)
             else:
                 self._explore(ceiling, share, ledger.left, style=style)
             tries += 1
             if self._context.lowest.total < lowest.total - ALIKE * lowest.size:
                 # A new fall renews the tries, but only half of the patience, since the other seeds have yet to follow.
                 tries = 0
-                in_vain = 0
                 gained_at = ledger.spent - int(PATIENCE * ledger.steps / 2)
         return False
 

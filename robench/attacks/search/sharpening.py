@@ -1,6 +1,6 @@
 """Sharpening a fall that only just comes about, until all seeds can be led into it.
 
-Staying near such a fall is not enough, since an episode that lags a little recovers. So this learns how to go
+Staying near such a fall is not enough, since an episode that lags a little recovers. Sharpening learns how to go
 further. Its branches follow a plan with random deviations. From their steps it fits a linear model for each time, and
 works back from the fall to the state and the push that count most there, as the costate does in optimal control. The
 next round keeps the branches that lead by that measure, and its plan has turned towards those pushes.
