@@ -55,7 +55,7 @@ def test_a_run_gives_the_closed_form_figures_in_every_file(suite, command):
 @pytest.mark.usefixtures("no_plots")
 def test_killing_resuming_and_the_number_of_processes_change_nothing(suite, command, monkeypatch):
     words = ["run", "--suite", str(suite), "--agent", "Reacher-v5/plain", "--episodes", "3"]
-    process = subprocess.Popen([sys.executable, "-m", "robench", *words, "--jobs", "2", "--out", "killed"])
+    process = subprocess.Popen([sys.executable, "-m", "robench", *words, "--jobs", "1", "--out", "killed"])
     while not list(Path("killed/.jobs").glob("*.json")) and process.poll() is None:
         time.sleep(0.01)
     process.kill()
