@@ -38,6 +38,7 @@ MOST_TRIES_PER_STEP = 2e-4  # of the budget: where episodes are short, patience 
 # A fall that is followed down from a higher level may end this share of its return above it, or of the clean one.
 LATER, LEAST_LATER = 1.0, 0.35
 ALIKE = 0.1  # two falls whose returns differ by less than this share count as one
+NEARLY = 0.7  # a fall is sharpened again if the seeds came this share of the way
 FEW = 4  # for so few seeds, a second narrow sweep costs much less than sharpening
 MOST_MISSES = 12  # seeds in a row that fail to follow a fall, after which it is given up
 LEAST_GAIN, LEAST_GAIN_IN_OVERTIME = 0.002, 0.01  # of the clean return, for which a fall is worth following
@@ -96,7 +97,7 @@ class Falls:
         self._clean_return = max(abs(track.total) for track in clean)
         self._explorers = cycle(range(len(self._context.seeds)))
         self._falls: list[_Fall] = []
-        self._sharpened: list[Path] = []
+        self._sharpened: list[Path] = []  # to no avail
         self.remember(self._context.worst)
 
     def is_fall(self, path: Path) -> bool:
@@ -199,7 +200,6 @@ class Falls:
         fall = _Fall([guide])
         if not can_sharpen(ledger) or any(fall.is_like(path) for path in self._sharpened):
             return False
-        self._sharpened.append(guide)
         sharpening = Sharpening(self._context, guide)
         at_first = len(self._behind(fall))
         while sharpening.promising and self._worth_following(fall):
@@ -211,7 +211,11 @@ class Falls:
             self.remember(found)
             if any(path.total < guide.total and not fall.is_like(path) for path in found):  # a better one to follow
                 break
-        return len(self._behind(fall)) < at_first
+        followed = len(self._behind(fall)) < at_first
+        known = any(other.is_like(guide) for other in self._falls)
+        if not (known and (followed or sharpening.progress > NEARLY)):  # else another of its episodes may lead better
+            self._sharpened.append(guide)
+        return followed
 
     def carry_over(self) -> bool:
         """Lead each seed into the lowest fall that it will follow. False if the steps ran out before."""
