@@ -164,6 +164,8 @@ def _search_way(plan: Plan, way: Way, cell: Cell, given: _Given) -> Chain[Played
     usable = known.under(cell.threat)
     if deterministic:  # a seed may keep an episode only if that did not depend on the luck of a draw
         usable = usable.where(lambda played: not played.drew)
+    else:
+        above = None  # its episodes would not repeat
     starts = usable.worst_case(cell.level, per_seed=True)
     clean = on_the_task.worst_case(0.0, per_seed=True)
     rivals = rival.worst_case(cell.level, per_seed=True)
@@ -172,7 +174,8 @@ def _search_way(plan: Plan, way: Way, cell: Cell, given: _Given) -> Chain[Played
 
     jobs = []
     size = plan.workspace.searched_together
-    enough = cell.enough if len(cell.seeds) <= size else None  # one batch cannot tell the mean of all
+    # Neither one batch of several nor a plan for random episodes can tell what the cell's mean will be.
+    enough = cell.enough if deterministic and len(cell.seeds) <= size else None
     for first in range(0, len(cell.seeds), size):
         part = slice(first, first + size)
         seeds = list(cell.seeds[part])
