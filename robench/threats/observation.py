@@ -122,15 +122,15 @@ class Perturbation(Disturbance):
         self._eps = torch.tensor([episode.eps for episode in episodes]).numpy()
         self._streams = [np.random.default_rng([episode.seed, 1]) for episode in episodes]
         self.row_by_row = getattr(attack, "exact", False)
-        self._rows: list[int] = []  # those of the latest step
+        self._radius_eps = b""  # the bytes of the eps for which `_radius` holds
 
     def observe(self, situation: Situation) -> Tensor:
         """The attack gets copies of everything, so that it cannot widen the set that it is checked against."""
         rows, mask, memory = situation.rows.tolist(), situation.mask, situation.memory
         eps = self._eps[situation.rows]
-        if rows != self._rows:
+        if eps.tobytes() != self._radius_eps:
             self._radius = self._threat.radius(situation.observations, torch.from_numpy(eps))
-            self._rows = rows
+            self._radius_eps = eps.tobytes()
         allowed = self._threat.within(situation.observations, self._radius)
         turn = Turn(
             allowed.clone(),

@@ -50,9 +50,9 @@ class _Spending(Perturbation):
     def observe(self, situation: Situation) -> Tensor:
         shown, scale, rows = super().observe(situation), self._threat.scale, situation.rows.tolist()
         spent = ((shown.double() - situation.observations) / scale.where(scale > 0, 1)).flatten(1).square().sum(1)
-        before = self._eps[rows].double()
+        before = torch.from_numpy(self._eps[rows]).double()
         left = (before.square() * (1 - ROUNDING) - spent).clamp(min=0).sqrt()
-        self._eps[rows] = left.where(spent > 0, before).to(self._eps)
+        self._eps[rows] = left.where(spent > 0, before).numpy()
         return shown
 
 
