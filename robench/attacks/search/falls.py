@@ -26,6 +26,7 @@ EXPLORE = Style(
     segment=9,
 )
 TO_AN_EDGE = replace(EXPLORE, keep=(Keep.NEAR_EDGE, Keep.FAR_APART, Keep.EXTREME))
+AT_RANDOM = replace(EXPLORE, keep=(Keep.EXTREME, Keep.FAR_APART), leads={Lead.NOTHING: 1})
 CARRY_OVER = Style(keep=(Keep.NEAR_GUIDE,), leads={Lead.NOTHING: 0.2, Lead.GUIDE: 3}, segment=3, surviving=0.5)
 
 EXPLORING_WIDTH, BOOSTED_WIDTH, CARRYING_WIDTH = 42, 21, 8
@@ -33,6 +34,7 @@ USUAL_STEPS = 120_000  # the budget for which those widths hold. A larger one gi
 BOOSTS = (2.0, 1.5, 1.2, 1.0)  # a fall that is easy to find at a higher level guides the search at the next one
 SMALL_BOOSTS = (1.25, 1.0)
 FIRST_LOOK = 0.12  # the share of the steps that looks for a fall where none is known
+WIDE_LOOK, WIDEST = 0.35, 96  # the share that then looks with wide sweeps, and their width
 PATIENCE = 0.55  # the share that may explore without finding a clearly earlier one
 MOST_TRIES_PER_STEP = 2e-4  # of the budget: where episodes are short, patience ends after this many tries
 # A fall that is followed down from a higher level may end this share of its return above it, or of the clean one.
@@ -113,11 +115,28 @@ class Falls:
                 self._falls.append(_Fall([path]))
 
     def find_first(self) -> None:
-        """Look for a first fall. A higher level tells soonest whether there is any, and only then it tries again."""
+        """Look for a first fall. A higher level tells soonest whether there is any, and only then it tries again.
+
+        Narrow sweeps miss the falls of agents that were trained against them, so wide ones take turns with those.
+        """
         ledger = self._ledger
+        boosts_pay = True
+        can_end = bool(self._context.edges) and not self._context.aim.guidance.models
         while not self._falls and ledger.spent < PATIENCE * ledger.steps:
-            if not self._explore_with_boosts(math.inf, FIRST_LOOK * ledger.steps):
+            if boosts_pay:
+                boosts_pay = self._explore_with_boosts(math.inf, FIRST_LOOK * ledger.steps)
+            if can_end and not self._falls:
+                self._look_widely()
+            if not boosts_pay and (not can_end or ledger.spent > WIDE_LOOK * ledger.steps):
                 return
+
+    def _look_widely(self) -> None:
+        """Run one wide sweep over the first steps of the next seed."""
+        ledger = self._ledger
+        steps = WIDE_LOOK * min(ledger.steps, 1.25 * USUAL_STEPS)
+        width = max(EXPLORING_WIDTH, round(WIDEST * min(1, ledger.steps / USUAL_STEPS)))
+        found = ledger.sweep([next(self._explorers)], AT_RANDOM, width, self._clean_length, steps)
+        self.remember(found.values())
 
     def find_earlier(self) -> bool:
         """Explore until that stops paying. False if the steps ran out before."""
