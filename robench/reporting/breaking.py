@@ -1,6 +1,7 @@
 """The eps at which an agent breaks: where its worst case falls below half of its clean return."""
 
 import math
+from collections.abc import Mapping
 from statistics import fmean
 from typing import NamedTuple
 
@@ -37,9 +38,14 @@ def breaking_of(run: Run, entry: AgentRecord) -> Breaking | None:
     if not has_something_to_keep(run.rows(entry, CLEAN, 0.0), entry.random_level):
         return None
     least = fmean(shares.least_returns(clean, entry.random_level, KEEP))
+    return Breaking(*entry.key, KEEP, *bracket(means, least))
+
+
+def bracket(means: Mapping[float, float], least: float) -> tuple[float, float | None]:
+    """Give the largest eps whose mean return is at least `least`, or 0, and the smallest whose mean is not."""
     held = max((eps for eps, mean in means.items() if mean >= least), default=0.0)
     broken = min((eps for eps, mean in means.items() if mean < least), default=None)
-    return Breaking(*entry.key, KEEP, held, broken)
+    return held, broken
 
 
 def rows(run: Run) -> list[Breaking]:

@@ -12,7 +12,7 @@ from statistics import fmean
 from robench.errors import RobenchError
 from robench.progress import warn
 from robench.reporting import shares
-from robench.reporting.breaking import KEEP
+from robench.reporting.breaking import KEEP, bracket
 from robench.reporting.trials import has_something_to_keep
 from robench.runner import Adversary, Cell, Episodes, Plan, evaluate
 from robench.runner.batteries import play_adversaries
@@ -67,8 +67,7 @@ def play_added_eps(plan: Plan, battery: Battery) -> Chain[Episodes]:
     added: list[Played] = []
     while True:
         means = {eps: _worst_case(plan, known, eps).mean for eps in (*grid, *(each.cell.level for each in added))}
-        held = max((eps for eps, mean in means.items() if mean >= least), default=0.0)
-        broken = min((eps for eps, mean in means.items() if mean < least), default=None)
+        held, broken = bracket(means, least)
         if (eps := next_eps(held, broken, grid, len(added))) is None:
             break
         try:
