@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from robench import plugins, zoo
+from robench.envs import profiler
 from robench.errors import InputError, unknown
 from robench.nn import compute
 from robench.progress import warn
@@ -101,6 +102,6 @@ def train(name: files.StrPath, out: Path, changes: Mapping[str, Any], device: st
             trainer = trainer_type(recipe, target, pretrained)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
-        with closing(trainer), files.exclusive(out):
+        with closing(trainer), files.exclusive(out), profiler.switched_off():
             Session(trainer, recipe, out, pretrained.fingerprint() if pretrained else "").run()
     return zoo.load(out)

@@ -18,6 +18,7 @@ import loky
 
 from robench import envs, progress
 from robench.bounds.precision import full_precision
+from robench.envs import profiler
 from robench.errors import InputError, RobenchError, RunError, describe
 from robench.nn import allocator, compute
 from robench.runner.execution.jobs import Job
@@ -78,7 +79,7 @@ class _OverdueError(BaseException):
 def _perform(work: Callable[[], Any]) -> Any:
     allocator.release_freed_memory()
     try:
-        with compute.one_thread(), full_precision(), progress.hidden_deprecations():
+        with compute.one_thread(), profiler.switched_off(), full_precision(), progress.hidden_deprecations():
             return work()
     except RobenchError:
         raise
