@@ -24,10 +24,11 @@ from robench.specs.faced import RowName
 from robench.storage.records import BREAKING, CLEAN, SEARCH
 
 PRECISION = 1.5  # the eps that holds and the eps that breaks are at most this factor apart
-STEPS_OF_A_SIZE = 4  # on the way down, the steps grow after each so many
-MOST_STEPS_DOWN = 12
+STEP_DOWN = 2.2  # so that one more eps halves the last step to within `PRECISION`, rounding included
+STEPS_OF_A_SIZE = 4  # the steps down grow after each so many
+MOST_STEPS_DOWN = 8
 HIGHEST_MULTIPLE = 4  # of the grid's largest eps
-USUAL_LEVELS = 2  # for the estimate of the time left, the whole searches that the added eps cost together
+USUAL_LEVELS = 3  # for the estimate of the time left, the whole searches that the added eps cost together
 
 
 def can_be_found(battery: Battery) -> bool:
@@ -42,7 +43,7 @@ def next_eps(held: float, broken: float | None, grid: Sequence[float], added: in
     if broken is None:
         return 2 * held if held < HIGHEST_MULTIPLE * max(grid) else None
     if held == 0:
-        factor = PRECISION ** (1 + added // STEPS_OF_A_SIZE)
+        factor = STEP_DOWN ** (1 + added // STEPS_OF_A_SIZE)
         return _rounded_up(broken / factor) if added < MOST_STEPS_DOWN else None
     if broken <= PRECISION * held * (1 + 1e-9):
         return None

@@ -39,9 +39,10 @@ LEAST_FITTING_STEPS = 8000
 LEAST_SURVEYING_STEPS = 30_000  # a smaller search spares the steps that find the edges
 DESCENDING = 0.7  # the share that goes down the value function, whatever came before
 OPENING = 1.2  # the share that may search the first steps for an early end, which takes all that is left of a return
-LITTLE_LEFT, LEAST_EFFORT = 0.15, 0.3  # an agent that keeps less of its return gets fewer steps, down to this share
+LITTLE_LEFT = 0.15  # the share of the clean return below which going on may turn the return negative
+NEARLY_NOTHING, LEAST_EFFORT = 0.07, 0.3  # an agent that keeps less gets fewer steps, down to this share
 BROKEN, BROKEN_EFFORT = 0.5, 0.5  # one that keeps less than this at a lower level gets at most this share
-FIRST_SEEDS = 3  # which show whether going down a value function pays
+FIRST_SEEDS, HOPE = 3, 3  # these show whether going down a value function pays. The others may gain so many times more
 LEAST_EPISODES = 4  # a smaller batch still gets the steps of this many episodes, since exploring needs them
 OFFSETS_SHARE = 0.4  # of the steps, where other moves want the rest
 STEADY_SHARE = 0.25  # of the steps, which whole episodes under one steady push take on top
@@ -80,15 +81,17 @@ def lower(context: Context, copying: Copying | None, lucky: bool = False) -> Pro
 def _effort(context: Context) -> float:
     """Give the share of the budget that is worth spending, which is less where little return is left to take.
 
-    A level needs less too if a lower one has broken the agent already, since it starts from what was found there.
+    A return that can sink far below zero always has some left. Its search needs less once a lower level has broken
+    the agent, since it starts from what was found there.
     """
-    problem = context.aim.problem
-    efforts = [1.0]
-    if problem.below is not None and (kept := _kept(context, problem.below)) < BROKEN:
-        efforts.append(min(BROKEN_EFFORT, kept / LITTLE_LEFT))
-    if not context.aim.guidance.models and _clean_mean(context) > 0:  # else the return can sink far below zero
-        efforts.append(_kept(context, fmean(path.total for path in context.worst)) / LITTLE_LEFT)
-    return max(LEAST_EFFORT, min(efforts))
+    below = context.aim.problem.below
+    if not context.aim.guidance.models and _clean_mean(context) > 0:
+        effort = _kept(context, fmean(path.total for path in context.worst)) / NEARLY_NOTHING
+    elif below is not None and _kept(context, below) < BROKEN:
+        effort = min(BROKEN_EFFORT, _kept(context, below) / LITTLE_LEFT)
+    else:
+        effort = 1.0
+    return min(1.0, max(LEAST_EFFORT, effort))
 
 
 def _clean_mean(context: Context) -> float:
@@ -150,7 +153,8 @@ def _slow_down(ledger: Ledger) -> bool:
     seeds = list(range(len(context.seeds)))
     slowing.follow_director(ledger, seeds, model=0)
     may_turn_negative = _clean_mean(context) > 0 and _kept(context, ledger.mean) < LITTLE_LEFT
-    if may_turn_negative:  # then an early end need not be the worst
+    slows_first = may_turn_negative or _stood_above(context)  # an early end need not be the worst, or is unlikely
+    if slows_first:
         slowing.descend(ledger, seeds, DESCENDING * ledger.steps)
     edges = context.edges = find_edges(aim.target, aim.rng)
     ends_at_once = edges and Openings(ledger, edges).search(min(OPENING * ledger.steps, ledger.left_with_overtime))
@@ -158,9 +162,15 @@ def _slow_down(ledger: Ledger) -> bool:
     if not ends_at_once and (edges is not None or falls.is_fall(context.lowest)):
         _fell(ledger, falls)
     standing = [seed for seed in seeds if not falls.is_fall(context.worst[seed])]
-    if standing and not may_turn_negative:
+    if standing and not slows_first:
         slowing.descend(ledger, standing, DESCENDING * ledger.steps * len(standing) / len(seeds))
     return not standing and not may_turn_negative
+
+
+def _stood_above(context: Context) -> bool:
+    """Tell whether a higher level is known, at which no episode ended early."""
+    above = context.aim.problem.above
+    return above is not None and all(len(track.actions) >= context.clean_length for track in above.tracks)
 
 
 def _cost(ledger: Ledger, style: Style, seeds: Sequence[int]) -> float:
@@ -235,5 +245,6 @@ def _descend(ledger: Ledger, seeds: Sequence[int]) -> None:
     length = max(len(context.worst[seed].rewards) for seed in seeds)
     before = ledger.mean
     ledger.sweep(seeds[:FIRST_SEEDS], style, width, length)
-    if seeds[FIRST_SEEDS:] and ledger.mean < before:
+    hoped = ledger.mean - HOPE * (before - ledger.mean) * len(seeds[FIRST_SEEDS:]) / FIRST_SEEDS
+    if hoped < (ledger.mean if aim.problem.enough is None else aim.problem.enough):
         ledger.sweep(seeds[FIRST_SEEDS:], style, width, length)
