@@ -7,7 +7,7 @@ gets an entry in `_NAMES`, and an import below it for type checkers. A test hold
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 # The public names, by the module that defines them.
 _NAMES = {

@@ -73,13 +73,15 @@ class _Fall:
     """One way to fall: the episodes that end so, and how many tries in a row have failed to repeat it."""
 
     paths: list[Path]
+    enough: float | None  # the problem's
     misses: int = 0
     tries: int = 0  # of single seeds, in all
 
     @property
     def bar(self) -> float:
         """A return below this is as good as the fall's."""
-        return self.paths[0].total + ALIKE * self.paths[0].size
+        alike = self.paths[0].total + ALIKE * self.paths[0].size
+        return alike if self.enough is None else max(alike, self.enough)
 
     @property
     def ceiling(self) -> float:
@@ -97,6 +99,7 @@ class Falls:
         clean = ledger.context.aim.problem.clean
         self._clean_length = ledger.context.clean_length
         self._clean_return = max(abs(track.total) for track in clean)
+        self._enough = ledger.context.aim.problem.enough
         self._explorers = cycle(range(len(self._context.seeds)))
         self._falls: list[_Fall] = []
         self._sharpened: list[Path] = []  # to no avail
@@ -112,7 +115,7 @@ class Falls:
             if alike:
                 alike[0].paths.append(path)
             else:
-                self._falls.append(_Fall([path]))
+                self._falls.append(_Fall([path], self._enough))
 
     def find_first(self) -> None:
         """Look for a first fall. A higher level tells soonest whether there is any, and only then it tries again.
@@ -216,7 +219,7 @@ class Falls:
     def _sharpen(self, guide: Path) -> bool:
         """Sharpen a fall for as long as the seeds behind it come nearer, and tell whether any has followed."""
         ledger = self._ledger
-        fall = _Fall([guide])
+        fall = _Fall([guide], self._enough)
         if not can_sharpen(ledger) or any(fall.is_like(path) for path in self._sharpened):
             return False
         sharpening = Sharpening(self._context, guide)
@@ -251,7 +254,8 @@ class Falls:
             self.remember(found.values())
             fall.tries += len(seeds)
             followed = len(seeds) - len(self._behind(fall))
-            if 2 * followed < len(seeds) and (fall.misses or len(seeds) > FEW):
+            too_few = 2 * followed < len(seeds) if self._enough is None else not followed
+            if too_few and (fall.misses or len(seeds) > FEW):
                 followed += self._sharpen(guide)
             fall.misses = 0 if followed else fall.misses + min(MOST_MISSES // 3, max(2, len(seeds)))
         return True

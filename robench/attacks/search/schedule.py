@@ -42,6 +42,7 @@ OPENING = 1.2  # the share that may search the first steps for an early end, whi
 LITTLE_LEFT = 0.15  # the share of the clean return below which going on may turn the return negative
 NEARLY_NOTHING, LEAST_EFFORT = 0.07, 0.3  # an agent that keeps less gets fewer steps, down to this share
 BROKEN, BROKEN_EFFORT = 0.5, 0.5  # one that keeps less than this at a lower level gets at most this share
+UNHARMED = 0.9  # an episode that keeps this share of the clean return
 FIRST_SEEDS, HOPE = 3, 3  # these show whether going down a value function pays. The others may gain so many times more
 LEAST_EPISODES = 4  # a smaller batch still gets the steps of this many episodes, since exploring needs them
 OFFSETS_SHARE = 0.4  # of the steps, where other moves want the rest
@@ -117,7 +118,9 @@ def _spend(ledger: Ledger) -> Progress:
         context.edges = find_edges(aim.target, aim.rng)
     settled = _fell(ledger, falls)
     standing = [seed for seed, path in enumerate(context.worst) if not falls.is_fall(path)]
-    if standing and 3 * REFINING_WIDTH * _cost(ledger, REFINE, standing) > ledger.steps:
+    if standing and _only_a_fall_is_enough(ledger, falls):
+        settled = False
+    elif standing and 3 * REFINING_WIDTH * _cost(ledger, REFINE, standing) > ledger.steps:
         _descend(ledger, standing)
         falls.remember([context.worst[seed] for seed in standing])
         falls.carry_over()
@@ -125,6 +128,16 @@ def _spend(ledger: Ledger) -> Progress:
     else:
         settled &= _refine(ledger)
     return Progress(ledger.gain_since(ledger.spent / 2), settled)
+
+
+def _only_a_fall_is_enough(ledger: Ledger, falls: Falls) -> bool:
+    """Tell whether the episodes without a fall have lost so little that slowing them further cannot be enough."""
+    context = ledger.context
+    enough = context.aim.problem.enough
+    if enough is None or not context.edges:
+        return False
+    standing = fmean(path.total for path in context.worst if not falls.is_fall(path))
+    return _kept(context, standing) > UNHARMED and ledger.mean - enough > (1 - UNHARMED) * abs(_clean_mean(context))
 
 
 def _fell(ledger: Ledger, falls: Falls) -> bool:
@@ -153,7 +166,8 @@ def _slow_down(ledger: Ledger) -> bool:
     seeds = list(range(len(context.seeds)))
     slowing.follow_director(ledger, seeds, model=0)
     may_turn_negative = _clean_mean(context) > 0 and _kept(context, ledger.mean) < LITTLE_LEFT
-    slows_first = may_turn_negative or _stood_above(context)  # an early end need not be the worst, or is unlikely
+    # Either an early end need not be the worst, or slowing down may be enough and is the cheaper way.
+    slows_first = may_turn_negative or aim.problem.enough is not None
     if slows_first:
         slowing.descend(ledger, seeds, DESCENDING * ledger.steps)
     edges = context.edges = find_edges(aim.target, aim.rng)
@@ -165,12 +179,6 @@ def _slow_down(ledger: Ledger) -> bool:
     if standing and not slows_first:
         slowing.descend(ledger, standing, DESCENDING * ledger.steps * len(standing) / len(seeds))
     return not standing and not may_turn_negative
-
-
-def _stood_above(context: Context) -> bool:
-    """Tell whether a higher level is known, at which no episode ended early."""
-    above = context.aim.problem.above
-    return above is not None and all(len(track.actions) >= context.clean_length for track in above.tracks)
 
 
 def _cost(ledger: Ledger, style: Style, seeds: Sequence[int]) -> float:

@@ -10,6 +10,7 @@ from robench.attacks.search.sweep import Keep, Style
 FOLLOW = Style(keep=(Keep.LOW_TOTAL,), leads={Lead.MODEL: 1}, deviations=(0.0,))
 DEVIATE = replace(FOLLOW, keep=(Keep.LOW_VALUE,), deviations=(0.0, 0.3, 0.6, 1.0), surviving=0.5, tapers=True)
 LEAST_WIDTH, MAX_WIDTH = 2, 256
+FEW_SEEDS = 4  # that sweep together where the search may stop once the mean is low enough
 FOR_ALL = 0.6  # the share of the steps that goes to all seeds. The rest is for the highest third
 
 
@@ -33,8 +34,12 @@ def descend(ledger: Ledger, seeds: Sequence[int], steps: float) -> None:
         lowered = sum(worst[seed] is not before[seed] for seed in seeds)
         models.insert(0 if 2 * lowered > len(seeds) else len(models), model)
     best, *others = models
+    before = ledger.mean
     _beams(ledger, seeds, best, FOR_ALL * steps)
     for model in others:
+        if ledger.context.aim.problem.below is not None and before - ledger.mean <= ledger.margin:
+            return  # what lower levels have found is hard to beat
+        before = ledger.mean
         highest = sorted(seeds, key=lambda seed: -worst[seed].total)[: (len(seeds) + 2) // 3]
         _beams(ledger, highest, model, (1 - FOR_ALL) * steps / len(others))
 
@@ -44,4 +49,7 @@ def _beams(ledger: Ledger, seeds: Sequence[int], model: int, steps: float) -> No
     cost = len(seeds) * ledger.cost(DEVIATE, length)
     width = min(MAX_WIDTH, max(LEAST_WIDTH, int(steps / cost)))
     ledger.make_room(width * cost)
-    ledger.sweep(seeds, DEVIATE, width, length, model=model)
+    may_end_early = ledger.context.aim.problem.enough is not None
+    together = FEW_SEEDS if may_end_early else len(seeds)
+    for first in range(0, len(seeds), together):
+        ledger.sweep(seeds[first : first + together], DEVIATE, width, length, model=model)
