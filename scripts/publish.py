@@ -31,13 +31,14 @@ from robench.storage import files, records
 WITHOUT_REPLAY = ("mujoco-ppo",)  # whose prepared attacks take 5 MB
 ZOO_TASKS = {folder.parent.name for folder in zoo_folders().values()}
 WITH_AGENTS = [task for task in load_suite("mujoco-linf").tasks if task.env in ZOO_TASKS]
+ATARI_PART = "--eps 0.1/255 --eps 1/255 --eps 5/255 --attack pgd --attack search"  # the whole suite takes hours
 # The options of `robench run`. A board may merge several runs.
 BOARDS = {
     "mujoco-linf": ["--suite mujoco-linf"],
     "mujoco-faults": [f"--suite mujoco-faults --env {task.env}" for task in WITH_AGENTS],
     "mujoco-ppo": [f"--suite mujoco-ppo --env {task.env}" for task in load_suite("mujoco-ppo").tasks],
     "classic-linf": ["--suite classic-linf"],
-    "atari-linf": ["--suite atari-linf --attack random --attack critic --attack pgd --attack margin"],
+    "atari-linf": [f"--suite atari-linf --env {game}NoFrameskip-v4 {ATARI_PART}" for game in ("Pong", "Freeway")],
     "mujoco-poison": ["--suite mujoco-poison --budget full"],
 }
 

@@ -82,7 +82,7 @@ def main() -> None:
     listed = list_agents(tomllib.loads(TABLE.read_text(encoding="utf-8")))
     agents = [agent.read(options.clones) for agent in listed if agent.part == part]
     for agent in agents:
-        for units in part.folders:
+        for units in agent.units:
             done = (agent.run_folder(options.work, units) / "verified").exists() or is_on_board(agent, units)
             if not done and fnmatchcase(f"{units}/{agent.env}/{agent.name}", options.only):
                 measure(agent, units, options.work, options.jobs)

@@ -28,7 +28,7 @@ class Part(NamedTuple):
 
 
 PARTS = {
-    "standard": Part("standard", 20, {"task": BOARD, "agent": BOARD / "own-units"}),
+    "standard": Part("standard", 10, {"task": BOARD, "agent": BOARD / "own-units"}),
     "quick": Part("quick", 5, {"agent": BOARD / "quick"}),
 }
 
@@ -69,6 +69,12 @@ class Released(NamedTuple):
     @property
     def sha256(self) -> str:
         return hashlib.sha256(self.content).hexdigest()
+
+    @property
+    def units(self) -> list[str]:
+        """List the units in which it is measured. Beside the task's, its own only serve to meet a published figure."""
+        first, *others = self.part.folders
+        return [first, *others] if self.published else [first]
 
     def run_folder(self, work: Path, units: str) -> Path:
         return work / self.part.budget / units / self.env / f"{self.name}-{self.sha256[:8]}"

@@ -30,14 +30,14 @@ KEPT = (
 )
 INTRODUCTION = """# released-ppo
 
-The agents that seven PPO defences have released, under the same attacks, on the v4 tasks. Each figure is a mean of 20
+The agents that seven PPO defences have released, under the same attacks, on the v4 tasks. Each figure is a mean of 10
 episodes at the `standard` budget, except in [the last part](#s-ppo-and-humanoid-at-the-quick-budget).
 [The manual](../../docs/results.md#released-ppo) says how to read them.
 
 - **Common scale** is one threat for all agents, and ranks them. It has [tables](tables.md) with intervals, and
   [LaTeX](tables.tex).
-- **Own units** multiply eps by each agent's normaliser, as the papers do, so those figures stand beside the published
-  ones. They have [their tables](own-units/tables.md) too.
+- **Own units** multiply eps by each agent's normaliser, as the papers do. They are measured where a published figure
+  stands beside them, and have [their tables](own-units/tables.md) too.
 - **Published attacks** is the strongest of the SA-MDP paper's five, or of four where the agent has no critic.
   **Worst case** adds the search.
 - † marks a clean return below 85% of the published one. ‡ marks an agent without published figures that falls in over
