@@ -176,6 +176,23 @@ def test_the_search_prepares_a_director_of_its_own_and_finds_the_early_end(brief
     assert (best, second) == ("search", "gradients") and gap == board["mean"]["action"] - board["mean"]["search"]
 
 
+def test_the_breaking_eps_of_an_agent_that_slows_down_is_where_it_loses_half_of_its_speed(brief, no_plots, tmp_path):
+    """The speed is 1 - eps at worst. Five seeds are more than one of the search's beams takes at an added eps."""
+    suite = tmp_path / "suite.toml"
+    suite.write_text(f"""
+        attacks = ["director"]
+        bounds = ["ibp"]
+        breaking = true
+        eps_multiples = [1]
+        tasks = [{{ env = "{CRUISE}", eps = 0.9, span = [0, {LENGTH}], scale.state = [1, 1] }}]
+        budgets.standard = {{ episodes = 5, certified_states = 4, battery.steps = 1000, search.steps = 300 }}
+    """)
+    agent = torch.nn.Linear(2, 1)
+    agent.load_state_dict({"weight": torch.tensor([[0.0, 1.0]]), "bias": torch.ones(1)})
+    (row,) = robench.run(suite, agent=agent, env=CRUISE, jobs=1, out=tmp_path / "run").breaking.itertuples()
+    assert row.held < 0.5 < row.broken <= 1.5 * row.held
+
+
 @pytest.mark.parametrize(
     ("agent", "slows"),
     [("Ant-v5/plain", True), ("Hopper-v5/plain", False), ("Walker2d-v5/plain", False), ("Reacher-v5/plain", False)],
