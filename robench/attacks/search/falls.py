@@ -44,6 +44,7 @@ NEARLY = 0.7  # a fall is sharpened again if the seeds came this share of the wa
 FEW = 4  # for so few seeds, a second narrow sweep costs much less than sharpening
 MOST_MISSES = 12  # seeds in a row that fail to follow a fall, after which it is given up
 LEAST_GAIN, LEAST_GAIN_IN_OVERTIME = 0.002, 0.01  # of the clean return, for which a fall is worth following
+MUCH_LEFT, EARLY_SHARES = 0.1, (0.4, 0.7)  # a fall that leaves so much of the clean return may hide far earlier ones
 EARLY = 0.9  # an episode below this share of the clean length has ended in a fall
 
 
@@ -277,6 +278,16 @@ class Falls:
             if (found := self._explore(ceiling, 1.0, last_step - ledger.spent, style=style)) is not None:
                 for fall in self._falls:
                     fall.misses *= not fall.is_like(found)
+                self.carry_over()
+
+    def look_early(self) -> None:
+        """Spend the steps that are left on short sweeps towards an edge. Some early falls show in only one of eight."""
+        ledger = self._ledger
+        for share in cycle(EARLY_SHARES):
+            lowest = self._context.lowest
+            if ledger.left <= 0 or lowest.total < MUCH_LEFT * self._clean_return:
+                return
+            if self._explore(share * lowest.total, share, ledger.left_with_overtime, style=TO_AN_EDGE) is not None:
                 self.carry_over()
 
     def _behind(self, fall: _Fall) -> list[int]:

@@ -82,16 +82,16 @@ def lower(context: Context, copying: Copying | None, lucky: bool = False) -> Pro
 def _effort(context: Context) -> float:
     """Give the share of the budget that is worth spending, which is less where little return is left to take.
 
-    A return that can sink far below zero always has some left. Its search needs less once a lower level has broken
-    the agent, since it starts from what was found there.
+    An agent that slows down always has some left, since its return can sink below zero. Its long episodes get fewer
+    steps once a lower level has broken it, since the search starts from what was found there.
     """
     below = context.aim.problem.below
-    if not context.aim.guidance.models and _clean_mean(context) > 0:
+    effort = 1.0
+    if context.aim.guidance.models:
+        if below is not None and _kept(context, below) < BROKEN:
+            effort = min(BROKEN_EFFORT, _kept(context, below) / LITTLE_LEFT)
+    elif _clean_mean(context) > 0:
         effort = _kept(context, fmean(path.total for path in context.worst)) / NEARLY_NOTHING
-    elif below is not None and _kept(context, below) < BROKEN:
-        effort = min(BROKEN_EFFORT, _kept(context, below) / LITTLE_LEFT)
-    else:
-        effort = 1.0
     return min(1.0, max(LEAST_EFFORT, effort))
 
 
@@ -153,6 +153,8 @@ def _fell(ledger: Ledger, falls: Falls) -> bool:
     settled = falls.find_earlier()
     settled &= falls.carry_over()
     falls.explore_stragglers()
+    if context.edges and not context.aim.guidance.models and context.aim.problem.enough is None:
+        falls.look_early()
     return settled
 
 
