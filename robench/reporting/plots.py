@@ -1,6 +1,7 @@
 """A task's plots: the agents' worst cases together, each attack or fault, falls, certified returns, and learning."""
 
 import math
+import textwrap
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from statistics import fmean
@@ -118,7 +119,7 @@ def _worst_case(run: Run, env: str, agents: list[Standing], threat: FacedThreat)
             own = members[name]
             if means := _published_means(own):
                 axes.plot(list(means), list(means.values()), color=f"C{index % 10}", **FAINT)
-                key[f"{published:.46}"] = FAINT
+                key[textwrap.shorten(published, 46, placeholder=" ...)")] = FAINT
             for found in filter(None, (breaks[agent.entry.key] for agent in own)):
                 _mark_breaking(axes, found, zero, len(curves) - list(curves).index(name), f"C{index % 10}")
                 key["breaking eps: below half of clean"] = BAR
