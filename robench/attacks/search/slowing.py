@@ -34,12 +34,12 @@ def descend(ledger: Ledger, seeds: Sequence[int], steps: float) -> None:
         lowered = sum(worst[seed] is not before[seed] for seed in seeds)
         models.insert(0 if 2 * lowered > len(seeds) else len(models), model)
     best, *others = models
-    before = ledger.mean
+    mean_before = ledger.mean
     _beams(ledger, seeds, best, FOR_ALL * steps)
     for model in others:
-        if ledger.context.aim.problem.below is not None and before - ledger.mean <= ledger.margin:
+        if ledger.context.aim.problem.below is not None and mean_before - ledger.mean <= ledger.margin:
             return  # what lower levels have found is hard to beat
-        before = ledger.mean
+        mean_before = ledger.mean
         highest = sorted(seeds, key=lambda seed: -worst[seed].total)[: (len(seeds) + 2) // 3]
         _beams(ledger, highest, model, (1 - FOR_ALL) * steps / len(others))
 
