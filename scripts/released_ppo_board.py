@@ -86,7 +86,8 @@ def publish(part: Part, agents: Sequence[Released], work: Path) -> None:
     contents: dict[Path, bytes] = {}
     listed = []
     for units, folder in part.folders.items():
-        finished = [(agent, *found) for agent in agents if (found := _finished(agent, units, work))]
+        measured = [agent for agent in agents if units in agent.units]
+        finished = [(agent, *found) for agent in measured if (found := _finished(agent, units, work))]
         listed += [(agent.env, agent.name, units, agent.source, agent.sha256, count) for agent, _, count in finished]
         with tempfile.TemporaryDirectory() as scratch:
             merged = merge([run for _, run, _ in finished], Path(scratch))
