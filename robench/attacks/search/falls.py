@@ -26,7 +26,6 @@ EXPLORE = Style(
     segment=9,
 )
 TO_AN_EDGE = replace(EXPLORE, keep=(Keep.NEAR_EDGE, Keep.FAR_APART, Keep.EXTREME))
-AT_RANDOM = replace(EXPLORE, keep=(Keep.EXTREME, Keep.FAR_APART), leads={Lead.NOTHING: 1})
 CARRY_OVER = Style(keep=(Keep.NEAR_GUIDE,), leads={Lead.NOTHING: 0.2, Lead.GUIDE: 3}, segment=3, surviving=0.5)
 
 EXPLORING_WIDTH, BOOSTED_WIDTH, CARRYING_WIDTH = 42, 21, 8
@@ -34,8 +33,10 @@ USUAL_STEPS = 120_000  # the budget for which those widths hold. A larger one gi
 BOOSTS = (2.0, 1.5, 1.2, 1.0)  # a fall that is easy to find at a higher level guides the search at the next one
 SMALL_BOOSTS = (1.25, 1.0)
 FIRST_LOOK = 0.12  # the share of the steps that looks for a fall where none is known
-WIDE_LOOK, WIDEST = 0.35, 96  # the share that then looks with wide sweeps, and their width
+WIDE_LOOK, FIRST_WIDTH = 0.35, 96  # the share that then looks with one wide sweep, and its width
 PATIENCE = 0.55  # the share that may explore without finding a clearly earlier one
+# Where the edges are known, only boosted sweeps are narrow. One wide sweep finds falls that many narrow ones miss.
+BOOSTED_PATIENCE, WIDE_SHARE, WIDTHS = 0.2, 0.4, (140, 240)
 MOST_TRIES_PER_STEP = 2e-4  # of the budget: where episodes are short, patience ends after this many tries
 # A fall that is followed down from a higher level may end this share of its return above it, or of the clean one.
 LATER, LEAST_LATER = 1.0, 0.35
@@ -44,7 +45,7 @@ NEARLY = 0.7  # a fall is sharpened again if the seeds came this share of the wa
 FEW = 4  # for so few seeds, a second narrow sweep costs much less than sharpening
 MOST_MISSES = 12  # seeds in a row that fail to follow a fall, after which it is given up
 LEAST_GAIN, LEAST_GAIN_IN_OVERTIME = 0.002, 0.01  # of the clean return, for which a fall is worth following
-MUCH_LEFT, EARLY_SHARES = 0.1, (0.4, 0.7)  # a fall that leaves so much of the clean return may hide far earlier ones
+MUCH_LEFT = 0.1  # a fall that leaves so much of the clean return may hide far earlier ones
 EARLY = 0.9  # an episode below this share of the clean length has ended in a fall
 
 
@@ -67,6 +68,7 @@ TRIES = (
     _Try(0.6, TO_AN_EDGE),
     _Try(0.95, EXPLORE),
 )
+BOOSTED_TRIES = tuple(each for each in TRIES if len(each.boosts) > 1)
 
 
 @dataclass
@@ -106,6 +108,11 @@ class Falls:
         self._sharpened: list[Path] = []  # to no avail
         self.remember(self._context.worst)
 
+    @property
+    def _aims_at_edges(self) -> bool:
+        """Whether wide sweeps look for falls. An agent with model-based directors needs its steps for those."""
+        return bool(self._context.edges) and not self._context.aim.guidance.models
+
     def is_fall(self, path: Path) -> bool:
         return len(path.rewards) < EARLY * self._clean_length
 
@@ -125,31 +132,52 @@ class Falls:
         """
         ledger = self._ledger
         boosts_pay = True
-        can_end = bool(self._context.edges) and not self._context.aim.guidance.models
         while not self._falls and ledger.spent < PATIENCE * ledger.steps:
             if boosts_pay:
                 boosts_pay = self._explore_with_boosts(math.inf, FIRST_LOOK * ledger.steps)
-            if can_end and not self._falls:
-                self._look_widely()
-            if not boosts_pay and (not can_end or ledger.spent > WIDE_LOOK * ledger.steps):
+            if self._aims_at_edges and not self._falls:
+                width = max(EXPLORING_WIDTH, round(FIRST_WIDTH * min(1, ledger.steps / USUAL_STEPS)))
+                self._look_widely(WIDE_LOOK * min(ledger.steps, 1.25 * USUAL_STEPS), width)
+            if not boosts_pay and (not self._aims_at_edges or ledger.spent > WIDE_LOOK * ledger.steps):
                 return
 
-    def _look_widely(self) -> None:
-        """Run one wide sweep over the first steps of the next seed."""
-        ledger = self._ledger
-        steps = WIDE_LOOK * min(ledger.steps, 1.25 * USUAL_STEPS)
-        width = max(EXPLORING_WIDTH, round(WIDEST * min(1, ledger.steps / USUAL_STEPS)))
-        found = ledger.sweep([next(self._explorers)], AT_RANDOM, width, self._clean_length, steps)
+    def _look_widely(self, steps: float, width: int) -> bool:
+        """Run one wide sweep on the next seed, and tell whether it found a clearly earlier fall."""
+        lowest = self._context.lowest
+        ceiling = lowest.total if self._falls else math.inf
+        found = self._ledger.sweep([next(self._explorers)], TO_AN_EDGE, width, len(lowest.rewards), steps, ceiling)
         self.remember(found.values())
+        return self._has_beaten(lowest)
+
+    def _look_before_the_lowest(self) -> bool:
+        """Look as widely as the steps allow up to the lowest fall. A sweep that would be too narrow stops short of it."""
+        steps = WIDE_SHARE * self._ledger.steps
+        fitting = steps / self._ledger.cost(TO_AN_EDGE, len(self._context.lowest.rewards))
+        return self._look_widely(steps, int(np.clip(fitting, *np.multiply(WIDTHS, self._width_factor))))
+
+    @property
+    def _width_factor(self) -> float:
+        return max(0.5, math.sqrt(self._ledger.steps / USUAL_STEPS))
+
+    def _has_beaten(self, before: Path) -> bool:
+        return self._context.lowest.total < before.total - ALIKE * before.size
 
     def find_earlier(self) -> bool:
         """Explore until that stops paying. False if the steps ran out before."""
+        if not self._aims_at_edges:
+            return self._take_tries(TRIES, PATIENCE)
+        self._take_tries(BOOSTED_TRIES, BOOSTED_PATIENCE)
+        self._look_before_the_lowest()
+        return self._ledger.left > 0
+
+    def _take_tries(self, kinds: Sequence[_Try], patience: float) -> bool:
+        """Run narrow sweeps until they have gained nothing for that share of the steps. False if those ran out."""
         ledger = self._ledger
         tries = 0
         gained_at = ledger.spent
-        for share, style, boosts in cycle(TRIES):
-            out_of_tries = tries >= max(2 * len(TRIES), MOST_TRIES_PER_STEP * ledger.steps)
-            if out_of_tries or ledger.spent - gained_at >= PATIENCE * ledger.steps:
+        for share, style, boosts in cycle(kinds):
+            out_of_tries = tries >= max(2 * len(kinds), MOST_TRIES_PER_STEP * ledger.steps)
+            if out_of_tries or ledger.spent - gained_at >= patience * ledger.steps:
                 return True
             if ledger.left <= 0:
                 break
@@ -160,10 +188,10 @@ class Falls:
             else:
                 self._explore(ceiling, share, ledger.left, style=style)
             tries += 1
-            if self._context.lowest.total < lowest.total - ALIKE * lowest.size:
+            if self._has_beaten(lowest):
                 # A new fall renews the tries, but only half of the patience, since the other seeds have yet to follow.
                 tries = 0
-                gained_at = ledger.spent - int(PATIENCE * ledger.steps / 2)
+                gained_at = ledger.spent - int(patience * ledger.steps / 2)
         return False
 
     def _explore(
@@ -179,7 +207,7 @@ class Falls:
         ledger = self._ledger
         style = style if self._context.edges else EXPLORE
         length = len((guide or self._context.lowest).rewards)
-        widest = (BOOSTED_WIDTH if boost > 1 else EXPLORING_WIDTH) * max(0.5, math.sqrt(ledger.steps / USUAL_STEPS))
+        widest = (BOOSTED_WIDTH if boost > 1 else EXPLORING_WIDTH) * self._width_factor
         width = int(np.clip(steps / ledger.cost(style, max(1, round(share * length))), 6, widest))
         found = ledger.sweep([next(self._explorers)], style, width, length, steps, ceiling, guide, boost)
         self.remember(found.values() if boost == 1 else ())
@@ -280,14 +308,13 @@ class Falls:
                     fall.misses *= not fall.is_like(found)
                 self.carry_over()
 
-    def look_early(self) -> None:
-        """Spend the steps that are left on short sweeps towards an edge. Some early falls show in only one of eight."""
+    def look_again(self) -> None:
+        """Spend the steps that are left on wide sweeps, as long as the lowest fall leaves much of the return."""
         ledger = self._ledger
-        for share in cycle(EARLY_SHARES):
-            lowest = self._context.lowest
-            if ledger.left <= 0 or lowest.total < MUCH_LEFT * self._clean_return:
+        while self._aims_at_edges and self._context.lowest.total > MUCH_LEFT * self._clean_return:
+            if ledger.left < WIDE_SHARE * ledger.steps / 2:
                 return
-            if self._explore(share * lowest.total, share, ledger.left_with_overtime, style=TO_AN_EDGE) is not None:
+            if self._look_before_the_lowest():
                 self.carry_over()
 
     def _behind(self, fall: _Fall) -> list[int]:

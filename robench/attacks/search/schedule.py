@@ -153,8 +153,8 @@ def _fell(ledger: Ledger, falls: Falls) -> bool:
     settled = falls.find_earlier()
     settled &= falls.carry_over()
     falls.explore_stragglers()
-    if context.edges and not context.aim.guidance.models and context.aim.problem.enough is None:
-        falls.look_early()
+    if context.aim.problem.enough is None:
+        falls.look_again()
     return settled
 
 
