@@ -26,7 +26,7 @@ COPY_SECONDS = 4e-4  # to restore and to save a simulator
 SEARCH_GRADIENTS, BOUND_GRADIENTS = 3, 5
 # The shares of their budgets that a search over actions and a certified return take, as a mean over a suite's cells.
 # Most end at once, since the bracket is closed or plainly cannot be.
-SEARCHED, EXPLORED = 0.5, 0.08
+SEARCHED, EXPLORED = 0.5, 0.05
 
 
 class Speed(NamedTuple):

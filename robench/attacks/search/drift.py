@@ -18,8 +18,9 @@ import torch
 from robench.attacks.base import Target
 from robench.attacks.search.attack import find_worst
 from robench.attacks.search.context import aim_at, metered, opened
-from robench.attacks.search.falls import ALIKE, CARRYING_WIDTH, EXPLORE, EXPLORING_WIDTH
+from robench.attacks.search.falls import EXPLORE, EXPLORING_WIDTH
 from robench.attacks.search.guidance import unit_length
+from robench.attacks.search.known_falls import ALIKE, CARRYING_WIDTH
 from robench.attacks.search.ledger import Ledger
 from robench.attacks.search.paths import Path
 from robench.attacks.search.problem import Found, Problem

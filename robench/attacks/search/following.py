@@ -6,7 +6,7 @@ found for the other.
 
 from contextlib import suppress
 
-from robench.attacks.search.falls import CARRY_OVER, CARRYING_WIDTH, Falls
+from robench.attacks.search.known_falls import CARRY_OVER, CARRYING_WIDTH, KnownFalls
 from robench.attacks.search.ledger import Ledger
 from robench.rollout.recording import DivergedError, play_again
 
@@ -29,6 +29,6 @@ def follow(ledger: Ledger) -> None:
             ledger.sweep([seed], CARRY_OVER, CARRYING_WIDTH, len(guide.rewards), guide=guide)
             guides.append(guide)
     if guides:
-        falls = Falls(ledger)
+        falls = KnownFalls(ledger)
         falls.remember(guides)
         falls.carry_over()

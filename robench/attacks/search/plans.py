@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from robench.attacks.search.aim import Aim, ObservationAim
-from robench.attacks.search.falls import EARLY
 from robench.attacks.search.guidance import unit_length
+from robench.attacks.search.known_falls import EARLY
 from robench.attacks.search.paths import Path
 from robench.envs.stepper import Array, Stepper
 from robench.rollout.world import World

@@ -39,7 +39,7 @@ LEAST_FITTING_STEPS = 8000
 LEAST_SURVEYING_STEPS = 30_000  # a smaller search spares the steps that find the edges
 DESCENDING = 0.7  # the share that goes down the value function, whatever came before
 OPENING = 1.2  # the share that may search the first steps for an early end, which takes all that is left of a return
-LITTLE_LEFT = 0.15  # the share of the clean return below which going on may turn the return negative
+LITTLE_LEFT = 0.15  # the share of the clean return below which going on may turn it negative, and the steps shrink
 NEARLY_NOTHING, LEAST_EFFORT = 0.07, 0.3  # an agent that keeps less gets fewer steps, down to this share
 BROKEN, BROKEN_EFFORT = 0.5, 0.5  # one that a lower level has slowed to less than this gets at most this share
 UNHARMED = 0.9  # an episode that keeps this share of the clean return
@@ -117,27 +117,27 @@ def _spend(ledger: Ledger) -> Progress:
     if continuous and ledger.steps >= LEAST_SURVEYING_STEPS:
         context.edges = find_edges(aim.target, aim.rng)
     settled = _fell(ledger, falls)
-    standing = [seed for seed, path in enumerate(context.worst) if not falls.is_fall(path)]
-    if standing and _only_a_fall_is_enough(ledger, falls):
+    standing = [seed for seed, path in enumerate(context.worst) if not falls.known.is_fall(path)]
+    if standing and _only_a_fall_is_enough(ledger, standing):
         settled = False
     elif standing and 3 * REFINING_WIDTH * _cost(ledger, REFINE, standing) > ledger.steps:
         _descend(ledger, standing)
-        falls.remember([context.worst[seed] for seed in standing])
-        falls.carry_over()
+        falls.known.remember([context.worst[seed] for seed in standing])
+        falls.known.carry_over()
         settled = False  # a wider beam nearly always finds a little more
     else:
         settled &= _refine(ledger)
     return Progress(ledger.gain_since(ledger.spent / 2), settled)
 
 
-def _only_a_fall_is_enough(ledger: Ledger, falls: Falls) -> bool:
-    """Tell whether the episodes without a fall have lost so little that slowing them further cannot be enough."""
+def _only_a_fall_is_enough(ledger: Ledger, standing: Sequence[int]) -> bool:
+    """Tell whether the seeds without a fall have lost so little that slowing them further cannot be enough."""
     context = ledger.context
     enough = context.aim.problem.enough
     if enough is None or not context.edges:
         return False
-    standing = fmean(path.total for path in context.worst if not falls.is_fall(path))
-    return _kept(context, standing) > UNHARMED and ledger.mean - enough > (1 - UNHARMED) * abs(_clean_mean(context))
+    kept = _kept(context, fmean(context.worst[seed].total for seed in standing))
+    return kept > UNHARMED and ledger.mean - enough > (1 - UNHARMED) * abs(_clean_mean(context))
 
 
 def _fell(ledger: Ledger, falls: Falls) -> bool:
@@ -146,12 +146,12 @@ def _fell(ledger: Ledger, falls: Falls) -> bool:
     loses_by_going_on = context.lowest.total < 0 < context.aim.problem.clean[0].total  # a fall would only spare it
     if context.aim.problem.above and not loses_by_going_on:
         falls.follow_from_above(context.aim.problem.above)
-    if not falls.is_fall(context.lowest) and not loses_by_going_on:
+    if not falls.known.is_fall(context.lowest) and not loses_by_going_on:
         falls.find_first()
-    if not falls.is_fall(context.lowest):
+    if not falls.known.is_fall(context.lowest):
         return True
     settled = falls.find_earlier()
-    settled &= falls.carry_over()
+    settled &= falls.known.carry_over()
     falls.explore_stragglers()
     if context.aim.problem.enough is None:
         falls.look_again()
@@ -175,9 +175,9 @@ def _slow_down(ledger: Ledger) -> bool:
     edges = context.edges = find_edges(aim.target, aim.rng)
     ends_at_once = edges and Openings(ledger, edges).search(min(OPENING * ledger.steps, ledger.left_with_overtime))
     falls = Falls(ledger)
-    if not ends_at_once and (edges is not None or falls.is_fall(context.lowest)):
+    if not ends_at_once and (edges is not None or falls.known.is_fall(context.lowest)):
         _fell(ledger, falls)
-    standing = [seed for seed in seeds if not falls.is_fall(context.worst[seed])]
+    standing = [seed for seed in seeds if not falls.known.is_fall(context.worst[seed])]
     if standing and not slows_first:
         slowing.descend(ledger, standing, DESCENDING * ledger.steps * len(standing) / len(seeds))
     return not standing and not may_turn_negative
