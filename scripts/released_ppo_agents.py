@@ -44,7 +44,6 @@ class Released(NamedTuple):
     published: list[float] | None
     plotted: list[float] | None  # published only as normalised points of a plot
     smoothing: dict[str, Any]  # the arguments of `robench.run`
-    on_common_scale: bool
     content: bytes = b""
 
     @property
@@ -75,8 +74,6 @@ class Released(NamedTuple):
     def units(self) -> list[str]:
         """List the units in which it is measured. Beside the task's, its own only serve to meet a published figure."""
         first, *others = self.part.folders
-        if not self.on_common_scale:
-            return others
         return [first, *others] if self.published else [first]
 
     def run_folder(self, work: Path, units: str) -> Path:
@@ -103,7 +100,6 @@ def list_agents(table: dict[str, Any]) -> list[Released]:
                 published,
                 entry.get("plotted"),
                 entry.get("smoothing", {}),
-                task not in entry.get("own_units_only", ()),
             )
             agents.append(agent)
     return agents

@@ -1,6 +1,6 @@
 """Several runs as one."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,7 @@ from robench import __version__
 from robench.errors import InputError, NotComparableError
 from robench.reporting.folder import copy_replay, publish
 from robench.specs.manifest import AgentRecord, Manifest
+from robench.specs.threat import ThreatIdentity
 from robench.storage import witnesses
 from robench.storage.records import Run
 
@@ -92,8 +93,11 @@ def _require_same_settings(first: Run, second: Run) -> None:
             raise _refusal(first, second, cause, "repeat one with the other's settings")
 
 
-def _conditions(run: Run, entry: AgentRecord) -> dict[str, object]:
-    """List what two agents must have faced alike to stand in one table, by the words for it."""
+def _conditions(run: Run, entry: AgentRecord, unseen: Collection[int]) -> dict[str, object]:
+    """List what two agents must have faced alike to stand in one table, by the words for it.
+
+    The scale of the `unseen` inputs does not count, since no error in them could reach one of the two.
+    """
     settings = run.manifest.protocol
     threats = entry.threats(settings)
     faced: dict[str, object] = {"the faults": sorted(entry.faults)}
@@ -105,7 +109,10 @@ def _conditions(run: Run, entry: AgentRecord) -> dict[str, object]:
             faced[f"the settings of {threat.name}"] = [part.plain() for part in threat.about.parts]
     faced |= {f"the poison {name}": poison.plain() for name, poison in entry.poisons.items()}
     if settings.units == "task":
-        identity = entry.threat_identity(settings)
+        weights = entry.scale.state
+        if len(weights) > 1:
+            weights = tuple(0.0 if place in unseen else weight for place, weight in enumerate(weights))
+        identity = ThreatIdentity.of(settings.norm, weights, entry.limits, entry.task.wrappers)
         faced["the scale of eps"] = identity.scale
         faced["the range of the inputs"] = identity.limits
     return faced
@@ -122,8 +129,9 @@ def _require_comparable(first: Run, ours: AgentRecord, second: Run, theirs: Agen
     if not theirs.behaves_as(ours.task_sample):
         cause = f"{env} gave them other observations or rewards"
         raise _refusal(first, second, cause, "repeat one on the other's version of the task")
-    our_conditions = _conditions(first, ours)
-    their_conditions = _conditions(second, theirs)
+    unseen = {place for entry in (ours, theirs) for wrapper in entry.task.wrappers for place in wrapper.fixed_inputs}
+    our_conditions = _conditions(first, ours, unseen)
+    their_conditions = _conditions(second, theirs, unseen)
     for name in our_conditions | their_conditions:
         values = our_conditions.get(name), their_conditions.get(name)
         if values[0] != values[1]:

@@ -11,8 +11,9 @@ import robench
 pytestmark = pytest.mark.usefixtures("no_plots")
 
 
-def worst_mean(suite, agent, attack, level, budget="quick", **options):
-    results = robench.run(suite, agent=agent, attack=attack, eps=level, budget=budget, episodes=2, jobs=1, **options)
+def worst_mean(suite, agent, attack, level, budget="quick", episodes=2, **options):
+    options |= {"budget": budget, "episodes": episodes, "jobs": 1}
+    results = robench.run(suite, agent=agent, attack=attack, eps=level, **options)
     return results.episodes.query("attack == @attack")["return"].mean()
 
 
@@ -25,6 +26,11 @@ def worst_mean(suite, agent, attack, level, budget="quick", **options):
 )
 def test_the_search_of_observations_gets_below_a_limit(agent, eps, budget, limit):
     assert worst_mean("mujoco-linf", agent, "search", eps, budget, bounds="ibp") < limit
+
+
+def test_a_wide_sweep_finds_the_fall_that_narrow_ones_miss():
+    """The TRPO Hopper can be made to lean back after a high jump, at a return of 270. Its next fall is near 950."""
+    assert worst_mean("mujoco-linf", "Hopper-v5/trpo", "search", 0.075, "standard", episodes=10, bounds="ibp") < 700
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def run_of(means, release=robench.__version__, episodes=2, **faced):
     for method, own in means.items():
         for seed, mean in enumerate(own):
             labels = {"agent": f"{method}-{seed}", "method": method, "train_seed": seed, "task": Task(env="Hopper-v5")}
-            record = AgentRecord(**labels, **{"eps": (0.1,), "attacks": ("random",)} | faced)
+            record = AgentRecord(**labels | {"eps": (0.1,), "attacks": ("random",)} | faced)
             records.append(record)
             for (attack, eps), total in [(("none", 0.0), 3000.0 + seed), *((cell, mean) for cell in record.cells)]:
                 rows += [EpisodeRow(*record.key, seed, attack, eps, each, total, 9) for each in range(episodes)]
@@ -142,6 +142,16 @@ def test_a_users_own_comparisons_are_kept():
 def test_a_merge_that_fails_names_the_cause(change, cause):
     with pytest.raises(robench.NotComparableError, match=cause):
         merge([run_of({"a": [1]}), run_of({"b": [1]}, **change)], Path("out"))
+
+
+def test_the_scale_of_inputs_that_an_agent_never_sees_does_not_stop_a_merge():
+    seeing = run_of({"a": [1]}, scale={"state": (1.0, 2.0, 3.0)})
+    task = Task(env="Hopper-v5", wrappers=[{"kind": "zeroed_inputs", "inputs": (2, 3)}])
+    blind = run_of({"b": [1]}, scale={"state": (1.0, 2.0, 0.0)}, task=task)
+    assert len(merge([seeing, blind], Path("out")).manifest.agents) == 2
+    for other in ({"scale": {"state": (1.0, 4.0, 0.0)}, "task": task}, {"scale": {"state": (1.0, 2.0, 0.0)}}):
+        with pytest.raises(robench.NotComparableError, match="the scale of eps"):
+            merge([seeing, run_of({"b": [1]}, **other)], Path("refused"))
 
 
 def test_agents_that_other_releases_measured_are_not_ranked_together():
