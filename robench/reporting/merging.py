@@ -8,7 +8,6 @@ from robench import __version__
 from robench.errors import InputError, NotComparableError
 from robench.reporting.folder import copy_replay, publish
 from robench.specs.manifest import AgentRecord, Manifest
-from robench.specs.threat import ThreatIdentity
 from robench.storage import witnesses
 from robench.storage.records import Run
 
@@ -109,10 +108,7 @@ def _conditions(run: Run, entry: AgentRecord, unseen: Collection[int]) -> dict[s
             faced[f"the settings of {threat.name}"] = [part.plain() for part in threat.about.parts]
     faced |= {f"the poison {name}": poison.plain() for name, poison in entry.poisons.items()}
     if settings.units == "task":
-        weights = entry.scale.state
-        if len(weights) > 1:
-            weights = tuple(0.0 if place in unseen else weight for place, weight in enumerate(weights))
-        identity = ThreatIdentity.of(settings.norm, weights, entry.limits, entry.task.wrappers)
+        identity = entry.threat_identity(settings, unseen)
         faced["the scale of eps"] = identity.scale
         faced["the range of the inputs"] = identity.limits
     return faced

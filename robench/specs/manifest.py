@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any, Literal, Self
@@ -202,8 +202,12 @@ class AgentRecord(ThreatSettings):
         """A random policy's mean return, from which the share of the clean return that is kept is measured."""
         return self.span[0] if self.span else self.random_return
 
-    def threat_identity(self, settings: RunSettings) -> ThreatIdentity:
-        return ThreatIdentity.of(settings.norm, self.scale.state, self.limits, self.task.wrappers)
+    def threat_identity(self, settings: RunSettings, unseen: Collection[int] = ()) -> ThreatIdentity:
+        """What one unit of eps allows, with a scale of 0 for the `unseen` inputs."""
+        weights = self.scale.state
+        if len(weights) > 1:
+            weights = tuple(0.0 if place in unseen else weight for place, weight in enumerate(weights))
+        return ThreatIdentity.of(settings.norm, weights, self.limits, self.task.wrappers)
 
     def behaves_as(self, sample: Sequence[float]) -> bool:
         """Whether `sample` is of this agent's task. Other CPUs differ in the last digits only."""
